@@ -1,0 +1,1 @@
+"""One small file per agent framework, applied inside the agent's process."""

@@ -1,0 +1,18 @@
+"""Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."""
+
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.hooks import hookimpl
+from lightning_rl.records import Advantages, Batch, Call, Episode, Reward, Span, Tokens
+
+__all__ = [
+    "Advantages",
+    "Batch",
+    "Call",
+    "Episode",
+    "InputError",
+    "Reward",
+    "RunError",
+    "Span",
+    "Tokens",
+    "hookimpl",
+]

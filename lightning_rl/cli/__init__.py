@@ -1,0 +1,42 @@
+"""The command line. Each command imports what it needs only when it runs, so that --help and status are quick."""
+
+import errno
+import os
+import sqlite3
+import sys
+from importlib import import_module
+
+from lightning_rl.cli.arguments import parse
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.text import printable
+
+_DISK_FULL = "The disk is full. Nothing that was acknowledged is lost: make room, and the same command resumes the run."
+
+
+def main() -> None:
+    try:
+        arguments = parse(sys.argv[1:])
+        module, function = arguments.handler.split(":")
+        code = getattr(import_module(f"lightning_rl.cli.{module}"), function)(arguments)
+        sys.stdout.flush()
+    except InputError as error:
+        code = _fail(str(error), 2)
+    except RunError as error:
+        code = _fail(str(error), 1)
+    except BrokenPipeError:  # as in `export | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        code = 0
+    except sqlite3.DatabaseError as error:
+        code = _fail(
+            _DISK_FULL if "full" in str(error) else f"The run's store failed: {error}. Is its disk full or failing?", 1
+        )
+    except OSError as error:
+        code = _fail(_DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error), 1)
+    except KeyboardInterrupt:
+        code = 130
+    sys.exit(code)
+
+
+def _fail(message: str, code: int) -> int:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    return code

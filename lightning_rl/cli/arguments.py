@@ -1,0 +1,106 @@
+"""The commands and their flags. A flag is a setting with dashes."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from lightning_rl.config import Settings
+from lightning_rl.errors import InputError, suggest
+
+_MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir"]
+_GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "host", "port"]
+_EPISODES = [
+    *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
+    *("group_size", "timeout", "concurrency", "seed"),
+]
+_LEARNING = ["steps", "batch_size", "credit", "staleness"]
+FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY}
+_REPEATABLE = ("engine", "route", "train_agents")
+
+_EXAMPLE = """example:
+  lightning-rl train --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks tasks.jsonl --reward exact \\
+      -- python my_agent.py {question}"""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    style = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    description = (
+        "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
+    )
+    parser = _Parser(prog="lightning-rl", description=description, epilog=_EXAMPLE, **style)  # type: ignore[arg-type]
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.set_defaults(handler="inspect:about")
+    commands = parser.add_subparsers(metavar="COMMAND", dest="name")
+
+    def command(name: str, handler: str, summary: str, *groups: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, **style)  # type: ignore[arg-type]
+        added.set_defaults(handler=handler)
+        if groups:
+            added.usage = "%(prog)s [CONFIG.toml] [flags]" + " [-- AGENT COMMAND]" * ("Episodes" in groups)
+            added.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
+            added.add_argument(
+                "--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file"
+            )
+            added.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        # Every flag is taken by every such command, so that one command line can be reused. Help shows those that apply.
+        for title, names in FLAGS.items() if groups else ():
+            group = added.add_argument_group(title) if title in groups else added
+            for setting in names:
+                field = Settings.model_fields[setting]
+                default = f" (default: {field.default})" if isinstance(field.default, int | float | str) else ""
+                group.add_argument(
+                    "--" + setting.replace("_", "-"),
+                    action="append" if setting in _REPEATABLE else "store",
+                    metavar=setting.rpartition("_")[2].upper(),
+                    help=f"{field.description}{default}" if title in groups else argparse.SUPPRESS,
+                )
+        return added
+
+    init = command("init", "init:init", "write a starter agent, tasks and settings that train as they are")
+    init.add_argument("folder", nargs="?", type=Path, default=Path(), help="the current one by default")
+    command(
+        "train", "runs:train", "run the agent on tasks and learn; resumes a run directory", *FLAGS
+    ).epilog = _EXAMPLE
+    command(
+        "eval",
+        "runs:evaluate",
+        "run the agent on tasks, record and score, learn nothing",
+        "Model",
+        "Episodes",
+        "Gateway",
+    )
+    command("serve", "runs:serve", "run the gateway, for agents that run elsewhere", "Model", "Gateway")
+    command("doctor", "runs:doctor", "check that an engine can be trained against", "Model")
+
+    status = command("status", "inspect:status", "show how far a run has come")
+    status.add_argument("run_dir", type=Path)
+    status.add_argument("--json", action="store_true", help="print one JSON object")
+
+    export = command("export", "export:export", "write out a run's calls or its trained model")
+    export.add_argument("run_dir", type=Path)
+    export.add_argument("--format", required=True, choices=["transitions", "episodes", "otlp", "adapter", "merged"])
+    export.add_argument(
+        "--credit", metavar="NAME", help="compute advantages with this method, in place of those trained"
+    )
+    export.add_argument("--out", type=Path, metavar="PATH", help="a file in place of stdout, or the model's folder")
+    export.add_argument("--policy-version", type=int, metavar="N", help="of a model; the latest by default")
+    export.add_argument("--agent", metavar="NAME", help="only this agent's calls, or its own adapter")
+    return parser, commands.choices
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    split = argv.index("--") if "--" in argv else len(argv)
+    parser, commands = build()
+    arguments, unknown = parser.parse_known_args(argv[:split])
+    arguments.command, arguments.help = argv[split + 1 :], parser.format_help
+    if unknown and unknown[0].startswith("-"):
+        flags = commands.get(arguments.name, parser)._option_string_actions
+        raise InputError(f"There is no flag {unknown[0]}. {suggest(unknown[0].partition('=')[0], flags)}")
+    if unknown:
+        raise InputError(f"What is {unknown[0]!r}? The agent's command goes last, after ` -- `.")
+    return arguments

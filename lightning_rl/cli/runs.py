@@ -1,0 +1,134 @@
+"""The commands that start processes: train, eval, serve and doctor."""
+
+import asyncio
+import contextlib
+import json
+import os
+import resource
+import shutil
+import signal
+import sys
+import tempfile
+import tomllib
+from argparse import Namespace
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_rl import config
+from lightning_rl.cli.arguments import FLAGS
+from lightning_rl.errors import InputError
+from lightning_rl.records import Json
+from lightning_rl.trainer import doctor as doctor_command
+from lightning_rl.trainer import evaluate as evaluate_command
+from lightning_rl.trainer import serve as serve_command
+from lightning_rl.trainer import train as train_command
+from lightning_rl.trainer.report import Report
+from lightning_rl.trainer.settings import resolve
+
+DEFAULT_FILE = Path("lightning-rl.toml")
+
+
+def settings_from(arguments: Namespace) -> config.Settings:
+    flags = {
+        name: value for names in FLAGS.values() for name in names if (value := getattr(arguments, name)) is not None
+    }
+    if "route" in flags:
+        flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
+    if arguments.command:
+        flags["command"] = arguments.command
+    given = config.anchored(config.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
+    file = arguments.config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
+    return resolve(arguments.name, config.read_file(file) if file else {}, given)
+
+
+def _pair(flag: str, text: str, form: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise InputError(f"{flag} {text} must have the form {form}.")
+    return name.strip(), value.strip()
+
+
+def _assignment(text: str) -> Json:
+    """The value is TOML if it can be, and otherwise plain text."""
+    key, raw = _pair("--set", text, "KEY=VALUE")
+    try:
+        value = tomllib.loads(f"value = {raw}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = raw
+    for part in reversed(key.split(".", 1 if key.startswith(("route.", "reward_weights.")) else -1)):
+        value = {part: value}
+    return value
+
+
+@contextlib.contextmanager
+def _result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
+    """Keeps stdout for the result alone: what a reward function prints goes to stderr."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as stdout:
+        os.dup2(2, 1)
+        yield lambda result: print(json.dumps(result), file=stdout, flush=True) if wanted else None
+
+
+def _run(job: Coroutine[Any, Any, Any], report: Report, parting: str = "") -> Any:
+    """The job's result. SIGINT, SIGTERM and SIGHUP stop it in good order, and raise KeyboardInterrupt."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # each episode takes three descriptors, and each call two
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
+
+    async def main() -> Any:
+        task = asyncio.ensure_future(job)
+
+        def stop() -> None:
+            if task.cancelling():
+                os._exit(130)  # asked twice; the keepers end every child when we are gone
+            task.cancel()
+
+        ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not ignores_hangup)):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        report.say(f"Stopped. {parting}".strip())
+        raise KeyboardInterrupt from None
+
+
+def train(arguments: Namespace) -> int:
+    settings, report = settings_from(arguments), Report()
+    with _result_channel(arguments.json) as show:
+        show(_run(train_command.train(settings, report), report, "The same command resumes the run."))
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    settings, report = settings_from(arguments), Report()
+    with _result_channel(arguments.json) as show:
+        show(result := _run(evaluate_command.evaluate(settings, report), report))
+    return 0 if result["completed"] else 1
+
+
+def serve(arguments: Namespace) -> int:
+    settings, report = settings_from(arguments), Report()
+    with _result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
+        _run(serve_command.serve(settings, report, show), report)
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    """Works beside where the run directory would be, since the servers must be able to see that place."""
+    settings, report = settings_from(arguments), Report()
+    assert settings.run_dir
+    beside = settings.run_dir if settings.run_dir.is_dir() else settings.run_dir.parent
+    beside.mkdir(parents=True, exist_ok=True)
+    settings.run_dir = Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))
+    settings.run_dir.chmod(0o755)
+    with _result_channel(arguments.json) as show:
+        show(result := _run(doctor_command.doctor(settings, report), report))
+    if result["ok"] and not any(
+        engine["tools"] for engine in result["engines"]
+    ):  # otherwise its logs and template are of use
+        shutil.rmtree(settings.run_dir)
+    return 0 if result["ok"] else 1

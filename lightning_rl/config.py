@@ -1,0 +1,252 @@
+"""Typed settings, from a TOML file and from flags."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from lightning_rl.errors import InputError, suggest
+from lightning_rl.records import SHARED_ROLE, Json
+from lightning_rl.text import read_text
+
+KEY_VARIABLE = "LIGHTNING_RL_API_KEY"
+_LAUNCHED_ENGINES = ("auto", "embedded", "vllm")
+
+
+def _names(value: Any) -> Any:
+    """Takes "a,b" and ["a,b", "c"] for a list of names."""
+    items = [value] if isinstance(value, str) else value
+    if isinstance(items, list) and all(isinstance(item, str) for item in items):
+        return [name.strip() for item in items for name in item.split(",") if name.strip()]
+    return value
+
+
+Names = Annotated[list[str], BeforeValidator(_names)]
+
+
+class Section(BaseModel):
+    """A table of settings. A plugin's `Settings` class derives from it."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
+
+
+class EvaluationSettings(Section):
+    every: int = Field(10, ge=0, description="steps between evaluations; 0 for only the first and last")
+    temperature: float = Field(0.0, ge=0, description="decoding of every evaluation; 0 is greedy")
+    holdout: float = Field(0.2, gt=0, lt=1, description="share of tasks held out when there is no eval_tasks")
+    max_holdout: int = Field(200, ge=1, description="most tasks held out that way")
+
+
+class LearnerSettings(Section):
+    weights: Literal["lora", "full"] = Field("lora", description="what is trained")
+    learning_rate: float | None = Field(None, gt=0, description="AdamW's rate; by default it follows the model's width")
+    lora_rank: int = Field(16, ge=1, description="rank of the adapter, on every linear layer")
+    lora_alpha: float = Field(32, gt=0, description="scale of the adapter")
+    adapter_per_agent: bool = Field(False, description="give each of train_agents its own adapter")
+    start_from: Path | None = Field(None, description="a PEFT adapter to start from")
+    max_grad_norm: float = Field(1.0, gt=0, description="gradient clipping")
+    kl: float = Field(0.0, ge=0, description="weight of a KL term against the base model")
+    token_budget: int | None = Field(None, ge=1, description="tokens per pass; 2,048 on a CPU and 16,384 on a GPU")
+    gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
+    device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
+    keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")
+
+
+class VllmSettings(Section):
+    command: str = Field("vllm", description="the executable, which may be in another environment")
+    args: list[str] = Field([], description="more flags for `vllm serve`; they override ours")
+    tensor_parallel: int = Field(1, ge=1, description="GPUs per server")
+    shared_memory_fraction: float = Field(
+        0.4, gt=0, lt=1, description="vLLM's share of a GPU that the learner also uses"
+    )
+
+
+class Settings(Section):
+    model: str | None = Field(None, description="a hub name or a folder")
+    engine: Names = Field(["auto"], description="auto, embedded, vllm, or the URL of a running server; repeatable")
+    tasks: Path | None = Field(None, description="a JSONL, JSON, CSV, TSV or Parquet file, or a Hugging Face dataset")
+    eval_tasks: Path | None = Field(None, description="held-out tasks; by default some of the tasks")
+    command: list[str] = Field([], description="the agent's command, with {field} placeholders")
+    agent: str | None = Field(None, description="FILE.py:NAME or package.module:NAME, in place of a command")
+    python: str | None = Field(None, description="the interpreter for --agent")
+    directory: Path = Field(Path(), description="where the agent runs; by default where it was named")
+    workspace: Path | None = Field(None, description="a folder copied afresh as each episode's working directory")
+    fork: bool = Field(True, description="start Python agents from a process that has already imported their libraries")
+    answer: str = Field("last-line", description="last-line, stdout, last-reply or file:PATH")
+    reward: str | None = Field(
+        None, description="exact, contains, numeric, f1, exit-code, a plugin or FILE.py:FUNCTION"
+    )
+    expected_field: str = Field("answer", description="the task field that built-in rewards compare with")
+    reward_weights: dict[str, float] = Field({}, description="weights of named rewards; 1 by default")
+    failure_reward: float | None = Field(None, description="by default the lower of 0 and the group's lowest score")
+    shaping: Names = Field([], description="plugins that add rewards from an episode's trace")
+    selection: Names = Field([], description="plugins that choose what a step trains on")
+    credit: str = Field("grpo", description="grpo, lightning, rloo or another plugin")
+    loss: str = Field("clipped", description="the loss plugin")
+    methods: dict[str, dict[str, Any]] = Field({}, description="each plugin's own settings, by its name")
+    run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
+    version: int | None = Field(None, ge=0, description="the policy version for eval and serve; the latest by default")
+    steps: int = Field(20, ge=0, description="batches in all, with signal or without")
+    batch_size: int = Field(8, ge=1, description="tasks per step")
+    group_size: int | None = Field(None, ge=1, description="episodes per task: 8 for train, 1 for eval")
+    temperature: float = Field(1.0, ge=0.01, description="sampling temperature of training episodes")
+    staleness: int = Field(0, ge=0, description="versions by which a trained episode may lag; 0 is synchronous")
+    max_tokens: int | None = Field(None, ge=1, description="cap per reply: 1,024 for train and eval, none for serve")
+    max_calls: int | None = Field(None, ge=1, description="calls per episode: 100 for train and eval, 10,000 for serve")
+    timeout: float = Field(600, gt=0, description="seconds per episode, less time waiting for the model")
+    concurrency: int = Field(32, ge=1, description="episodes at once")
+    seed: int = Field(0, ge=0, lt=2**63, description="seeds the split, the task order, sampling and the adapter")
+    train_agents: Names = Field([], description="which agents of a team learn; all by default")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field("auto", description="of the learner and the engines we start")
+    gpus: str | None = Field(None, pattern=r"^\d+(,\d+)*,?$", description="how many GPUs to use, or which: 4 or 0,2")
+    max_context: int | None = Field(None, ge=16, description="context length of the engines we start")
+    cache_gb: float = Field(2.0, gt=0, description="size of the embedded engine's key-value cache")
+    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
+    engine_key: str | None = Field(None, description="the API key of the servers at --engine URL")
+    engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
+    engine_wait: float = Field(30, gt=0, description="seconds that the run waits when every attached server is down")
+    adapter_dir: str | None = Field(
+        None, pattern="^.+=.+$", description="LOCAL=REMOTE: where the servers see our files"
+    )
+    preflight: bool = Field(True, description="check the engine against the learner before training")
+    route: dict[str, str] = Field(
+        {}, description="NAME=PROVIDER/MODEL: send a model name or agent to a hosted provider"
+    )
+    max_cost: float | None = Field(None, ge=0, description="stop when hosted calls have cost this many US dollars")
+    host: str = Field("127.0.0.1", description="the gateway's address")
+    port: int | None = Field(None, ge=0, le=65535, description="the gateway's port: 8765 for serve, else a free one")
+    idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
+    evaluation: EvaluationSettings = EvaluationSettings()
+    learner: LearnerSettings = LearnerSettings()
+    vllm: VllmSettings = VllmSettings()
+
+    @field_validator("engine")
+    @classmethod
+    def _check_engines(cls, engines: list[str]) -> list[str]:
+        if len(engines) == 1 and engines[0] in _LAUNCHED_ENGINES:
+            return engines
+        if not engines or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in engines):
+            raise ValueError("give auto, embedded or vllm, or URLs such as http://127.0.0.1:8000")
+        return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in engines))
+
+    @field_validator("answer")
+    @classmethod
+    def _check_answer(cls, answer: str) -> str:
+        if not re.fullmatch("last-line|stdout|last-reply|file:.+", answer):
+            raise ValueError("give last-line, stdout, last-reply or file:PATH")
+        return answer
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        learner = self.learner
+        if self.command and self.agent:
+            raise ValueError("give the agent either as a command or with --agent, not both")
+        if learner.adapter_per_agent and not self.train_agents:
+            raise ValueError("learner.adapter_per_agent needs --train-agents, to name the agents")
+        if learner.weights == "full" and (self.train_agents or learner.kl or learner.start_from):
+            raise ValueError(
+                "train_agents, learner.kl and learner.start_from need the base model beside the policy, "
+                'so they need learner.weights = "lora"'
+            )
+        return self
+
+    @property
+    def attached(self) -> bool:
+        """Whether the engines are the user's own servers."""
+        return self.engine[0] not in _LAUNCHED_ENGINES
+
+    @property
+    def roles(self) -> list[str]:
+        return self.train_agents if self.learner.adapter_per_agent else [SHARED_ROLE]
+
+    def role(self, agent: str | None) -> str | None:
+        """The role whose weights answer this agent, or None if it is frozen."""
+        if self.train_agents and agent not in self.train_agents:
+            return None
+        return agent if self.learner.adapter_per_agent else SHARED_ROLE
+
+
+def read_file(path: Path) -> Json:
+    """The settings in a TOML file, whose paths are relative to the file."""
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return anchored(tomllib.loads(text), path.absolute().parent)
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text needs straight quotes, and a path with backslashes needs 'single quotes'."
+        raise InputError(f"{path} is not valid TOML: {error}. {hint}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a settings file.") from None
+
+
+def anchored(values: Json, folder: Path) -> Json:
+    """The settings with every path made absolute, so that they mean the same from any directory."""
+
+    def place(name: Any) -> Any:
+        return str(folder / Path(name).expanduser()) if isinstance(name, str | Path) else name
+
+    def place_if_there(name: Any) -> Any:
+        return place(name) if isinstance(name, str) and name and Path(place(name)).exists() else name
+
+    def place_file(name: Any) -> Any:
+        return place(name) if isinstance(name, str) and re.search(r"\.py(:\w+)?$", name) else name
+
+    def place_program(name: Any) -> Any:
+        return place(name) if isinstance(name, str) and "/" in name else name
+
+    rules = {
+        **dict.fromkeys(["directory", "workspace", "run_dir", "chat_template", "learner.start_from"], place),
+        **dict.fromkeys(["model", "tasks", "eval_tasks"], place_if_there),
+        **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
+        **dict.fromkeys(["python", "vllm.command"], place_program),
+    }
+
+    def walk(table: Json, prefix: str) -> Json:
+        return {
+            key: walk(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else rules.get(prefix + key, lambda same: same)(value)
+            for key, value in table.items()
+        }
+
+    names_agent = values.get("command") or values.get("agent")
+    return walk({"directory": ".", **values} if names_agent else values, "")
+
+
+def merged(*layers: Json) -> Json:
+    """Later layers win, table by table. Naming the agent one way replaces the other way."""
+    result: Json = {}
+    for layer in layers:
+        if layer.get("command") or layer.get("agent"):
+            result = {key: value for key, value in result.items() if key not in ("command", "agent")}
+        for key, value in layer.items():
+            both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_tables else value
+    return result
+
+
+def validated(section: type[BaseModel], values: Json, prefix: str = "") -> Any:
+    """An instance of `section`, or an InputError that lists what is wrong."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            name = prefix + ".".join(map(str, problem["loc"]))
+            message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] == "extra_forbidden":
+                problems.append(f"There is no setting {name!r}. {suggest(name, setting_names(section, prefix))}")
+            elif not name:
+                problems.append(f"The settings conflict: {message}.")
+            else:
+                problems.append(f"The setting {name} cannot be {problem['input']!r}: {message}.")
+        raise InputError("\n".join(problems)) from None
+
+
+def setting_names(section: type[BaseModel], prefix: str = "") -> list[str]:
+    names = []
+    for name, spec in section.model_fields.items():
+        nested = isinstance(spec.default, Section)
+        names += setting_names(type(spec.default), f"{prefix}{name}.") if nested else [prefix + name]
+    return names

@@ -1,0 +1,54 @@
+"""The bookkeeping of the key-value cache: a trie of tokens in which each node owns one slot."""
+
+from collections.abc import Hashable, Iterable
+
+import numpy as np
+
+
+class PrefixCache:
+    """A path is the slots of a sequence's tokens. Sequences that begin alike share the beginning of their paths."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._slots: dict[tuple[Hashable, int], int] = {}  # (parent slot or root, token) -> slot
+        self._edges: dict[int, tuple[Hashable, int]] = {}
+        self._used = np.full(capacity, np.inf)  # when each slot was last needed; infinite for a free one
+        self._free = list(reversed(range(capacity)))
+        self._clock = 0
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    def extend(self, root: Hashable, path: list[int], tokens: list[int], limit: int) -> int:
+        """Grows `path` along `tokens`, making at most `limit` nodes. Returns how many, which end the path."""
+        made = 0
+        while len(path) < len(tokens):
+            edge = (path[-1] if path else root, tokens[len(path)])
+            slot = self._slots.get(edge)
+            if slot is None:
+                if made == limit or not self._free:
+                    break
+                slot = self._slots[edge] = self._free.pop()
+                self._edges[slot] = edge
+                self._used[slot] = self._clock
+                made += 1
+            path.append(slot)
+        return made
+
+    def touch(self, path: list[int]) -> None:
+        self._clock += 1
+        self._used[path] = self._clock
+
+    def evict(self, wanted: int, in_use: Iterable[list[int]]) -> None:
+        """Frees the least recently used slots, `wanted` or more of them if that many are not in use."""
+        idle_until = self._clock
+        for path in in_use:
+            self.touch(path)
+        # A node is touched whenever a descendant is, so a cut by time never leaves a node without its parent.
+        idle = np.sort(self._used[self._used <= idle_until])
+        if len(idle):
+            for slot in np.flatnonzero(self._used <= idle[min(wanted, len(idle)) - 1]).tolist():
+                del self._slots[self._edges.pop(slot)]
+                self._used[slot] = np.inf
+                self._free.append(slot)

@@ -1,0 +1,83 @@
+"""Turns sampled text into an assistant's message, a delta at a time: stop strings, reasoning and tool calls."""
+
+import json
+import secrets
+from collections.abc import Callable
+
+from lightning_rl.records import Json
+from lightning_rl.text import parse_json
+
+CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+
+CallParser = Callable[[str], tuple[str, list[Json]]]
+"""From the end of a reply to the text that remains of it and its calls, each with a `name` and `arguments`."""
+
+
+def parse_tagged_calls(text: str) -> tuple[str, list[Json]]:
+    """Reads <tool_call>{"name": ..., "arguments": ...}</tool_call>. If any call is malformed, all of it is text."""
+    lead, *bodies = text.split(CALL_OPEN)
+    try:
+        calls = [parse_json(body.partition(CALL_CLOSE)[0]) for body in bodies]
+    except ValueError:
+        return text, []
+    if all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
+        return lead, calls
+    return text, []
+
+
+def _settled(text: str, markers: list[str]) -> str:
+    """The text without an ending that could be the start of a marker."""
+    held = (
+        size for marker in markers for size in range(1, min(len(marker), len(text) + 1)) if text.endswith(marker[:size])
+    )
+    return text[: len(text) - max(held, default=0)]
+
+
+class Reply:
+    """Holds back whatever might yet turn out to be markup, so that the deltas add up to the whole message."""
+
+    def __init__(self, stops: list[str], parse_calls: CallParser | None, opening: str, thinking: bool | None) -> None:
+        """`opening` is the text that every call starts with. `thinking` is None for a model that never reasons,
+        and True if the prompt has already opened the reasoning."""
+        self._stops, self._parse_calls, self._opening, self._reasons = stops, parse_calls, opening, thinking is not None
+        self._lead = THINK_OPEN if thinking else ""
+        self._text = ""
+        self._sent = {"reasoning": 0, "content": 0}
+        self.stopped_by: str | None = None
+
+    def add(self, text: str) -> None:
+        seen = len(self._text)
+        self._text += text
+        found = [(self._text.find(stop, max(0, seen - len(stop))), stop) for stop in self._stops]
+        if matches := [match for match in found if match[0] >= 0]:
+            place, self.stopped_by = min(matches)
+            self._text = self._text[:place]
+
+    def delta(self, final: bool) -> Json:
+        """What has become certain since the last delta."""
+        text = self._lead + (self._text if final else _settled(self._text, self._stops))
+        reasoning = ""
+        if self._reasons and text.startswith(THINK_OPEN):
+            reasoning, closed, text = text.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+            reasoning = reasoning if closed or final else _settled(reasoning, [THINK_CLOSE])
+        elif self._reasons and not final and THINK_OPEN.startswith(text):
+            text = ""
+        calls: list[Json] = []
+        if self._parse_calls and final:
+            text, calls = self._parse_calls(text)
+        elif self._parse_calls:
+            text = _settled(text.partition(self._opening)[0], [self._opening]) if self._opening else ""
+
+        delta: Json = {}
+        for name, whole in (("reasoning", reasoning), ("content", text)):
+            if new := whole[self._sent[name] :]:
+                delta[name], self._sent[name] = new, len(whole)
+        if calls:
+            delta["tool_calls"] = [_wire_call(place, call) for place, call in enumerate(calls)]
+        return delta
+
+
+def _wire_call(place: int, call: Json) -> Json:
+    function = {"name": call["name"], "arguments": json.dumps(call.get("arguments", {}), ensure_ascii=False)}
+    return {"index": place, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}

@@ -1,0 +1,88 @@
+"""The run's one chat template, and the parsers that read what a model writes under it."""
+
+import re
+from pathlib import Path
+
+from lightning_rl.errors import InputError
+from lightning_rl.records import Json
+from lightning_rl.text import message_text, parse_json, read_text
+
+TEMPLATE_FILE = "chat_template.jinja"
+
+# vLLM's parser for each family, known by what its template tells the model to write. The first match wins.
+_TOOL_PARSERS = [
+    ("<function=", "qwen3_xml"),
+    ("<arg_key>", "glm45"),
+    ("<tool_call>", "hermes"),
+    ("[TOOL_CALLS]", "mistral"),
+    ("<|python_tag|>", "llama3_json"),
+    ("<|channel|>", "openai"),
+    ("<|tool_call>", "gemma4"),
+    ("<|tool_call_start|>", "lfm2"),
+    ("<function_calls>", "olmo3"),
+    ("tool\u2581calls\u2581begin", "deepseek_v3"),
+]
+
+
+def parsers(template: str) -> tuple[str | None, str | None]:
+    """vLLM's names for the tool parser and the reasoning parser that fit a template."""
+    tools = next((name for marker, name in _TOOL_PARSERS if marker in template), None)
+    if "<|channel|>" in template:
+        return tools, "openai_gptoss"
+    if "<think>" in template and "enable_thinking" in template:
+        return tools, "qwen3"
+    # Some templates strip old reasoning though their model never reasons. Only one that opens it counts.
+    opens_reasoning = "<think>" in template.rpartition("add_generation_prompt")[2]
+    return tools, "deepseek_r1" if opens_reasoning else None
+
+
+def with_tools(template: str) -> str:
+    """The template itself if it renders tools. Otherwise it follows a prelude that writes them into the messages."""
+    if re.search(r"\{[%{][^}]*\btools\b", template):
+        return template
+    return (Path(__file__).parent / "tools_prelude.jinja").read_text() + template
+
+
+def model_file(model: str, name: str) -> Path | None:
+    """One small file of a model, from its folder or from the hub. None if the model has no such file."""
+    if Path(model).is_dir():
+        return Path(model, name) if Path(model, name).is_file() else None
+    import huggingface_hub as hub
+
+    try:
+        return Path(hub.hf_hub_download(model, name))
+    except hub.errors.EntryNotFoundError:
+        return None
+    except (OSError, ValueError, hub.errors.HfHubHTTPError) as error:
+        reason = str(error).strip().splitlines()[0]
+        raise InputError(f"--model {model} is neither a folder nor a model that the hub gives us: {reason}") from None
+
+
+def model_template(model: str) -> str:
+    if model_file(model, "config.json") is None:
+        raise InputError(f"--model {model} has no config.json here or on the hub. Check its name, and the network.")
+    if file := model_file(model, TEMPLATE_FILE):
+        return read_text(file)
+    file = model_file(model, "tokenizer_config.json")
+    template = parse_json(read_text(file)).get("chat_template") if file else None
+    if isinstance(template, list):
+        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
+    if not template:
+        raise InputError(f"{model} has no chat template. Use an instruction-tuned model, or --set chat_template=FILE.")
+    return template
+
+
+def renderable(message: Json) -> Json:
+    """A message as templates expect it: plain text, and tool arguments as objects. Raises ValueError."""
+    content = message.get("content")
+    if isinstance(content, list) and any(part.get("type") != "text" for part in content):
+        raise ValueError("This model takes only text.")
+    result = {key: value for key, value in message.items() if value is not None} | {"content": message_text(message)}
+    if message.get("reasoning"):
+        result["reasoning_content"] = message["reasoning"]
+    if calls := result.pop("tool_calls", None):
+        result["tool_calls"] = [
+            call | {"function": call["function"] | {"arguments": parse_json(call["function"].get("arguments") or "{}")}}
+            for call in calls
+        ]
+    return result

@@ -1,0 +1,55 @@
+"""Who may do what: the run's key can do anything, and an episode's key can call models and send spans."""
+
+import hmac
+from urllib.parse import urlsplit
+
+from aiohttp import web
+
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.keys import digest, episode_of, is_loopback
+from lightning_rl.records import Episode, Phase, Status
+from lightning_rl.store import Store
+
+
+class Access:
+    def __init__(self, store: Store, run_key: str, private: bool, runs_agents: bool) -> None:
+        """`private` means that the user set a key. Otherwise the gateway is on loopback, and `run_key` is the trainer's."""
+        self._store, self._run_key, self._private, self._runs_agents = store, digest(run_key), private, runs_agents
+
+    def caller(self, request: web.Request, for_agents: bool) -> Episode | None:
+        """The episode that the caller is confined to, or None for the run's owner. Raises ApiError."""
+        self._refuse_browsers(request)
+        headers = request.headers
+        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
+        keys = [
+            bearer.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+            headers.get("api-key", ""),
+        ]
+        if any(hmac.compare_digest(digest(key), self._run_key) for key in keys if key):
+            return None
+        if not (self._private or self._runs_agents or request.path.startswith("/control/")):
+            return None
+
+        named = request.match_info.get("episode")
+        key = next((key for key in keys if episode_of(key)), None)
+        episode = self._store.episode((episode_of(key) if key else named) or "")
+        if episode is None or episode.status != Status.RUNNING or episode.phase == Phase.LIVE:
+            raise ApiError(401, "The API key is missing or wrong, or its episode has ended.", "invalid_api_key")
+        # On loopback the episode's unguessable URL is enough, for agents that send a key of their own.
+        if (key or self._private) and not hmac.compare_digest(digest(key or ""), episode.key_hash or ""):
+            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+        if not for_agents or named not in (None, episode.id):
+            raise ApiError(403, "An episode's key can only call models and send spans, for its own episode.")
+        return episode
+
+    def _refuse_browsers(self, request: web.Request) -> None:
+        """A page can make the browser post to loopback, and by rebinding its own name it can read the answers too."""
+        try:
+            origin, host = urlsplit(request.headers.get("Origin", "")), urlsplit(f"//{request.host}").hostname or ""
+        except ValueError:
+            raise ApiError(400, "The Host or Origin header is malformed.") from None
+        if "Origin" in request.headers and origin.netloc != request.host:
+            raise ApiError(403, "Requests from other sites' pages are refused.")
+        if not (self._private or is_loopback(host) or host == "host.docker.internal"):
+            raise ApiError(403, "To be reached under another name, the gateway needs LIGHTNING_RL_API_KEY to be set.")

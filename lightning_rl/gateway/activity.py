@@ -1,0 +1,70 @@
+"""Which episodes have calls under way, and how long each has waited for the model."""
+
+import asyncio
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from lightning_rl.records import Episode, Phase
+
+
+@dataclass
+class _Entry:
+    episode: Episode
+    handlers: set[asyncio.Task[Any] | None] = field(default_factory=set)
+    begun: int = 0
+    lost_call: bool = False
+    waited: float = 0.0
+    waiting_since: float = 0.0
+
+
+class Activity:
+    def __init__(self) -> None:
+        self._entries: dict[str, _Entry] = {}
+
+    def episode(self, episode_id: str) -> Episode | None:
+        """An episode with a call under way, which the store may not have yet."""
+        entry = self._entries.get(episode_id)
+        return entry.episode if entry and entry.handlers else None
+
+    def calls(self, episode_id: str) -> int:
+        entry = self._entries.get(episode_id)
+        return len(entry.handlers) if entry else 0
+
+    def waited(self, episode_id: str) -> float:
+        """Seconds during which at least one of the episode's calls was under way."""
+        entry = self._entries.get(episode_id)
+        return entry.waited + (time.monotonic() - entry.waiting_since if entry.handlers else 0) if entry else 0.0
+
+    @contextmanager
+    def call(self, episode: Episode) -> Iterator[int]:
+        """Gives the call's number in the order of arrival."""
+        entry = self._entries.setdefault(episode.id, _Entry(episode))
+        if not entry.handlers:
+            entry.waiting_since = time.monotonic()
+        entry.handlers.add(handler := asyncio.current_task())
+        entry.begun += 1
+        try:
+            yield entry.begun - 1
+        finally:
+            entry.handlers.remove(handler)
+            if not entry.handlers:
+                entry.waited += time.monotonic() - entry.waiting_since
+                if episode.phase == Phase.LIVE:
+                    self._entries.pop(episode.id, None)
+
+    def note_lost_call(self, episode_id: str) -> None:
+        """The store failed, so it cannot itself say that the episode met an outage."""
+        if entry := self._entries.get(episode_id):
+            entry.lost_call = True
+
+    async def close(self, episode_id: str) -> bool:
+        """Forgets an episode whose agent is gone, after the calls that it left. Returns whether all were recorded."""
+        entry = self._entries.pop(episode_id, None)
+        if handlers := [handler for handler in entry.handlers if handler] if entry else []:
+            for handler in handlers:
+                handler.cancel()
+            await asyncio.wait(handlers)
+        return not (entry and entry.lost_call)

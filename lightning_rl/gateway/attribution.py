@@ -1,0 +1,95 @@
+"""Finds the episode that a call belongs to, and the agent that made it."""
+
+import hashlib
+import re
+import secrets
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+import orjson
+from aiohttp import web
+
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.records import Call, Episode, Json, Phase
+from lightning_rl.store import Store
+from lightning_rl.text import message_text, well_formed
+
+MAX_NAME = 256
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
+_BAGGAGE = re.compile(r"(?:^|,)\s*gen_ai\.agent\.name\s*=\s*([^,;]+)")
+_INTRODUCTION = re.compile(
+    r"\W*you(?: are|'re) (?:an? |the )?([\w -]{1,40}?)(?:[.,:;!\n]|$| (?:that|who|which|for|of|in|with|and) )", re.I
+)
+
+
+def checked_name(value: str | None, what: str) -> str | None:
+    if value and (len(value) > MAX_NAME or re.search(r"[\x00-\x1f\x7f]", value)):
+        raise ApiError(400, f"{what} must be at most {MAX_NAME} characters, none of them a control character.")
+    return well_formed(value) if value else None
+
+
+def _header(request: web.Request, name: str) -> str | None:
+    return checked_name(request.headers.get(name), name)
+
+
+def _trace_id(request: web.Request) -> str | None:
+    match = _TRACEPARENT.match(request.headers.get("traceparent", ""))
+    return match[1] if match else None
+
+
+def named_episode(request: web.Request) -> str | None:
+    in_path = checked_name(request.match_info.get("episode"), "An episode's id")
+    return in_path or _header(request, "x-lightning-episode") or _trace_id(request)
+
+
+def continued_episode(store: Store, messages: list[Json]) -> str | None:
+    """The one running episode whose reply these messages go on from."""
+    last = next((place for place in reversed(range(len(messages))) if messages[place]["role"] == "assistant"), None)
+    for mark in () if last is None else _marks(messages[: last + 1]):
+        if len(found := store.marked(mark)) == 1:
+            return found[0]
+    return None
+
+
+def reply_marks(calls: list[Call]) -> list[bytes]:
+    """What `continued_episode` will recognise these replies by."""
+    return [mark for call in calls if call.response for mark in _marks([*call.messages, call.response])]
+
+
+def _marks(messages: list[Json]) -> Iterator[bytes]:
+    """The last message's tool call ids, then the conversation's text. Teams swap system prompts, so those don't count."""
+    for call in messages[-1].get("tool_calls") or []:
+        yield _hash(call.get("id"))
+    spoken = [message for message in messages if message["role"] not in ("system", "developer")]
+    yield _hash([(message["role"], message_text(message).strip()) for message in spoken])
+
+
+def _hash(value: object) -> bytes:
+    return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).digest()[:16]
+
+
+def new_episode(request: web.Request, episode_id: str | None, messages: list[Json], version: int) -> Episode:
+    task = _header(request, "x-lightning-task") or _hash(messages).hex()
+    return Episode(
+        id=episode_id or secrets.token_hex(8),
+        task_id=task,
+        group_id=f"live/{task}",
+        phase=Phase.LIVE,
+        policy_version=version,
+        trace_id=_trace_id(request) or secrets.token_hex(16),
+    )
+
+
+def agent_name(request: web.Request, messages: list[Json]) -> str | None:
+    """From the header that users and adapters set, else the calling span's baggage, else the system prompt."""
+    if name := _header(request, "x-lightning-agent"):
+        return checked_name(unquote(name), "x-lightning-agent")
+    if baggage := _BAGGAGE.search(request.headers.get("baggage", "")):
+        return checked_name(unquote(baggage[1].strip()), "gen_ai.agent.name")
+    if messages[0]["role"] not in ("system", "developer"):
+        return None
+    prompt = message_text(messages[0]).strip()[:200]
+    if introduction := _INTRODUCTION.match(prompt):
+        return introduction[1].strip().lower().replace(" ", "-")
+    # Only the first sentence, since the rest often changes with the task or the date.
+    return "prompt-" + _hash(re.split(r"[.:\n]", prompt)[0]).hex()[:6]

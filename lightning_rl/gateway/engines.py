@@ -1,0 +1,126 @@
+"""Sends a call to one of the engine's replicas, and to another if that one fails."""
+
+import asyncio
+import hashlib
+import re
+from collections import Counter
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import aiohttp
+import orjson
+
+from lightning_rl.gateway.errors import ApiError, outage
+from lightning_rl.records import Episode, Json, Serving, Skip
+from lightning_rl.text import parse_json
+from lightning_rl.wire import MAX_BODY_BYTES
+
+REMEMBERED_EPISODES = 20_000
+_TOO_LONG = re.compile(r"maximum context length|maximum model length|context.length.exceeded|max_model_len", re.I)
+
+
+class Engines:
+    def __init__(self, key: str | None, silence_seconds: float) -> None:
+        self._key = key
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=4),  # uvicorn closes idle connections after 5 s
+            timeout=aiohttp.ClientTimeout(sock_connect=10, sock_read=silence_seconds),
+            headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        self._load: Counter[str] = Counter()
+        self._homes: dict[str, str] = {}
+
+    @property
+    def in_flight(self) -> int:
+        return self._load.total()
+
+    def _order(self, episode: Episode, replicas: list[str]) -> list[str]:
+        """For the prefix cache: the episode's own replica first, else its group's unless that one is much busier."""
+        if len(replicas) < 2:
+            return replicas
+        crowded = 1.25 * self.in_flight / len(replicas) + 8
+        home = self._homes.get(episode.id)
+        return sorted(
+            replicas,
+            key=lambda url: (
+                url != home,
+                self._load[url] > crowded,
+                hashlib.sha256(f"{url} {episode.group_id}".encode()).digest(),
+            ),
+        )
+
+    async def send(self, path: str, body: Json, episode: Episode, serving: Serving) -> AsyncGenerator[Json]:
+        """The reply, or its chunks. Once the first has come there is no going back to another replica."""
+        failure = outage("No engine is ready. Try again shortly.")
+        payload = orjson.dumps(body)
+        for url in self._order(episode, serving.replicas) or serving.standby:
+            begun = False
+            self._remember(episode.id, url)
+            self._load[url] += 1
+            try:
+                async with aclosing(self._exchange(url, path, payload)) as parts:
+                    async for part in parts:
+                        begun = True
+                        yield part
+                return
+            except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError) as error:
+                failure = outage(f"The engine at {url} failed: {type(error).__name__}: {error}")
+            except ApiError as error:
+                failure = error
+            finally:
+                self._load[url] -= 1
+            if begun or failure.skip != Skip.ENGINE_ERROR:
+                break
+        raise failure
+
+    def _remember(self, episode_id: str, url: str) -> None:
+        self._homes.pop(episode_id, None)
+        self._homes[episode_id] = url
+        if len(self._homes) > REMEMBERED_EPISODES:
+            self._homes = dict(list(self._homes.items())[REMEMBERED_EPISODES // 2 :])
+
+    async def _exchange(self, url: str, path: str, payload: bytes) -> AsyncGenerator[Json]:
+        try:
+            response = await self._session.post(url + path, data=payload, allow_redirects=False)
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, aiohttp.ClientConnectionResetError):
+            # Most often the server had closed an idle connection. Let the pool notice the others, then try once more.
+            await asyncio.sleep(0.02)
+            response = await self._session.post(url + path, data=payload, allow_redirects=False)
+        async with response:
+            if response.status != 200:
+                raise self._refusal(url, response.status, await response.text(errors="replace"))
+            if response.content_type != "text/event-stream":
+                yield _object(await response.read())
+                return
+            pending = b""
+            async for block in response.content.iter_any():
+                *lines, pending = (pending + block).split(b"\n")
+                if len(pending) > MAX_BODY_BYTES:
+                    raise ValueError("a line of its stream never ends")
+                for line in lines:
+                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
+                        chunk = _object(data)
+                        if chunk.get("error"):
+                            raise self._refusal(url, 500, data.decode(errors="replace"))
+                        yield chunk
+
+    def _refusal(self, url: str, status: int, text: str) -> ApiError:
+        try:
+            message = str(parse_json(text)["error"]["message"])[:2000]
+        except (ValueError, KeyError, TypeError):
+            message = text[:2000]
+        if self._key:
+            message = message.replace(self._key, "[key]")
+        if status in (400, 413, 422) and _TOO_LONG.search(text):
+            return ApiError(400, message, "context_length_exceeded", Skip.CONTEXT_OVERFLOW)
+        if status in (400, 413, 422):
+            return ApiError(400, message)
+        return outage(f"The engine at {url} answered {status}: {message}")
+
+
+def _object(raw: bytes) -> Json:
+    value = parse_json(raw)
+    if not isinstance(value, dict):
+        raise ValueError("its reply is not a JSON object")
+    return value

@@ -1,0 +1,46 @@
+"""OpenAI's chat completions, which is the chat form itself, less what the agent did not ask for."""
+
+from collections.abc import Callable
+
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.gateway.protocols import Protocol
+from lightning_rl.records import Call, Json
+from lightning_rl.wire import event
+
+
+class ChatCompletions(Protocol):
+    id_prefix = "chatcmpl-"
+
+    def to_chat(self, earlier: Callable[[str], Call | None]) -> Json:
+        if hosted := [name for name in ("web_search_options", "audio", "functions") if self.body.get(name)]:
+            raise ApiError(400, f"`{hosted[0]}` cannot be served: the policy writes text and calls function `tools`.")
+        return self.body
+
+    def reply(self, completion: Json) -> Json:
+        return self._asked_for(completion)
+
+    def stream_chunk(self, chunk: Json) -> bytes:
+        return event(self._asked_for(chunk))
+
+    def stream_end(self, completion: Json) -> bytes:
+        head = {name: completion[name] for name in ("id", "created", "model")} | {"object": "chat.completion.chunk"}
+        ends = [
+            {"index": choice["index"], "delta": {}, "logprobs": None, "finish_reason": choice["finish_reason"]}
+            for choice in completion["choices"]
+        ]
+        events = [event(head | {"choices": [end]}) for end in ends]
+        if (self.body.get("stream_options") or {}).get("include_usage"):
+            events.append(event(head | {"choices": [], "usage": completion["usage"]}))
+        return b"".join(events) + b"data: [DONE]\n\n"
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return event(self.error(error))
+
+    def _asked_for(self, reply: Json) -> Json:
+        hidden = () if self.body.get("return_token_ids") else ("token_ids", "prompt_token_ids")
+        blank = {} if self.body.get("logprobs") else {"logprobs": None}
+
+        def shown(part: Json) -> Json:
+            return {key: value for key, value in part.items() if key not in hidden}
+
+        return shown(reply) | {"choices": [shown(choice) | blank for choice in reply["choices"]]}

@@ -1,0 +1,208 @@
+"""The path of one model call: attribute it, send it on, store it, and only then let the agent have its end."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+from aiohttp import web
+
+from lightning_rl.config import Settings
+from lightning_rl.gateway import attribution, requests
+from lightning_rl.gateway.activity import Activity
+from lightning_rl.gateway.engines import Engines
+from lightning_rl.gateway.errors import ApiError, outage
+from lightning_rl.gateway.protocols import Protocol
+from lightning_rl.gateway.providers import Providers
+from lightning_rl.gateway.replies import Cleaner, transitions
+from lightning_rl.records import Call, Episode, Fault, Json, Phase, Serving, Skip, Status
+from lightning_rl.store import Store, StoreError
+from lightning_rl.store.writer import Writer
+from lightning_rl.tracing.exporter import Exporter
+from lightning_rl.tracing.spans import call_span
+from lightning_rl.wire import Assembler, json_response
+
+
+def store_failure(error: StoreError) -> ApiError:
+    return outage(
+        f"The run's store cannot be written ({error}), so nothing was recorded. If the disk is full, make room."
+    )
+
+
+class Stream:
+    """The reply to a streamed request. It begins with its first content, so that an early failure is a plain error."""
+
+    def __init__(self, request: web.Request, protocol: Protocol, headers: dict[str, str]) -> None:
+        self._request, self._protocol = request, protocol
+        self.response = web.StreamResponse(
+            headers=headers | {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
+        )
+        self._held = b""
+
+    async def chunk(self, chunk: Json) -> None:
+        if chunk["choices"]:
+            self._held += self._protocol.stream_chunk(chunk)
+        if any(value for choice in chunk["choices"] for name, value in choice["delta"].items() if name != "role"):
+            await self.write(b"")
+
+    async def write(self, data: bytes) -> None:
+        await self.response.prepare(self._request)
+        data, self._held = self._held + data, b""
+        await self.response.write(data)
+
+
+class Relay:
+    def __init__(
+        self, settings: Settings, store: Store, writer: Writer, exporter: Exporter, engine_key: str | None
+    ) -> None:
+        self._settings, self._store, self._writer, self._exporter = settings, store, writer, exporter
+        self.engines = Engines(engine_key, settings.engine_timeout)
+        self.providers = Providers(settings)
+        self.activity = Activity()
+
+    def read(self, protocol: Protocol, own: Episode | None) -> Json:
+        """The request in chat form. `own` is the episode that the caller's key is confined to."""
+
+        def earlier(response_id: str) -> Call | None:
+            call = self._store.call(response_id)
+            return call if call and call.response and (own is None or call.episode_id == own.id) else None
+
+        chat = protocol.to_chat(earlier)
+        requests.check(chat)
+        return chat
+
+    async def handle(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.StreamResponse:
+        chat = self.read(protocol, own)
+        serving = await self._serving()
+        episode = own or self._episode(request, protocol, chat, serving)
+        headers = request["reply_headers"] = {"x-lightning-episode": episode.id}
+        await self._check_length(episode)
+        call = Call(
+            episode_id=episode.id,
+            response_id=protocol.id_prefix + secrets.token_hex(16),
+            messages=chat["messages"],
+            tools=chat.get("tools") or None,
+            agent=attribution.agent_name(request, chat["messages"]),
+            model=chat.get("model") or serving.base,
+        )
+        stream = Stream(request, protocol, headers) if chat.get("stream") else None
+        with self.activity.call(episode) as turn:
+            try:
+                completion = await self._answer(call, chat, episode, turn, serving, stream)
+            except ApiError as error:
+                if stream is None or not stream.response.prepared:
+                    raise
+                await stream.write(protocol.stream_error(error))
+                return stream.response
+        if stream is None:
+            return json_response(protocol.reply(completion), headers=headers)
+        await stream.write(protocol.stream_end(completion))
+        return stream.response
+
+    async def _serving(self) -> Serving:
+        while (serving := self._store.serving()).hold:
+            await asyncio.sleep(0.05)
+        return serving
+
+    def _episode(self, request: web.Request, protocol: Protocol, chat: Json, serving: Serving) -> Episode:
+        episode_id = (
+            attribution.named_episode(request)
+            or (protocol.continues.episode_id if protocol.continues else None)
+            or attribution.continued_episode(self._store, chat["messages"])
+        )
+        known = episode_id and (self._store.episode(episode_id) or self.activity.episode(episode_id))
+        if known and known.phase != Phase.LIVE and known.status != Status.RUNNING:
+            raise ApiError(400, f"The episode {episode_id} has ended.")
+        return known or attribution.new_episode(request, episode_id, chat["messages"], serving.version)
+
+    async def _check_length(self, episode: Episode) -> None:
+        limit = self._settings.max_calls
+        if limit and episode.turns + self.activity.calls(episode.id) >= limit:
+            await self._writer.write(lambda store: store.update_episode(episode.id, fault=Fault.TOO_MANY_CALLS))
+            raise ApiError(
+                400, f"The episode has made its {limit} calls. --max-calls raises the limit.", "too_many_calls"
+            )
+
+    async def _answer(
+        self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving, stream: Stream | None
+    ) -> Json:
+        """The completion, once it is stored. A call that fails, or that the agent abandons, is stored as skipped."""
+        hosted = self.providers.route(call.agent, call.model)
+        if hosted:
+            call.skipped, call.sampling = Skip.HOSTED, {"route": hosted}
+            parts = self.providers.chat(hosted, chat, requests.token_limit(chat, self._settings))
+        else:
+            parts = self._sample(call, chat, episode, turn, serving)
+        calls: list[Call] = []
+        try:
+            try:
+                async with aclosing(parts):
+                    completion = await self._receive(call, parts, stream)
+            except ApiError as error:
+                await self._record(episode, [msgspec.structs.replace(call, skipped=error.skip, error=error.message)])
+                raise
+            call.cost = self.providers.charge(hosted, completion["usage"]) if hosted else None
+            calls = transitions(call, completion)
+            await self._record(episode, calls)
+            return completion
+        except (asyncio.CancelledError, ConnectionError):
+            if calls:
+                await self._writer.write(lambda store: store.skip_calls([each.id for each in calls], Skip.HUNG_UP))
+            else:
+                await self._record(episode, [msgspec.structs.replace(call, skipped=Skip.HUNG_UP)])
+            raise asyncio.CancelledError from None
+
+    def _sample(self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving) -> AsyncGenerator[Json]:
+        """Sends the call to the policy, and notes on it what will answer and how."""
+        role = self._settings.role(call.agent)
+        # With adapters an episode keeps the version that it began with. Full weights change under it.
+        version = episode.policy_version if episode.policy_version in serving.adapters else serving.version
+        call.policy_version = version if role else 0
+        call.sampling = requests.sampling(chat, self._settings, episode, turn, learns=role is not None)
+        call.constrained = requests.is_constrained(chat)
+        call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
+        model = serving.adapters.get(version, {}).get(role or "", serving.base)
+        body = requests.for_engine(chat, model, call.sampling)
+        return self.engines.send("/v1/chat/completions", body, episode, serving)
+
+    async def _receive(self, call: Call, parts: AsyncGenerator[Json], stream: Stream | None) -> Json:
+        cleaner = Cleaner(call)
+        try:
+            if stream is None:
+                (whole,) = [part async for part in parts]
+                return cleaner.completion(whole)
+            assembler = Assembler()
+            async for part in parts:
+                chunk = cleaner.chunk(part)
+                assembler.add(part)
+                await stream.chunk(chunk)
+            whole = assembler.completion()
+            completion = cleaner.completion(whole)
+            await stream.chunk(cleaner.missing_arguments(whole))
+            return completion
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise outage(f"The engine's reply is malformed: {type(error).__name__}: {error}") from None
+
+    async def _record(self, episode: Episode, calls: list[Call]) -> None:
+        for call in calls:
+            call.ended = time.time()
+        live = episode.phase == Phase.LIVE
+        marks = attribution.reply_marks(calls) if live else []
+
+        def write(store: Store) -> None:
+            if live:
+                store.add_episode(episode)
+                if episode.status != Status.RUNNING:
+                    store.update_episode(episode.id, status=Status.RUNNING, ended=None)
+            store.add_calls(calls, marks)
+
+        try:
+            await self._writer.write(write)
+        except StoreError as error:
+            self.activity.note_lost_call(episode.id)
+            raise store_failure(error) from None
+        if self._exporter.enabled:
+            for call in calls:
+                self._exporter.export(call_span(call, episode))

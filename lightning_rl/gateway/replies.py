@@ -1,0 +1,157 @@
+"""Cleans what an engine or a provider answered, and makes the records of it."""
+
+import math
+import secrets
+from array import array
+from typing import Any
+
+import msgspec
+
+from lightning_rl.gateway.errors import outage
+from lightning_rl.records import Call, Json, Skip
+
+_MESSAGE_FIELDS = ("role", "content", "reasoning", "refusal", "tool_calls")
+
+
+class Cleaner:
+    """Gives one reply, whole or in chunks, the form that every client can read."""
+
+    def __init__(self, call: Call) -> None:
+        self._head = {"id": call.response_id, "created": int(call.started), "model": call.model}
+        self._begun: set[tuple[int, int | None]] = set()
+
+    def completion(self, raw: Json) -> Json:
+        choices = [self._choice(choice, place) for place, choice in enumerate(raw["choices"])]
+        if not choices:
+            raise outage("The engine's reply has no choices.")
+        counted = raw.get("usage") or {}
+        prompt = int(counted.get("prompt_tokens") or len(raw.get("prompt_token_ids") or []))
+        sampled = int(counted.get("completion_tokens") or sum(len(choice["token_ids"] or []) for choice in choices))
+        usage = {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+        ids = raw.get("prompt_token_ids")
+        return self._head | {"object": "chat.completion", "choices": choices, "usage": usage, "prompt_token_ids": ids}
+
+    def _choice(self, raw: Json, place: int) -> Json:
+        finish = raw.get("finish_reason")
+        if finish in (None, "abort", "error"):
+            raise outage("The engine broke off its reply. Send the request again.")
+        message = {"role": "assistant", "content": None} | _fields(raw["message"])
+        if calls := message.get("tool_calls"):
+            message["tool_calls"] = [
+                {
+                    "id": call.get("id") or _call_id(),
+                    "type": "function",
+                    "function": {
+                        "name": call["function"]["name"],
+                        "arguments": call["function"].get("arguments") or "{}",
+                    },
+                }
+                for call in calls
+            ]
+        if finish in ("stop", "tool_calls"):
+            finish = "tool_calls" if calls else "stop"
+        return {"index": place, "message": message, "finish_reason": finish} | {
+            name: raw.get(name) for name in ("logprobs", "stop_reason", "token_ids")
+        }
+
+    def chunk(self, raw: Json) -> Json:
+        """The chunk without finish reasons. Its tool calls get their ids in `raw` too, so that the whole reply agrees."""
+        choices = []
+        for choice in raw.get("choices") or []:
+            index, delta = choice.get("index", 0), _fields(choice.get("delta") or {})
+            if self._is_first(index, None):
+                delta["role"] = "assistant"
+            for call in delta.get("tool_calls", []):
+                call["index"] = call.get("index") or 0
+                call["function"] = {
+                    key: value for key, value in (call.get("function") or {}).items() if value is not None
+                }
+                if self._is_first(index, call["index"]):
+                    call.update(id=call.get("id") or _call_id(), type="function")
+                    call["function"].setdefault("arguments", "")
+            extras = {name: choice.get(name) for name in ("logprobs", "token_ids")}
+            choices.append({"index": index, "delta": delta, "finish_reason": None} | extras)
+        ids = raw.get("prompt_token_ids")
+        return self._head | {"object": "chat.completion.chunk", "choices": choices, "prompt_token_ids": ids}
+
+    def missing_arguments(self, assembled: Json) -> Json:
+        """The chunk that gives `{}` to each streamed tool call that never got arguments."""
+        choices = []
+        for choice in assembled["choices"]:
+            indexes = sorted(call for owner, call in self._begun if owner == choice["index"] and call is not None)
+            calls = zip(indexes, choice["message"].get("tool_calls", []), strict=True)
+            if empty := [
+                {"index": i, "function": {"arguments": "{}"}} for i, call in calls if not call["function"]["arguments"]
+            ]:
+                choices.append({"index": choice["index"], "delta": {"tool_calls": empty}})
+        return self.chunk({"choices": choices})
+
+    def _is_first(self, choice: int, call: int | None) -> bool:
+        first = (choice, call) not in self._begun
+        self._begun.add((choice, call))
+        return first
+
+
+def _fields(message: Json) -> Json:
+    message = message | {"reasoning": message.get("reasoning") or message.get("reasoning_content")}
+    kept = {name: message[name] for name in _MESSAGE_FIELDS if message.get(name) not in (None, [])}
+    if not all(isinstance(value, list if name == "tool_calls" else str) for name, value in kept.items()):
+        raise TypeError("a message's text is not a string")
+    return kept
+
+
+def _call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+def transitions(call: Call, completion: Json) -> list[Call]:
+    """One record per choice, each either exact or skipped for a reason."""
+    usage, choices = completion["usage"], completion["choices"]
+    prompt_ids = _ids(completion["prompt_token_ids"])
+    sampled = [_ids(choice["token_ids"]) for choice in choices]
+    complete = len(prompt_ids) == usage["prompt_tokens"] and sum(map(len, sampled)) == usage["completion_tokens"]
+    calls = []
+    for choice, ids in zip(choices, sampled, strict=True):
+        logprobs = _logprobs(choice["logprobs"])
+        flaw = None
+        if not prompt_ids or not ids:
+            flaw = Skip.NO_TOKEN_IDS
+        elif not complete:
+            flaw = Skip.INCOMPLETE_IDS
+        elif len(logprobs) != len(ids):
+            flaw = Skip.BAD_LOGPROBS
+        first = choice["index"] == 0  # a request's tokens and cost are counted once
+        calls.append(
+            msgspec.structs.replace(
+                call,
+                choice=choice["index"],
+                span_id=call.span_id if first else secrets.token_hex(8),
+                response=choice["message"],
+                finish_reason=choice["finish_reason"],
+                prompt_ids=prompt_ids,
+                response_ids=ids,
+                logprobs=logprobs,
+                input_tokens=usage["prompt_tokens"] * first,
+                output_tokens=len(ids) if complete else usage["completion_tokens"] * first,
+                cost=call.cost if first else None,
+                skipped=call.skipped or flaw,
+            )
+        )
+    return calls
+
+
+def _ids(value: Any) -> list[int]:
+    try:
+        array("i", value)
+    except (TypeError, OverflowError):
+        return []
+    return value
+
+
+def _logprobs(value: Any) -> list[float]:
+    """Empty unless every one is a usable number. vLLM writes minus infinity as -9999."""
+    try:
+        values = [entry["logprob"] for entry in value["content"]]
+        return values if math.isfinite(sum(values)) and min(values) > -9999 and max(values) < 1e-3 else []
+    except (TypeError, KeyError, ValueError):
+        return []

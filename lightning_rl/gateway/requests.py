@@ -1,0 +1,157 @@
+"""Checks a chat request, and rewrites it into what the engine is sent."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+import orjson
+from msgspec import Meta, Struct
+
+from lightning_rl.config import Settings
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.records import Episode, Json, Phase
+from lightning_rl.text import parse_json
+
+NEUTRAL = {
+    "temperature": 1.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+}
+"""Always sent, or a server would fill the gaps from the model's generation_config.json."""
+
+_PASSED_ON = (
+    *("tools", "tool_choice", "parallel_tool_calls", "response_format", "structured_outputs", "stop", "stop_token_ids"),
+    *("n", "top_logprobs", "reasoning_effort", "chat_template_kwargs"),
+)
+_Count = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class _Function(Struct):
+    name: str
+    arguments: str | Json | None = None
+    parameters: Json | None = None
+
+
+class _Tool(Struct):
+    """A tool, or a call of one."""
+
+    function: _Function
+    type: Literal["function"] = "function"
+    id: str | None = None
+
+
+class _Message(Struct):
+    role: str
+    content: str | list[Json] | None = None
+    tool_calls: list[_Tool] | None = None
+    tool_call_id: str | None = None
+
+
+class _Request(Struct):
+    """The fields that the gateway itself reads. The engine checks the rest."""
+
+    messages: Annotated[list[_Message], Meta(min_length=1)]
+    model: str | None = None
+    tools: list[_Tool] | None = None
+    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    response_format: Json | None = None
+    stream: bool | None = None
+    stream_options: Json | None = None
+    n: Annotated[int, Meta(ge=1, le=128)] | None = None
+    max_tokens: _Count | None = None
+    max_completion_tokens: _Count | None = None
+    temperature: Annotated[float, Meta(ge=0)] | None = None
+
+
+def check(chat: Json) -> None:
+    try:
+        msgspec.convert(chat, _Request)
+    except msgspec.ValidationError as error:
+        raise ApiError(400, f"The request is not valid: {error}.") from None
+
+
+def token_limit(chat: Json, settings: Settings) -> Json:
+    limits = [
+        limit for limit in (chat.get("max_tokens"), chat.get("max_completion_tokens"), settings.max_tokens) if limit
+    ]
+    return {"max_tokens": min(limits)} if limits else {}
+
+
+def sampling(chat: Json, settings: Settings, episode: Episode, turn: int, learns: bool) -> Json:
+    """How the call is decoded. Only live traffic gets what the agent asked for."""
+    if episode.phase == Phase.LIVE:
+        chosen = {name: chat[name] for name in (*NEUTRAL, "seed", "logit_bias") if chat.get(name) is not None}
+    else:
+        # Hashed, because vLLM's consecutive seeds overlap.
+        seed = int.from_bytes(hashlib.sha256(f"{episode.seed}/{turn}".encode()).digest()[:6])
+        # A frozen teammate has nothing to explore, and its noise would only blur the others' credit.
+        exploring = episode.phase == Phase.TRAIN and learns
+        temperature = settings.temperature if exploring else settings.evaluation.temperature
+        chosen = {"temperature": temperature, "seed": seed}
+    if chosen.get("temperature") == 0 and (chat.get("n") or 1) > 1:
+        chosen |= {"temperature": 1.0, "top_k": 1}  # greedy in the one form that vLLM takes for several choices
+    return NEUTRAL | chosen | token_limit(chat, settings)
+
+
+def for_engine(chat: Json, model: str, decoding: Json) -> Json:
+    body = {name: chat[name] for name in _PASSED_ON if chat.get(name) not in (None, [])}
+    if "tools" not in body:
+        body.pop("tool_choice", None)
+    if chat.get("stream"):
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+    messages = [_acceptable(message) for message in chat["messages"]]
+    return body | decoding | {"model": model, "messages": messages, "logprobs": True, "return_token_ids": True}
+
+
+def _acceptable(message: Json) -> Json:
+    """The message without what makes engines refuse a history that clients really send."""
+    message = {key: value for key, value in message.items() if value not in (None, []) or key == "content"}
+    if message["role"] == "developer":
+        message["role"] = "system"
+    if calls := message.get("tool_calls"):
+        message["tool_calls"] = [
+            {
+                "id": call.get("id") or "call",
+                "type": "function",
+                "function": {
+                    "name": call["function"]["name"],
+                    "arguments": _object_text(call["function"].get("arguments")),
+                },
+            }
+            for call in calls
+        ]
+    return message
+
+
+def _object_text(arguments: Any) -> str:
+    """Arguments as the text of a JSON object. Broken ones are the policy's own, so it gets to see them."""
+    if not isinstance(arguments, str) or not arguments.strip():
+        return orjson.dumps(arguments if isinstance(arguments, dict) else {}).decode()
+    try:
+        if isinstance(parse_json(arguments), dict):
+            return arguments
+    except ValueError:
+        pass
+    return orjson.dumps({"invalid_json": arguments}).decode()
+
+
+def is_constrained(chat: Json) -> bool:
+    """Whether the engine may mask tokens with a grammar."""
+    tools, choice = chat.get("tools") or [], chat.get("tool_choice") or "auto"
+    calls = (
+        bool(tools) and choice != "none" and (choice != "auto" or any(tool["function"].get("strict") for tool in tools))
+    )
+    return (
+        calls
+        or (chat.get("response_format") or {}).get("type", "text") != "text"
+        or bool(chat.get("structured_outputs"))
+    )
+
+
+def is_text(chat: Json) -> bool:
+    lists = (message["content"] for message in chat["messages"] if isinstance(message.get("content"), list))
+    return all(part.get("type") in ("text", "refusal") for parts in lists for part in parts)

@@ -1,0 +1,287 @@
+"""The gateway's routes, and its process."""
+
+import asyncio
+import os
+import secrets
+import signal
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import uvloop
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from lightning_rl.config import Settings
+from lightning_rl.errors import InputError
+from lightning_rl.gateway import attribution
+from lightning_rl.gateway.access import Access
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.gateway.protocols import Protocol
+from lightning_rl.gateway.protocols.chat import ChatCompletions
+from lightning_rl.gateway.relay import Relay, store_failure
+from lightning_rl.records import Episode, Json, Phase, Reward, Span, Status
+from lightning_rl.service import Channel
+from lightning_rl.store import Store, StoreError
+from lightning_rl.store.writer import Writer
+from lightning_rl.text import parse_json
+from lightning_rl.tracing import otlp
+from lightning_rl.tracing.exporter import Exporter
+from lightning_rl.tracing.spans import episode_span
+from lightning_rl.wire import MAX_BODY_BYTES, json_response
+
+MAX_REQUESTS = 10_000
+MAX_HELD_BYTES = 8 * MAX_BODY_BYTES
+MAX_REWARD = 1e100
+PROTOCOLS: dict[str, type[Protocol]] = {"/v1/chat/completions": ChatCompletions}
+
+Route = Callable[[web.Request, Episode | None], Awaitable[web.StreamResponse]]
+_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=attribution.MAX_NAME)]
+
+
+class PostedReward(msgspec.Struct, forbid_unknown_fields=True):
+    value: Annotated[float, msgspec.Meta(ge=-MAX_REWARD, le=MAX_REWARD)]
+    episode_id: str | None = None
+    response_id: str | None = None
+    name: _Name | None = None
+    agent: _Name | None = None
+
+
+class Gateway:
+    def __init__(self, spec: dict[str, Any]) -> None:
+        self.settings, run_dir = Settings.model_validate(spec["settings"]), Path(spec["run_dir"])
+        self._store, self._writer, self.exporter = Store(run_dir), Writer(run_dir), Exporter()
+        self._access = Access(self._store, spec["key"], spec["private"], spec["runs_agents"])
+        self._relay = Relay(self.settings, self._store, self._writer, self.exporter, spec["engine_key"])
+        self._requests = self._held_bytes = 0
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._unknown_routes])
+        app.router.add_get("/health", self.health)
+        for_agents: list[tuple[str, str, Route]] = [
+            *(("POST", path, partial(self.model_call, protocol)) for path, protocol in PROTOCOLS.items()),
+            ("GET", "/v1/models", self.models),
+            ("POST", "/v1/embeddings", self.embeddings),
+            ("POST", "/v1/traces", self.traces),
+        ]
+        for_owner: list[tuple[str, str, Route]] = [
+            ("POST", "/v1/rewards", self.rewards),
+            ("POST", "/v1/episodes/{id}/end", self.end),
+        ]
+        for prefix in ("", "/e/{episode}"):
+            for method, path, route in for_agents + for_owner:
+                shape = PROTOCOLS.get(path.removesuffix("/count_tokens"), Protocol)
+                app.router.add_route(
+                    method, prefix + path, self._guarded(route, (method, path, route) in for_agents, shape)
+                )
+        app.router.add_get("/control/load", self._guarded(self.load))
+        app.router.add_get("/control/episodes/{id}/waited", self._guarded(self.waited))
+        app.router.add_post("/control/episodes/{id}/close", self._guarded(self.close))
+        return app
+
+    def _guarded(self, route: Route, for_agents: bool = False, shape: type[Protocol] = Protocol) -> Handler:
+        async def handler(request: web.Request) -> web.StreamResponse:
+            self._requests += 1
+            try:
+                if self._requests > MAX_REQUESTS and for_agents:
+                    raise _busy()
+                return await route(request, self._access.caller(request, for_agents))
+            except (ApiError, StoreError) as failure:
+                error = failure if isinstance(failure, ApiError) else store_failure(failure)
+                retry = {"retry-after": "1"} if error.status == 503 else {}
+                return json_response(shape.error(error), error.status, request.get("reply_headers", {}) | retry)
+            finally:
+                self._requests -= 1
+                self._held_bytes -= request.get("held_bytes", 0)
+
+        return handler
+
+    @web.middleware
+    async def _unknown_routes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (missing := request.match_info.http_exception) is None:
+            return await handler(request)
+
+        async def refuse(request: web.Request, _: Episode | None) -> web.StreamResponse:
+            raise ApiError(
+                missing.status, f"There is no route {request.method} {request.raw_path!a}. A base URL ends in /v1."
+            )
+
+        return await self._guarded(refuse, for_agents=True)(request)
+
+    async def _read(self, request: web.Request) -> bytes:
+        """The body, decompressed, within the limits on one body and on all those held at once."""
+        too_large = ApiError(413, f"The request is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.")
+        if (request.content_length or 0) > MAX_BODY_BYTES:
+            raise too_large
+        blocks, request["held_bytes"] = [], 0
+        try:
+            async for block in request.content.iter_any():
+                blocks.append(block)
+                request["held_bytes"] += len(block)
+                self._held_bytes += len(block)
+                if request["held_bytes"] > MAX_BODY_BYTES:
+                    raise too_large
+                if self._held_bytes > MAX_HELD_BYTES:
+                    raise _busy()
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise ApiError(400, f"The request's body cannot be read: {error}") from None
+        return b"".join(blocks)
+
+    async def _read_json(self, request: web.Request) -> Json:
+        try:
+            body = parse_json(await self._read(request))
+        except ValueError as error:
+            raise ApiError(400, f"The request's body is not usable JSON: {error}.") from None
+        if not isinstance(body, dict):
+            raise ApiError(400, "The request's body must be a JSON object.")
+        return body
+
+    async def health(self, _: web.Request) -> web.Response:
+        ready = bool(self._store.serving().replicas) or "*" in self.settings.route
+        return json_response({"ready": ready}, 200 if ready else 503)
+
+    async def model_call(
+        self, protocol: type[Protocol], request: web.Request, own: Episode | None
+    ) -> web.StreamResponse:
+        return await self._relay.handle(request, protocol(await self._read_json(request)), own)
+
+    async def models(self, request: web.Request, own: Episode | None) -> web.Response:
+        names = [name for name in (self._store.serving().base, *self.settings.route) if name not in ("", "*")]
+        data = [{"id": name, "object": "model", "created": 0, "owned_by": "lightning-rl"} for name in names]
+        return json_response({"object": "list", "data": data})
+
+    async def embeddings(self, request: web.Request, own: Episode | None) -> web.Response:
+        started = time.time()
+        target, reply = await self._relay.providers.embeddings(await self._read_json(request))
+        cost = self._relay.providers.charge(target, reply.get("usage") or {})
+        if episode := own or self._store.episode(attribution.named_episode(request) or ""):
+            span = Span(
+                trace_id=episode.trace_id,
+                span_id=secrets.token_hex(8),
+                parent_id=episode.span_id,
+                name=f"embeddings {target}",
+                started=started,
+                ended=time.time(),
+                attributes={
+                    "gen_ai.operation.name": "embeddings",
+                    "gen_ai.request.model": target,
+                    "lightning_rl.cost": cost or 0.0,
+                },
+            )
+            await self._keep([span])
+        return json_response(reply)
+
+    async def traces(self, request: web.Request, own: Episode | None) -> web.Response:
+        as_json = request.content_type == "application/json"
+        try:
+            spans = otlp.decode(await self._read(request), as_json)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not an OTLP trace export: {error}.") from None
+        if episode := own or self._store.episode(request.match_info.get("episode", "")):
+            # An agent that ignored TRACEPARENT began traces of its own. They go under its episode.
+            for span in spans:
+                span.trace_id, span.parent_id = episode.trace_id, span.parent_id or episode.span_id
+        await self._keep(spans)
+        return json_response({}) if as_json else web.Response(content_type="application/x-protobuf")
+
+    async def _keep(self, spans: list[Span]) -> None:
+        await self._writer.write(lambda store: store.put_spans(spans))
+        for span in spans:
+            self.exporter.export(span)
+
+    async def rewards(self, request: web.Request, own: Episode | None) -> web.Response:
+        try:
+            posted = msgspec.convert(await self._read_json(request), PostedReward)
+        except msgspec.ValidationError as error:
+            raise ApiError(400, f"A reward needs a finite number as its `value`, and a target: {error}.") from None
+        episode_id = posted.episode_id or request.match_info.get("episode")
+        if posted.response_id:
+            call = self._store.call(posted.response_id)
+            if call is None or episode_id not in (None, call.episode_id):
+                raise ApiError(404, f"There is no reply with the id {posted.response_id!r}.")
+            episode_id = call.episode_id
+        if not episode_id:
+            raise ApiError(400, "A reward needs an `episode_id` or a `response_id`.")
+        episode = self._known(episode_id)
+        reward = Reward(posted.value, posted.name or "reward", posted.response_id, posted.agent)
+
+        def write(store: Store) -> None:
+            store.add_episode(episode)
+            store.put_rewards(episode.id, [reward])
+
+        await self._writer.write(write)
+        return json_response({"episode_id": episode.id, **msgspec.to_builtins(reward)})
+
+    def _known(self, episode_id: str) -> Episode:
+        episode = self._store.episode(episode_id) or self._relay.activity.episode(episode_id)
+        if episode is None:
+            raise ApiError(404, f"There is no episode with the id {episode_id!r}.")
+        return episode
+
+    async def end(self, request: web.Request, own: Episode | None) -> web.Response:
+        episode = self._known(attribution.checked_name(request.match_info["id"], "An episode's id") or "")
+        if episode.phase != Phase.LIVE:
+            raise ApiError(400, "This episode belongs to the runner, and ends when its agent does.")
+        await self._end(episode)
+        return json_response({"episode_id": episode.id, "status": Status.COMPLETED})
+
+    async def _end(self, episode: Episode) -> None:
+        if await self._writer.write(lambda store: store.end_episode(episode.id, Status.COMPLETED)):
+            episode.status, episode.ended = Status.COMPLETED, time.time()
+            episode.rewards = self._store.rewards(episode.id)
+            episode.reward = episode.total(self.settings.reward_weights)
+            self.exporter.export(episode_span(episode))
+
+    async def end_idle_episodes(self) -> None:
+        while True:
+            await asyncio.sleep(min(5, self.settings.idle_seconds / 2))
+            idle = self._store.running(Phase.LIVE, idle_since=time.time() - self.settings.idle_seconds)
+            endings = [self._end(episode) for episode in idle if not self._relay.activity.calls(episode.id)]
+            await asyncio.gather(*endings, return_exceptions=True)  # a full disk is tried again next time
+
+    # The trainer's own routes
+
+    async def load(self, request: web.Request, own: Episode | None) -> web.Response:
+        providers = self._relay.providers
+        return json_response(
+            {"calls": self._relay.engines.in_flight, "cost": providers.cost, "exhausted": providers.exhausted}
+        )
+
+    async def waited(self, request: web.Request, own: Episode | None) -> web.Response:
+        return json_response({"seconds": self._relay.activity.waited(request.match_info["id"])})
+
+    async def close(self, request: web.Request, own: Episode | None) -> web.Response:
+        return json_response({"recorded": await self._relay.activity.close(request.match_info["id"])})
+
+
+def _busy() -> ApiError:
+    return ApiError(503, "The gateway is holding as many requests as it can. Try again shortly.", "overloaded")
+
+
+def main(channel: Channel, spec: dict[str, Any]) -> None:
+    async def serve() -> None:
+        gateway = Gateway(spec)
+        host, port = gateway.settings.host, gateway.settings.port or 0
+        runner = web.AppRunner(gateway.application(), access_log=None, handler_cancellation=True)
+        await runner.setup()
+        try:
+            await web.TCPSite(runner, host, port, backlog=4096).start()
+        except OSError as error:
+            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise InputError(
+                f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
+            ) from None
+        channel.send(runner.addresses[0][:2])
+        sweeper = asyncio.create_task(gateway.end_idle_episodes())
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sweeper.cancel)
+        await asyncio.wait([sweeper])
+        gateway.exporter.close()
+        if not sweeper.cancelled():
+            sweeper.result()
+        os._exit(0)  # everything acknowledged is stored, and open connections need no farewell
+
+    uvloop.run(serve())

@@ -1,0 +1,136 @@
+"""One optimiser step per batch."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lightning_rl.config import Settings
+from lightning_rl.errors import RunError
+from lightning_rl.hooks import Method
+from lightning_rl.learner import checkpoints
+from lightning_rl.learner.logprobs import sampled_logprobs
+from lightning_rl.learner.packing import Tree, pack
+from lightning_rl.learner.policy import Policy
+from lightning_rl.records import Json, PolicyVersion, Sample, Tokens, Totals
+
+
+def default_learning_rate(weights: str, width: int) -> float:
+    """Adam moves every weight by about the rate, so a layer's output moves in proportion to its width."""
+    return (4e-4 if weights == "lora" else 2e-5) * min(1.0, 576 / width)
+
+
+class Learner:
+    def __init__(self, settings: Settings, run_dir: Path, version: PolicyVersion) -> None:
+        self._settings, self._run_dir, self._version = settings.learner, run_dir, version
+        self._loss = Method("loss", settings.loss, settings.methods)
+        self.policy = Policy(settings, run_dir, version)
+        self._branching = self.policy.unpacked_reason is None
+        self._on_gpu = self.policy.device.type == "cuda"
+        self._budget = self._settings.token_budget or (16384 if self._on_gpu else 2048)
+        width = self.policy.model.config.get_text_config().hidden_size
+        self._rate = self._settings.learning_rate or default_learning_rate(self._settings.weights, width)
+        self._optimiser = torch.optim.AdamW(self.policy.parameters.values(), self._rate, weight_decay=0.0, fused=True)
+        if version.number:
+            checkpoints.restore_optimiser(self.policy, self._optimiser, run_dir, version.number)
+
+    def describe(self) -> Json:
+        return {
+            "device": self.policy.device.type,
+            "dtype": str(self.policy.dtype).removeprefix("torch."),
+            "vocabulary": self.policy.model.get_input_embeddings().num_embeddings,
+            "learning_rate": self._rate,
+            "unpacked_reason": self.policy.unpacked_reason,
+        }
+
+    def step(self, samples: list[Sample], totals: Totals) -> tuple[PolicyVersion, Json]:
+        """Trains on the samples and saves the next version."""
+        while True:
+            self._optimiser.zero_grad()
+            try:
+                figures = self.accumulate(samples, totals)
+                break
+            except torch.OutOfMemoryError:
+                pass  # leaving the handler frees the tensors that its traceback holds
+            longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
+            if self._budget < longest:
+                raise RunError(
+                    f"The learner ran out of memory on a single call of {longest:,} tokens. "
+                    "Lower --max-context or --max-tokens, or use a smaller model."
+                )
+            self._budget //= 2
+            torch.cuda.empty_cache()
+        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), self._settings.max_grad_norm)
+        if not norm.isfinite():
+            raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        self._version = checkpoints.save(self.policy, self._optimiser, self._run_dir, self._version.number + 1)
+        return self._version, figures | {"grad_norm": norm.item(), "token_budget": self._budget}
+
+    def accumulate(self, samples: list[Sample], totals: Totals) -> Json:
+        """Adds the batch's gradient to the parameters, a tree at a time, and returns what it measured."""
+        seen: dict[str, list[float]] = defaultdict(list)
+        for role in sorted({sample.role for sample in samples}):
+            own = [sample for sample in samples if sample.role == role]
+            for tree in pack(own, self._budget, self._branching):
+                loss = self._tree_loss(role, tree, own, totals, seen)
+                loss.backward()
+                seen["loss"].append(loss.item())
+                seen["packed"].append(len(tree.tokens))
+        means = {name: fmean(seen[name]) if seen[name] else None for name in ("logprob_gap", "drift", "entropy", "kl")}
+        return means | {"loss": sum(seen["loss"]), "tokens_packed": sum(seen["packed"])}
+
+    def _tree_loss(self, role: str, tree: Tree, samples: list[Sample], totals: Totals, seen: Json) -> Tensor:
+        if self._settings.kl:
+            with torch.no_grad(), self.policy.playing(None):
+                base, _ = sampled_logprobs(self.policy.model, tree, samples, self._branching)
+        wanted = self._settings.gradient_checkpointing
+        self.policy.checkpoint_layers(self._on_gpu or len(tree.tokens) > self._budget if wanted is None else wanted)
+        with self.policy.playing(role):
+            logprobs, entropies = sampled_logprobs(self.policy.model, tree, samples, self._branching)
+
+        calls = [samples[place] for place in tree.samples]
+        lengths = torch.tensor([len(call.response_ids) for call in calls])
+
+        def per_token(read: Callable[[Sample], Any]) -> Tensor:
+            return torch.tensor([read(call) for call in calls]).repeat_interleave(lengths).to(logprobs.device)
+
+        old = logprobs.detach()
+        recorded = old.new_tensor([value for call in calls for value in call.logprobs])
+        free = old.new_tensor([chosen for call in calls for chosen in call.loss_mask])
+        constrained, fresh = per_token(lambda call: call.constrained), per_token(lambda call: call.fresh)
+        gaps = (old - recorded).abs()
+        seen["logprob_gap"] += gaps[~constrained & fresh].tolist()
+        seen["drift"] += gaps[~constrained & ~fresh].tolist()
+        seen["entropy"] += entropies.tolist()
+
+        tokens = Tokens(
+            logprobs=logprobs,
+            old_logprobs=old,
+            # A grammar's mask is in the engine's figures and unknown here, so those calls get no correction.
+            sampler_logprobs=torch.where(constrained, old, recorded),
+            advantages=per_token(lambda call: call.advantage) * free,
+            weights=per_token(lambda call: call.weight) * free,
+            calls=torch.arange(len(calls)).repeat_interleave(lengths).to(logprobs.device),
+            episodes=per_token(lambda call: call.episode),
+            totals=totals,
+        )
+        loss = self._loss(tokens=tokens)
+        if self._settings.kl:
+            difference = (base - logprobs).clamp(max=20)
+            divergence = difference.exp() - difference - 1
+            seen["kl"] += divergence.tolist()
+            loss = loss + self._settings.kl * (divergence * tokens.weights).sum()
+        return loss
+
+    @torch.no_grad()
+    def score(self, sample: Sample, role: str | None) -> list[float]:
+        """The learner's own log-probabilities for one call."""
+        with self.policy.playing(role):
+            (tree,) = pack([sample], self._budget)
+            return sampled_logprobs(self.policy.model, tree, [sample], self._branching)[0].tolist()

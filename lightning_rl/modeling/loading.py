@@ -1,0 +1,49 @@
+"""Loads a causal language model on the device, and in the dtype, that suit this machine."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from lightning_rl.errors import InputError
+
+
+def choose_device(name: str = "auto") -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        return torch.device(next(kind for kind, there in present.items() if there))
+    if not present[name]:
+        raise InputError(f"learner.device is {name!r}, but this build of torch finds no such device.")
+    return torch.device(name)
+
+
+def choose_dtype(name: str, device: torch.device) -> torch.dtype:
+    """bfloat16 only where the processor computes in it: emulated, it is many times slower than float32."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return torch.bfloat16 if native else torch.float32
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
+    return model.to(device).eval()
+
+
+def output_logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
+    """The model's head alone, in float32, with the scaling and capping that some families apply after it."""
+    config = model.config.get_text_config()
+    logits = model.get_output_embeddings()(hidden).float()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    if scale != 1:
+        logits = logits * scale
+    if cap := getattr(config, "final_logit_softcapping", None):
+        logits = torch.tanh(logits / cap) * cap
+    return logits

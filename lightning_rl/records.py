@@ -1,0 +1,248 @@
+"""The vocabulary that every part shares."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
+
+from msgspec import Struct, field
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Json = dict[str, Any]
+
+SHARED_ROLE = "policy"
+"""The role of every agent that has no adapter of its own."""
+
+
+class Phase(StrEnum):
+    TRAIN = "train"
+    EVAL = "eval"
+    LIVE = "live"  # an agent that runs elsewhere called `serve`
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    COMPLETED = "completed"
+    FAILED = "failed"
+    TIMED_OUT = "timed_out"
+    OUTAGE = "outage"
+    INTERRUPTED = "interrupted"
+
+
+class Fault(StrEnum):
+    """Why an episode failed. All but NO_START are the policy's doing, and earn the failure reward."""
+
+    NO_START = "crash_before_any_call"
+    CRASH = "crash"
+    TIMEOUT = "timeout"
+    CONTEXT_OVERFLOW = "context_overflow"
+    TOO_MANY_CALLS = "too_many_calls"
+    TOO_MUCH_OUTPUT = "too_much_output"
+
+
+class Skip(StrEnum):
+    """Why a recorded call is not trained."""
+
+    NO_TOKEN_IDS = "no_token_ids"
+    INCOMPLETE_IDS = "incomplete_token_ids"
+    BAD_LOGPROBS = "bad_logprobs"
+    OUT_OF_VOCABULARY = "out_of_vocabulary"
+    NOT_TEXT = "not_text"
+    CONTEXT_OVERFLOW = "context_length_exceeded"
+    REFUSED = "refused_by_engine"
+    ENGINE_ERROR = "engine_error"
+    HUNG_UP = "client_hung_up"
+    HOSTED = "hosted_model"
+    FROZEN = "frozen_agent"
+    NO_REWARD = "no_reward"
+    OUTAGE = "outage"
+    INTERRUPTED = "interrupted"
+    STALE = "stale"
+    NOT_SELECTED = "not_selected"
+
+
+class Task(Struct, frozen=True):
+    id: str
+    fields: Json
+
+    @property
+    def content(self) -> str:
+        """The same for tasks that differ only in their id."""
+        return repr(sorted((name, repr(value)) for name, value in self.fields.items() if name != "id") or self.id)
+
+
+class Call(Struct, kw_only=True):
+    """One transition: the prompt's ids are the state, and the sampled ids the action."""
+
+    episode_id: str
+    response_id: str
+    messages: list[Json]
+    id: int = 0  # unique in the run; given by the store
+    index: int = 0  # its place in the episode; given by the store
+    choice: int = 0
+    agent: str | None = None
+    policy_version: int | None = None
+    model: str = ""  # the name that the agent asked for
+    tools: list[Json] | None = None
+    sampling: Json = {}
+    constrained: bool = False  # a grammar masked the distribution
+    response: Json | None = None
+    finish_reason: str | None = None
+    prompt_ids: list[int] = []
+    response_ids: list[int] = []
+    logprobs: list[float] = []
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost: float | None = None  # US dollars, for a hosted model with a known price
+    skipped: str | None = None
+    error: str | None = None
+    advantage: float | None = None
+    span_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    started: float = field(default_factory=time.time)
+    ended: float = 0.0
+
+
+class Reward(Struct, frozen=True):
+    """A named score for an episode, for one agent's part in it, or for one call."""
+
+    value: float
+    name: str = "reward"
+    response_id: str | None = None
+    agent: str | None = None
+
+
+class Span(Struct, kw_only=True):
+    trace_id: str
+    span_id: str
+    parent_id: str | None
+    name: str
+    started: float
+    ended: float
+    attributes: Json = {}
+    error: str | None = None
+
+
+class Episode(Struct, kw_only=True):
+    """One run of the agent. `calls`, `rewards` and `reward` are filled when it is read whole."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    task_id: str
+    phase: Phase
+    group_id: str = ""  # episodes that are compared with each other
+    member: int = 0  # its place in the group
+    attempt: int = 0
+    policy_version: int = 0
+    seed: int | None = None
+    status: Status = Status.RUNNING
+    fault: Fault | None = None
+    error: str | None = None
+    answer: str | None = None
+    exit_code: int | None = None
+    stderr: str = ""
+    turns: int = 0  # requests that were answered
+    trained_step: int | None = None
+    key_hash: str | None = None
+    trace_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    span_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    started: float = field(default_factory=time.time)
+    ended: float | None = None
+    calls: list[Call] = []
+    rewards: list[Reward] = []
+    reward: float | None = None
+
+    def total(
+        self, weights: Mapping[str, float], agent: str | None = None, response_id: str | None = None
+    ) -> float | None:
+        """The weighted sum of the episode's rewards, or of one call's, as `agent` sees it. None if there is none."""
+        values = [
+            reward.value * weights.get(reward.name, 1.0)
+            for reward in self.rewards
+            if reward.response_id == response_id and reward.agent in (None, agent)
+        ]
+        return sum(values) if values else None
+
+
+class Batch(Struct):
+    """Scored episodes with their trainable calls, grouped by task."""
+
+    groups: list[list[Episode]]
+
+    @property
+    def episodes(self) -> Iterator[Episode]:
+        return (episode for group in self.groups for episode in group)
+
+    @staticmethod
+    def returns(group: list[Episode]) -> list[float]:
+        """Each episode's reward. A batch holds no episode without one."""
+        return [episode.reward for episode in group if episode.reward is not None]
+
+
+Advantages = dict[int, float]
+"""A credit method's result, by `Call.id`."""
+
+
+class Sample(Struct, kw_only=True):
+    """What the learner is told about a call."""
+
+    prompt_ids: list[int]
+    response_ids: list[int]
+    logprobs: list[float]
+    advantage: float = 0.0
+    weight: float = 0.0  # each sampled token's share of the batch's loss
+    temperature: float = 1.0
+    constrained: bool = False
+    fresh: bool = True  # sampled from the weights that the learner holds
+    episode: int = 0
+    role: str = SHARED_ROLE
+
+    @property
+    def loss_mask(self) -> list[bool]:
+        """False where a grammar left the policy no choice."""
+        return [not (self.constrained and logprob == 0.0) for logprob in self.logprobs]
+
+
+class Totals(Struct, frozen=True):
+    """The size of the whole batch, including the parts without signal."""
+
+    episodes: int
+    calls: int
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What a loss sees: whole calls from part of a batch. Each tensor has one entry per sampled token."""
+
+    logprobs: Tensor  # the learner's, with gradient
+    old_logprobs: Tensor  # the learner's before this step
+    sampler_logprobs: Tensor  # the engine's
+    advantages: Tensor
+    weights: Tensor  # 1 / (the episode's tokens x the batch's episodes)
+    calls: Tensor
+    episodes: Tensor
+    totals: Totals
+
+
+class PolicyVersion(Struct, frozen=True):
+    """Immutable weights. With neither adapters nor weights it is the base model. Paths are inside the run directory."""
+
+    number: int
+    adapters: dict[str, str] = {}  # by role
+    weights: str | None = None
+
+
+class Serving(Struct):
+    """What the trainer has made ready, and so what the gateway may use."""
+
+    base: str = ""  # the engines' name for the base model
+    version: int = 0
+    adapters: dict[int, dict[str, str]] = {}  # the engines' names for them, by version and role
+    replicas: list[str] = []
+    standby: list[str] = []  # last seen down, but they cannot answer with the wrong weights
+    hold: bool = False  # weights are being replaced: calls wait

@@ -1,0 +1,1 @@
+"""Runs the agent on tasks, one process per episode, and scores what it did."""

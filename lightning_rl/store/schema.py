@@ -1,0 +1,66 @@
+"""The store's tables. The format's version is the number of migrations applied: append one, and never edit one."""
+
+import sqlite3
+
+from lightning_rl.errors import InputError
+
+MIGRATIONS = [
+    [
+        "CREATE TABLE state (key TEXT PRIMARY KEY, value BLOB NOT NULL)",
+        """CREATE TABLE episodes (
+            seq INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, task_id TEXT NOT NULL, phase TEXT NOT NULL,
+            group_id TEXT NOT NULL, member INTEGER NOT NULL, attempt INTEGER NOT NULL, policy_version INTEGER NOT NULL,
+            seed INTEGER, status TEXT NOT NULL, fault TEXT, error TEXT, answer TEXT, exit_code INTEGER, stderr TEXT,
+            turns INTEGER NOT NULL, trained_step INTEGER, key_hash TEXT, trace_id TEXT NOT NULL, span_id TEXT NOT NULL,
+            started REAL NOT NULL, ended REAL, recorded INTEGER NOT NULL DEFAULT 0, last_call REAL)""",
+        "CREATE INDEX episodes_by_group ON episodes (group_id)",
+        "CREATE INDEX episodes_running ON episodes (phase, last_call) WHERE status = 'running'",
+        "CREATE TABLE nodes (id INTEGER PRIMARY KEY, hash BLOB NOT NULL UNIQUE, parent INTEGER, data BLOB NOT NULL)",
+        """CREATE TABLE calls (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, episode_id TEXT NOT NULL, place INTEGER NOT NULL,
+            response_id TEXT NOT NULL, policy_version INTEGER, skipped TEXT, advantage REAL,
+            messages INTEGER, tools INTEGER, prompt_ids INTEGER, response_ids BLOB NOT NULL, logprobs BLOB NOT NULL,
+            input_tokens INTEGER NOT NULL, output_tokens INTEGER NOT NULL, cost REAL, detail BLOB NOT NULL)""",
+        "CREATE UNIQUE INDEX calls_by_episode ON calls (episode_id, place)",
+        "CREATE INDEX calls_by_response ON calls (response_id)",
+        """CREATE TABLE rewards (
+            episode_id TEXT NOT NULL, response_id TEXT NOT NULL, agent TEXT NOT NULL, name TEXT NOT NULL,
+            value REAL NOT NULL, PRIMARY KEY (episode_id, response_id, agent, name)) WITHOUT ROWID""",
+        # What a later call can be recognised by, when nothing names its episode.
+        "CREATE TABLE marks (mark BLOB NOT NULL, episode_id TEXT NOT NULL, PRIMARY KEY (mark, episode_id)) WITHOUT ROWID",
+        "CREATE TABLE spans (trace_id TEXT NOT NULL, span_id TEXT NOT NULL, body BLOB NOT NULL, UNIQUE (trace_id, span_id))",
+        "CREATE TABLE history (seq INTEGER PRIMARY KEY, kind TEXT NOT NULL, body BLOB NOT NULL)",
+        "CREATE INDEX history_by_kind ON history (kind)",
+        # Running totals, so that `status` never scans the calls. The reason of a trainable call is ''.
+        """CREATE TABLE tallies (
+            reason TEXT PRIMARY KEY, calls INTEGER NOT NULL,
+            input_tokens INTEGER NOT NULL DEFAULT 0, output_tokens INTEGER NOT NULL DEFAULT 0, cost REAL NOT NULL DEFAULT 0)""",
+        """CREATE TRIGGER tally_new AFTER INSERT ON calls BEGIN
+            INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, new.input_tokens, new.output_tokens, coalesce(new.cost, 0))
+            ON CONFLICT DO UPDATE SET calls = calls + 1, input_tokens = input_tokens + excluded.input_tokens,
+                output_tokens = output_tokens + excluded.output_tokens, cost = cost + excluded.cost;
+        END""",
+        """CREATE TRIGGER tally_skip AFTER UPDATE OF skipped ON calls BEGIN
+            UPDATE tallies SET calls = calls - 1 WHERE reason = coalesce(old.skipped, '');
+            INSERT INTO tallies (reason, calls) VALUES (coalesce(new.skipped, ''), 1)
+            ON CONFLICT DO UPDATE SET calls = calls + 1;
+        END""",
+    ],
+]
+
+
+def migrate(db: sqlite3.Connection) -> None:
+    """Brings the store to the current format, all at once or not at all."""
+
+    def version() -> int:
+        return db.execute("PRAGMA user_version").fetchone()[0]
+
+    if version() > len(MIGRATIONS):
+        raise InputError(f"This run's store has format {version()}, from a newer lightning-rl. Upgrade to open it.")
+    if version() < len(MIGRATIONS):
+        with db:
+            db.execute("BEGIN IMMEDIATE")
+            for migration in MIGRATIONS[version() :]:
+                for statement in migration:
+                    db.execute(statement)
+            db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

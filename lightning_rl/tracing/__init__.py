@@ -1,0 +1,1 @@
+"""OpenTelemetry spans, made from what the store holds."""

@@ -1,0 +1,75 @@
+"""Sends spans to the collector that the standard OTEL_EXPORTER_OTLP_* variables name, off the request path."""
+
+import os
+import threading
+from importlib import import_module
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace.id_generator import IdGenerator
+from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
+
+from lightning_rl.records import Span
+
+FLUSH_SECONDS = 2
+
+
+def _setting(name: str) -> str:
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+class _GivenIds(IdGenerator):
+    """Hands the SDK the ids that the store already holds."""
+
+    span: Span
+
+    def generate_trace_id(self) -> int:
+        return int(self.span.trace_id, 16)
+
+    def generate_span_id(self) -> int:
+        return int(self.span.span_id, 16)
+
+
+class Exporter:
+    """Its queue is bounded: when the collector is down spans are dropped, and the store loses nothing."""
+
+    def __init__(self) -> None:
+        self.enabled = bool(_setting("ENDPOINT")) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
+        if not self.enabled:
+            return
+        protocol = "grpc" if _setting("PROTOCOL") == "grpc" else "http"
+        exporter = import_module(f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter").OTLPSpanExporter()
+        self._ids = _GivenIds()
+        resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or "lightning-rl"})
+        self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._tracer = self._provider.get_tracer("lightning_rl")
+
+    def export(self, span: Span) -> None:
+        if not self.enabled:
+            return
+        context, trace_id = Context(), int(span.trace_id, 16)
+        if span.parent_id:
+            # A span is sampled if its episode's span will be, which is made last and perhaps by another process.
+            sampler = getattr(self._provider, "sampler", ALWAYS_OFF)
+            sampled = sampler.should_sample(context, trace_id, "episode").decision.is_sampled()
+            parent = trace.SpanContext(trace_id, int(span.parent_id, 16), False, trace.TraceFlags(sampled))
+            context = trace.set_span_in_context(trace.NonRecordingSpan(parent), context)
+        self._ids.span = span
+        kind = (
+            trace.SpanKind.CLIENT if span.attributes.get("gen_ai.operation.name") == "chat" else trace.SpanKind.INTERNAL
+        )
+        made = self._tracer.start_span(span.name, context, kind, span.attributes, start_time=int(span.started * 1e9))
+        if span.error is not None:
+            made.set_status(trace.StatusCode.ERROR, span.error)
+        made.end(int(span.ended * 1e9))
+
+    def close(self) -> None:
+        """Sends what is queued, without letting a dead collector hold up the exit."""
+        if self.enabled:
+            flusher = threading.Thread(target=self._provider.force_flush, daemon=True)
+            flusher.start()
+            flusher.join(FLUSH_SECONDS)

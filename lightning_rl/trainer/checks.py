@@ -1,0 +1,111 @@
+"""Watches a training run for the ways of going on while learning nothing, and says so or stops it."""
+
+from lightning_rl.config import Settings
+from lightning_rl.credit import Credited
+from lightning_rl.errors import RunError, suggest
+from lightning_rl.records import Call, Episode, Fault, Json, Skip, Task
+from lightning_rl.trainer.evaluate import NO_CALLS, note_episode
+from lightning_rl.trainer.preflight import MISSING_IDS, Findings
+from lightning_rl.trainer.report import Report, what_happened
+
+BARREN_STEPS = 3
+"""This many steps in a row without a trainable call end the run."""
+
+
+class Checks:
+    def __init__(
+        self, settings: Settings, report: Report, credit: str, vocabulary: int, findings: list[Findings]
+    ) -> None:
+        self._settings, self._report, self._credit, self._vocabulary = settings, report, credit, vocabulary
+        self._alarm = max((each.alarm for each in findings), default=0.1)
+        self._tools_problem = next((each.tools_problem for each in findings if each.tools_problem), None)
+        self._barren = self._without_signal = 0
+
+    def start(self, step: int, tasks: list[Task], held_out: list[Task]) -> None:
+        settings = self._settings
+        decoding = (
+            f"at temperature {settings.evaluation.temperature:g}" if settings.evaluation.temperature else "greedily"
+        )
+        self._report.say(
+            f"{f'Resuming after step {step}. ' if step else ''}Training on {len(tasks)} tasks at temperature "
+            f"{settings.temperature:g}, whatever the agent asks for. {len(held_out)} held-out tasks are decoded {decoding}."
+        )
+        if not held_out:
+            self._report.warn("There are too few tasks to hold any out, so nothing is evaluated. Give --eval-tasks.")
+        contents = [{task.content for task in side} for side in (tasks, held_out)]
+        if shared := len(contents[0] & contents[1]):
+            self._report.warn(f"{shared} held-out tasks are also training tasks, so the held-out score will flatter.")
+        if settings.group_size == 1:
+            self._report.warn(
+                "A group of one has nothing to be compared with, so its advantage is 0. Raise --group-size."
+            )
+
+    def episode(self, episode: Episode) -> None:
+        if any(call.skipped == Skip.NO_TOKEN_IDS for call in episode.calls):
+            raise RunError(MISSING_IDS)
+        if self._tools_problem and any(call.tools and call.skipped != Skip.HOSTED for call in episode.calls):
+            raise RunError(self._tools_problem)
+        note_episode(self._report, episode)
+
+    def first_episode(self, episode: Episode) -> None:
+        if not episode.calls:
+            causes = "" if episode.fault == Fault.NO_START and not episode.stderr.count("API") else f"\n{NO_CALLS}"
+            raise RunError(
+                f"The first episode made no model call that reached us, so the run stops here.\n{what_happened(episode)}{causes}"
+            )
+        self._report.episode(episode)
+
+    def in_vocabulary(self, call: Call) -> bool:
+        ids = call.prompt_ids + call.response_ids
+        return min(ids) >= 0 and max(ids) < self._vocabulary
+
+    def batch(self, episodes: list[Episode]) -> list[int]:
+        """Marks the calls with ids that the model does not have as skipped, and returns them."""
+        calls = [call for episode in episodes for call in episode.calls]
+        if not calls:
+            raise RunError(f"No episode of this batch made a model call.\n{what_happened(episodes[0])}\n{NO_CALLS}")
+        seen = {call.agent for call in calls if call.agent}
+        for name in set(self._settings.train_agents) - seen:
+            hint = suggest(name, seen) if seen else "No call names its agent: send the header x-lightning-agent."
+            self._report.warn(
+                f"--train-agents names {name!r}, but no such agent called in this batch. {hint}", once=f"agent {name}"
+            )
+        unknown = [call for call in calls if call.skipped is None and not self.in_vocabulary(call)]
+        for call in unknown:
+            call.skipped = Skip.OUT_OF_VOCABULARY
+        return [call.id for call in unknown]
+
+    def step(self, record: Json, credited: Credited, episodes: list[Episode]) -> None:
+        report, calls = self._report, record["calls"]
+        reasons = ", ".join(f"{count} {reason}" for reason, count in calls["skipped"].items())
+        if calls["skipped"].keys() - {Skip.FROZEN, Skip.HOSTED, Skip.NOT_SELECTED} or not calls["trainable"]:
+            report.warn(f"  Of {calls['recorded']} calls, {calls['trainable']} were trainable. Skipped: {reasons}.")
+        self._barren = 0 if calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] else self._barren + 1
+        if self._barren >= min(BARREN_STEPS, self._settings.steps):
+            example = next((f"\n{what_happened(episode)}" for episode in episodes if episode.error), "")
+            raise RunError(
+                f"No call could be trained on for {self._barren} steps. In the last, skipped: {reasons}.{example}"
+            )
+
+        self._without_signal = 0 if record["groups_with_signal"] or self._barren else self._without_signal + 1
+        if self._without_signal % 5 == 1:
+            report.warn(
+                "  No signal: within every group the rewards were equal, so there is nothing to prefer. If they are all low, "
+                "try easier tasks, partial credit, a larger --group-size or a warm start, and check --answer and --reward "
+                "against the first episode above. If they are all high, try harder tasks."
+            )
+        if (gap := record["logprob_gap"]) is not None and gap > self._alarm:
+            report.warn(
+                f"  The engine and the learner differ by {gap:.2g} per token in log-probability, where {self._alarm:.2g} is "
+                "the most that rounding explains. The engine may have other weights or sampling: run `lightning-rl doctor`."
+            )
+        if credited.ignored_call_rewards:
+            report.warn(
+                f"  The credit method {self._credit!r} ignores rewards given to single calls.", once="call rewards"
+            )
+        cut = sum(call.finish_reason == "length" for episode in episodes for call in episode.calls)
+        if cut > calls["recorded"] / 2:
+            report.warn(
+                f"  {cut} of {calls['recorded']} replies were cut off by a token limit. See --max-tokens.",
+                once="cut off",
+            )

@@ -1,0 +1,105 @@
+"""The run directory: its lock, and the settings that it remembers."""
+
+import fcntl
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from lightning_rl.config import Settings
+from lightning_rl.errors import InputError
+from lightning_rl.records import Json, Phase, PolicyVersion, Serving, Status
+from lightning_rl.store import Store
+
+_POLICY = (
+    "model",
+    "train_agents",
+    "learner.weights",
+    "learner.lora_rank",
+    "learner.lora_alpha",
+    "learner.adapter_per_agent",
+)
+"""What the saved weights mean nothing without."""
+
+
+@contextmanager
+def opened(run_dir: Path) -> Iterator[Store]:
+    """The store of a run directory that this process now has to itself, cleared of what a crash left."""
+    try:
+        run_dir.mkdir(parents=True, exist_ok=True)
+        lock = (run_dir / "lock").open("a+")
+    except OSError as error:
+        raise InputError(f"Cannot use {run_dir} as the run directory: {error.strerror}.") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            owner = (run_dir / "lock").read_text()
+            raise InputError(f"{run_dir} is in use by process {owner}. Stop it, or choose another --run-dir.") from None
+        lock.truncate(0)
+        os.write(lock.fileno(), str(os.getpid()).encode())
+        with closing(Store(run_dir, create=True)) as store:
+            with store.transaction():
+                store.put("run_id", store.get("run_id") or secrets.token_hex(8))
+                store.put("serving", Serving())
+                for episode in store.running(Phase.TRAIN) + store.running(Phase.EVAL):
+                    store.end_episode(episode.id, Status.INTERRUPTED)
+            yield store
+
+
+def stored_settings(run_dir: Path) -> Json:
+    """The settings that the run last trained with, or else last ran with. Empty for a new directory."""
+    if not (run_dir / "store.sqlite").is_file():
+        return {}
+    with closing(Store(run_dir)) as store:
+        return store.get("settings", {})
+
+
+def remember(store: Store, run_dir: Path, settings: Settings, training: Json | None) -> None:
+    """Saves the settings, unless they contradict what the run has done.
+
+    `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be.
+    """
+    values = settings.model_dump(mode="json", exclude={"engine_key", "version", "run_dir"})
+    if store.get("progress") is not None:
+        before, now = _identity(store.get("settings")) | store.get("training"), _identity(values) | (training or {})
+        if changed := next((name for name in now if now[name] != before[name]), None):
+            raise InputError(
+                f"{run_dir} was trained with {changed} = {before[changed]}, and now it is {now[changed]}. "
+                "Put it back to resume, or choose another --run-dir."
+            )
+        if training is None:
+            return
+    with store.transaction():
+        store.put("settings", values)
+        store.put("training", training)
+    (run_dir / "settings.json").write_text(json.dumps(values, indent=2) + "\n")  # for people; the store's copy counts
+
+
+def _identity(values: Json) -> Json:
+    return {name: values["learner"][name[8:]] if name.startswith("learner.") else values[name] for name in _POLICY}
+
+
+def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:
+    versions = store.versions()
+    if number is not None and number >= len(versions):
+        raise InputError(f"There is no version {number}: the latest in {run_dir} is {len(versions) - 1}.")
+    version = versions[-1 if number is None else number]
+    if missing := [
+        path for path in (*version.adapters.values(), version.weights) if path and not (run_dir / path).is_dir()
+    ]:
+        raise InputError(f"Version {version.number} is no longer at {run_dir / missing[0]}. See learner.keep_versions.")
+    return version
+
+
+def prune(run_dir: Path, latest: int, kept: set[int]) -> None:
+    """Removes old versions, and the optimiser's state of all but the latest. Version 0 always stays."""
+    for folder in (run_dir / "versions").glob("[1-9]*"):
+        if folder.name.isdigit() and int(folder.name) < latest:
+            if int(folder.name) in kept:
+                (folder / "optimiser.safetensors").unlink(missing_ok=True)
+            else:
+                shutil.rmtree(folder)

@@ -1,0 +1,111 @@
+"""The gateway, the engines and the learner as child processes, each with a log in the run directory."""
+
+import asyncio
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from lightning_rl.concurrency import gather_all
+from lightning_rl.config import KEY_VARIABLE
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.records import Json
+from lightning_rl.runner.launcher import Launcher, Process, describe_exit
+
+# Threads that spin while they wait starve the agents and each other on a machine with few cores.
+_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+
+
+class Child:
+    def __init__(self, name: str, process: Process, log: Path) -> None:
+        self.name, self.process, self.log = name, process, log
+
+    def failure(self) -> RunError:
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - 4000))
+            ending = "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
+        how = describe_exit(self.process.exit.result())
+        return RunError(f"The {self.name} {how}. The same command resumes the run. {self.log} ends with:\n{ending}")
+
+    async def watch(self) -> NoReturn:
+        await asyncio.wait([self.process.exit])
+        raise self.failure()
+
+
+class Service(Child):
+    """A child that runs one of our modules, and talks in lines of JSON."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.WriteTransport
+
+    def send(self, message: Json) -> None:
+        self.writer.write(msgspec.json.encode(message) + b"\n")
+
+    async def receive(self) -> Any:
+        line = await self.reader.readline()
+        if not line.endswith(b"\n"):
+            await self.watch()
+        reply = msgspec.json.decode(line)
+        if "input_error" in reply:
+            raise InputError(reply["input_error"])
+        if "run_error" in reply:
+            raise RunError(reply["run_error"])
+        return reply["result"]
+
+    async def request(self, method: str, **arguments: Any) -> Any:
+        self.send({"method": method, "arguments": arguments})
+        return await self.receive()
+
+
+class Children:
+    def __init__(self, run_dir: Path) -> None:
+        self._logs = run_dir / "logs"
+        self._logs.mkdir(exist_ok=True)
+        self._launcher = Launcher()
+        self._started: list[Child] = []
+        self._pipes = contextlib.ExitStack()
+
+    async def _start(
+        self, name: str, argv: list[str], env: dict[str, str], stdin: int, stdout: int | None
+    ) -> tuple[Process, Path]:
+        log = self._logs / f"{name.replace(' ', '-')}.log"
+        inherited = {key: value for key, value in os.environ.items() if key != KEY_VARIABLE}
+        with log.open("ab") as file:
+            streams = (stdin, file.fileno() if stdout is None else stdout, file.fileno())
+            return await self._launcher.start(argv, inherited | env, Path.cwd(), streams, grace=3), log
+
+    async def program(self, name: str, argv: list[str], env: dict[str, str]) -> Child:
+        with open(os.devnull, "rb") as nothing:
+            self._started.append(child := Child(name, *await self._start(name, argv, env, nothing.fileno(), None)))
+        return child
+
+    async def service(self, name: str, module: str, spec: Json, env: dict[str, str] | None = None) -> Service:
+        (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
+        defaults = {key: value for key, value in _DEFAULTS.items() if key not in os.environ}
+        try:
+            # -P: a file of the user's in the working directory must not stand in for a library.
+            argv = [sys.executable, "-P", "-m", "lightning_rl.service", module]
+            service = Service(name, *await self._start(name, argv, defaults | (env or {}), their_input, their_output))
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        self._started.append(service)
+        loop, service.reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=2**28)
+        reading, _ = await loop.connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(service.reader), os.fdopen(our_input, "rb")
+        )
+        service.writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(our_output, "wb"))
+        self._pipes.callback(reading.close)
+        self._pipes.callback(service.writer.close)
+        service.send(spec)
+        return service
+
+    async def close(self) -> None:
+        try:
+            await gather_all(child.process.stop() for child in self._started)
+        finally:
+            self._pipes.close()
+            self._launcher.close()

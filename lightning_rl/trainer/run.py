@@ -1,0 +1,196 @@
+"""What `train`, `eval` and `serve` have in common: a run directory, a gateway and engines, started and stopped together."""
+
+import asyncio
+import os
+import secrets
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from typing import TypeVar
+
+import aiohttp
+
+from lightning_rl.concurrency import watched
+from lightning_rl.config import KEY_VARIABLE, Settings
+from lightning_rl.engine import launch, memory, template
+from lightning_rl.engine.client import EngineClient, EngineDown
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.keys import is_loopback
+from lightning_rl.records import Json, PolicyVersion, Task
+from lightning_rl.runner.agent import Agent
+from lightning_rl.runner.command import Command
+from lightning_rl.runner.episodes import Runner
+from lightning_rl.runner.scoring import Scorer
+from lightning_rl.store import Store
+from lightning_rl.text import parse_json, read_text
+from lightning_rl.trainer import directory
+from lightning_rl.trainer.fleet import Fleet, base_model
+from lightning_rl.trainer.processes import Children, Service
+from lightning_rl.trainer.report import Report
+
+T = TypeVar("T")
+
+
+class CostReached(RunError):
+    """Hosted calls have cost --max-cost."""
+
+
+class Run:
+    store: Store
+    fleet: Fleet
+    url: str
+    _gateway: Service
+
+    def __init__(self, settings: Settings, report: Report, stack: AsyncExitStack, learns: bool) -> None:
+        assert settings.run_dir
+        self.settings, self.report, self._stack, self._learns = settings, report, stack, learns
+        self.dir = settings.run_dir.absolute()
+        self._users_key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._key = self._users_key or secrets.token_hex(24)
+        self._gpus = launch.gpus()
+        self.memory: memory.Estimate | None = None
+        if not self._users_key and not is_loopback(settings.host):
+            raise InputError(f"Listening on {settings.host} lets others in. Set {KEY_VARIABLE} to a secret first.")
+        if learns or settings.attached or (settings.model and "*" not in settings.route):
+            self.placement = launch.place(settings, learns, list(self._gpus))
+        elif settings.route:
+            self.placement = launch.Placement("none", [], [])
+        else:
+            raise InputError(
+                "Name a model with --model, a running server with --engine URL, or a provider with --route."
+            )
+
+    async def _open(self, runs_agents: bool, training: Json | None) -> None:
+        settings, stack = self.settings, self._stack
+        connector = aiohttp.TCPConnector(force_close=True)  # few requests, and none may meet a stale connection
+        self._session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        if self._learns and not settings.model:
+            settings.model = await self._servers_model()
+        self.store = stack.enter_context(directory.opened(self.dir))
+        directory.remember(self.store, self.dir, settings, training)
+        if self._learns or self.placement.replicas:
+            self._prepare_model(str(settings.model))
+        self._children = Children(self.dir)
+        stack.push_async_callback(self._children.close)
+
+        engine_key = settings.engine_key if settings.attached else secrets.token_hex(24)
+        keys = {
+            "key": self._key,
+            "private": bool(self._users_key),
+            "engine_key": engine_key,
+            "runs_agents": runs_agents,
+        }
+        self._gateway = await self._children.service("gateway", "lightning_rl.gateway.server", self._spec() | keys)
+        self.fleet = Fleet(
+            settings,
+            self.dir,
+            self.store,
+            self._children,
+            self._session,
+            self.report,
+            self.placement,
+            engine_key,
+            self._drained,
+        )
+        stack.push_async_callback(self.fleet.release)
+        host, port = await self._gateway.receive()
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def _spec(self) -> Json:
+        return {"settings": self.settings.model_dump(mode="json", exclude={"engine_key"}), "run_dir": str(self.dir)}
+
+    async def _servers_model(self) -> str:
+        failure: Exception = InputError(
+            "Name the model to train with --model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+        for url in self.settings.engine if self.settings.attached else []:
+            try:
+                model = base_model(url, await EngineClient(self._session, url, self.settings.engine_key).models(), None)
+                return model.get("root") or model["id"]
+            except EngineDown as error:
+                failure = error
+        raise failure
+
+    def _prepare_model(self, model: str) -> None:
+        """Fixes the run's chat template, and refuses a model that cannot fit before its weights are downloaded."""
+        file = self.dir / template.TEMPLATE_FILE
+        if self.store.get("progress") is None or not file.exists():
+            own = self.settings.chat_template
+            file.write_text(template.with_tools(read_text(own) if own else template.model_template(model)))
+        if config := template.model_file(model, "config.json"):
+            self.memory = memory.estimate(
+                parse_json(read_text(config)), self.settings, self.placement, self._gpus, self._learns
+            )
+        if self.memory and not self.memory.fits:
+            message = f"{model} may not fit: {self.memory}. Use a smaller model, --dtype bfloat16 or a lower learner.token_budget."
+            if max(self.memory.engine, self.memory.learner) > 1.5 * self.memory.device:
+                raise InputError(message)
+            self.report.warn(message)
+
+    async def runner(self, command: Command, scorer: Scorer, tasks: list[Task]) -> Runner:
+        # Outside the run directory, so that an agent which looks upwards finds neither the store nor the user's project.
+        scratch = Path(tempfile.gettempdir(), f"{self.fleet.prefix}-episodes")
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir(mode=0o700)
+        self._stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        agent = Agent(self.settings, command, self.url, scratch)
+        self._stack.callback(agent.close)
+        await agent.check(tasks)
+        runner = Runner(self.settings, self.store, agent, scorer, self)
+        self._stack.callback(runner.exporter.close)
+        return runner
+
+    async def learner(self, version: PolicyVersion) -> tuple[Service, Json]:
+        """The learner's process, and its description of itself."""
+        spec, env = self._spec() | {"version": version}, launch.gpu_environment(self.placement.learner)
+        service = await self._children.service("learner", "lightning_rl.learner.service", spec, env)
+        return service, await service.receive()
+
+    async def supervised(self, job: Awaitable[T]) -> T:
+        """Does the job while the gateway lives, the engines can be kept up, and the money lasts."""
+        self.fleet.announce()
+        return await watched(job, [self._gateway.watch(), self.fleet.watch(), self._watch_cost()])
+
+    async def control(self, method: str, path: str) -> Json:
+        try:
+            async with self._session.request(method, self.url + path, headers={"x-api-key": self._key}) as reply:
+                reply.raise_for_status()
+                return await reply.json()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            await asyncio.wait([self._gateway.process.exit], timeout=2)
+            dead = self._gateway.process.exit.done()
+            raise (
+                self._gateway.failure() if dead else RunError(f"The gateway does not answer: {type(error).__name__}.")
+            ) from None
+
+    async def ready(self) -> None:
+        await self.fleet.wait_until_ready()
+        await self._check_cost()
+
+    async def _drained(self) -> None:
+        while (await self.control("GET", "/control/load"))["calls"]:
+            await asyncio.sleep(0.05)
+
+    async def _check_cost(self) -> None:
+        if self.settings.max_cost is not None and (load := await self.control("GET", "/control/load"))["exhausted"]:
+            raise CostReached(f"Stopped: hosted calls have cost ${load['cost']:.4f}, which reaches --max-cost.")
+
+    async def _watch_cost(self) -> None:
+        """Only for `serve`. Where there is a runner it asks before each episode, and so lets the last ones finish."""
+        while self.settings.max_cost is not None and not (self.settings.command or self.settings.agent):
+            await asyncio.sleep(1)
+            await self._check_cost()
+
+
+@asynccontextmanager
+async def opened(
+    settings: Settings, report: Report, runs_agents: bool, learns: bool = False, training: Json | None = None
+) -> AsyncIterator[Run]:
+    """A run whose gateway is listening. Its engines start with `run.fleet.start`."""
+    async with AsyncExitStack() as stack:
+        run = Run(settings, report, stack, learns)
+        await run._open(runs_agents, training)
+        yield run

@@ -1,0 +1,57 @@
+"""Lays a command's settings over what its run directory remembers, and over the command's own defaults."""
+
+import secrets
+import time
+from pathlib import Path
+
+from lightning_rl import config
+from lightning_rl.records import Json
+from lightning_rl.trainer.directory import stored_settings
+
+_DEFAULTS: dict[str, Json] = {
+    "train": {"group_size": 8, "max_tokens": 1024, "max_calls": 100},
+    "eval": {"group_size": 1, "max_tokens": 1024, "max_calls": 100},
+    "serve": {"port": 8765, "max_calls": 10_000},
+}
+_ABOUT_THE_POLICY = (
+    "model",
+    "engine",
+    "dtype",
+    "max_context",
+    "train_agents",
+    "learner",
+    "vllm",
+    "adapter_dir",
+    "reward_weights",
+)
+_ABOUT_THE_EPISODES = (
+    *("command", "agent", "python", "directory", "workspace", "answer"),
+    *("reward", "expected_field", "max_tokens", "max_calls", "route"),
+)
+
+
+def resolve(command: str, file: Json, given: Json) -> config.Settings:
+    """`given` holds the flags. Paths in both it and `file` are already absolute."""
+    if command == "eval":
+        # A file written for training: its groups and its training tasks are not what an evaluation wants.
+        replaced = {"group_size", *["tasks"] * ("eval_tasks" in file or "eval_tasks" in given)}
+        file = {name: value for name, value in file.items() if name not in replaced}
+    values = config.merged(file, given)
+    usual = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
+    run_dir = values.setdefault("run_dir", str(Path.cwd() / "runs" / usual))
+
+    stored = stored_settings(Path(str(run_dir)))
+    names_agent = bool(values.get("command") or values.get("agent"))
+    if command != "train" or names_agent:
+        inherited = _ABOUT_THE_POLICY * (command != "train") + _ABOUT_THE_EPISODES * (
+            command == "eval" and not names_agent
+        )
+        stored = {name: value for name, value in stored.items() if name in inherited}
+        if "model" in values and stored.get("model") != values["model"]:
+            stored.pop("engine", None)
+    settings: config.Settings = config.validated(
+        config.Settings, config.merged(_DEFAULTS.get(command, {}), stored, values)
+    )
+    if command == "serve":
+        settings.command, settings.agent = [], None
+    return settings

@@ -1,0 +1,1 @@
+"""Losses: from per-token tensors to a number."""

@@ -1,0 +1,1 @@
+"""Selection: which part of a batch is trained."""
