@@ -1,0 +1,58 @@
+import functools
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support.command import Project
+from support.scripted import ScriptedEngine
+from support.tiny import write_model
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# The developer's own keys, addresses and collectors must not reach a test, and nothing reports home.
+for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_", "OTEL_"))]:
+    del os.environ[name]
+os.environ.pop("LIGHTNING_RL_API_KEY", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", LITELLM_LOCAL_MODEL_COST_MAP="True")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A user's folder. The test fails if it leaves a process behind."""
+    made = Project(tmp_path)
+    yield made
+    made.close()
+
+
+@pytest.fixture
+def engine():
+    with ScriptedEngine() as scripted:
+        yield scripted
+
+
+@pytest.fixture
+def gateway(project, engine):
+    """`lightning-rl serve` in front of the scripted engine."""
+    with project.serve("--engine", engine.url) as served:
+        yield served
+    assert "Traceback" not in project.log("gateway")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a tiny random model of a family."""
+    return functools.cache(lambda family="llama", seed=0: write_model(tmp_path_factory.mktemp(family), family, seed))
+
+
+@pytest.fixture
+def scripted_training(engine, tiny_model):
+    """The start of a `train` command with a real learner, whose calls the scripted engine answers."""
+    return [
+        *("train", "--model", tiny_model(), "--engine", engine.url, "--set", "preflight=false"),
+        *("--tasks", "tasks.jsonl", "--reward", "exact", "--steps", 1, "--batch-size", 2, "--group-size", 4),
+    ]
