@@ -1,5 +1,6 @@
 """Typed settings, from a TOML file and from flags."""
 
+import os
 import re
 import tomllib
 from pathlib import Path
@@ -48,10 +49,18 @@ class LearnerSettings(Section):
     start_from: Path | None = Field(None, description="a PEFT adapter to start from")
     max_grad_norm: float = Field(1.0, gt=0, description="gradient clipping")
     kl: float = Field(0.0, ge=0, description="weight of a KL term against the base model")
-    token_budget: int | None = Field(None, ge=1, description="tokens per pass; 2,048 on a CPU and 16,384 on a GPU")
+    token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,536 on a CPU and 16,384 on a GPU")
     gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
     keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")
+
+
+class SftSettings(Section):
+    data: Path | None = Field(None, description="a run directory, or a file of chat examples, to imitate")
+    min_reward: float | None = Field(None, description="of a run's episodes; by default each task's best, if above 0")
+    epochs: float = Field(1, gt=0, description="passes over the examples")
+    batch_size: int = Field(4, ge=1, description="examples per step")
+    learning_rate: float | None = Field(None, gt=0, description="by default it follows the model's width")
 
 
 class VllmSettings(Section):
@@ -120,6 +129,7 @@ class Settings(Section):
     idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
     evaluation: EvaluationSettings = EvaluationSettings()
     learner: LearnerSettings = LearnerSettings()
+    sft: SftSettings = SftSettings()
     vllm: VllmSettings = VllmSettings()
 
     @field_validator("engine")
@@ -172,7 +182,7 @@ def read_file(path: Path) -> Json:
     """The settings in a TOML file, whose paths are relative to the file."""
     text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     try:
-        return anchored(tomllib.loads(text), path.absolute().parent)
+        return anchored(tomllib.loads(text), path.parent.resolve())
     except tomllib.TOMLDecodeError as error:
         hint = "Text needs straight quotes, and a path with backslashes needs 'single quotes'."
         raise InputError(f"{path} is not valid TOML: {error}. {hint}") from None
@@ -184,7 +194,7 @@ def anchored(values: Json, folder: Path) -> Json:
     """The settings with every path made absolute, so that they mean the same from any directory."""
 
     def place(name: Any) -> Any:
-        return str(folder / Path(name).expanduser()) if isinstance(name, str | Path) else name
+        return os.path.normpath(folder / Path(name).expanduser()) if isinstance(name, str | Path) else name
 
     def place_if_there(name: Any) -> Any:
         return place(name) if isinstance(name, str) and name and Path(place(name)).exists() else name
@@ -197,7 +207,7 @@ def anchored(values: Json, folder: Path) -> Json:
 
     rules = {
         **dict.fromkeys(["directory", "workspace", "run_dir", "chat_template", "learner.start_from"], place),
-        **dict.fromkeys(["model", "tasks", "eval_tasks"], place_if_there),
+        **dict.fromkeys(["model", "tasks", "eval_tasks", "sft.data"], place_if_there),
         **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
         **dict.fromkeys(["python", "vllm.command"], place_program),
     }

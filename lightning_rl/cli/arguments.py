@@ -13,8 +13,9 @@ _EPISODES = [
     *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
     *("group_size", "timeout", "concurrency", "seed"),
 ]
-_LEARNING = ["steps", "batch_size", "credit", "staleness"]
-FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY}
+_LEARNING = ["steps", "batch_size", "credit", "staleness", "learner.start_from"]
+_IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
+FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
 _REPEATABLE = ("engine", "route", "train_agents")
 
 _EXAMPLE = """example:
@@ -47,35 +48,34 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
                 "--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file"
             )
             added.add_argument("--json", action="store_true", help="print the result as one JSON object")
-        # Every flag is taken by every such command, so that one command line can be reused. Help shows those that apply.
+        # Each such command takes every flag, so that one command line can be reused. Help shows those that apply.
         for title, names in FLAGS.items() if groups else ():
             group = added.add_argument_group(title) if title in groups else added
             for setting in names:
-                field = Settings.model_fields[setting]
+                table, _, key = setting.rpartition(".")
+                field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
                 default = f" (default: {field.default})" if isinstance(field.default, int | float | str) else ""
                 group.add_argument(
-                    "--" + setting.replace("_", "-"),
+                    "--" + key.replace("_", "-"),
+                    dest=setting,
                     action="append" if setting in _REPEATABLE else "store",
-                    metavar=setting.rpartition("_")[2].upper(),
+                    metavar=key.rpartition("_")[2].upper(),
                     help=f"{field.description}{default}" if title in groups else argparse.SUPPRESS,
                 )
         return added
 
     init = command("init", "init:init", "write a starter agent, tasks and settings that train as they are")
     init.add_argument("folder", nargs="?", type=Path, default=Path(), help="the current one by default")
-    command(
-        "train", "runs:train", "run the agent on tasks and learn; resumes a run directory", *FLAGS
-    ).epilog = _EXAMPLE
-    command(
-        "eval",
-        "runs:evaluate",
-        "run the agent on tasks, record and score, learn nothing",
-        "Model",
-        "Episodes",
-        "Gateway",
-    )
+    running = ("Model", "Episodes", "Gateway")
+    summary = "run the agent on tasks and learn; resumes a run directory"
+    command("train", "runs:train", summary, *running, "Learning").epilog = _EXAMPLE
+    command("eval", "runs:evaluate", "run the agent on tasks, record and score, learn nothing", *running)
     command("serve", "runs:serve", "run the gateway, for agents that run elsewhere", "Model", "Gateway")
     command("doctor", "runs:doctor", "check that an engine can be trained against", "Model")
+    sft = command(
+        "sft", "sft:sft", "train an adapter to imitate replies, for `train` to start from", "Model", "Imitation"
+    )
+    sft.add_argument("--out", type=Path, help="the adapter's folder; by default learner.start_from, or runs/sft")
 
     status = command("status", "inspect:status", "show how far a run has come")
     status.add_argument("run_dir", type=Path)
@@ -83,7 +83,9 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
 
     export = command("export", "export:export", "write out a run's calls or its trained model")
     export.add_argument("run_dir", type=Path)
-    export.add_argument("--format", required=True, choices=["transitions", "episodes", "otlp", "adapter", "merged"])
+    formats = ["transitions", "episodes", "sft", "dpo", "otlp", "adapter", "merged"]
+    export.add_argument("--format", required=True, choices=formats)
+    export.add_argument("--min-reward", type=float, metavar="REWARD", help="of the episodes in the format sft")
     export.add_argument(
         "--credit", metavar="NAME", help="compute advantages with this method, in place of those trained"
     )

@@ -16,11 +16,12 @@ from lightning_rl.credit import Credit
 from lightning_rl.engine.launch import chat_flags, lora_flags
 from lightning_rl.engine.template import TEMPLATE_FILE
 from lightning_rl.errors import InputError, suggest
-from lightning_rl.records import Episode, Json, Status
+from lightning_rl.records import Json, Status
 from lightning_rl.store import Store
 from lightning_rl.tracing import otlp
 from lightning_rl.tracing.spans import call_span, episode_span
-from lightning_rl.trainer.directory import chosen_version
+from lightning_rl.trainer import demonstrations
+from lightning_rl.trainer.directory import chosen_version, whole_groups
 
 
 def export(arguments: Namespace) -> int:
@@ -54,17 +55,13 @@ def _write_lines(lines: Iterator[Json], out: Path | None, run_dir: Path) -> None
         draft.unlink(missing_ok=True)
 
 
-def whole_groups(store: Store, settings: Settings) -> Iterator[list[Episode]]:
-    return ([store.whole(episode, settings.reward_weights) for episode in group] for group in store.groups())
-
-
 def transitions(store: Store, settings: Settings, arguments: Namespace) -> Iterator[Json]:
     weights, state = settings.reward_weights, dict[str, Json]()
     credit = (
         Credit(settings.model_copy(update={"credit": arguments.credit, "selection": []})) if arguments.credit else None
     )
     ignored = 0
-    for group in whole_groups(store, settings):
+    for group in whole_groups(store):
         credited = (
             credit.assign([[each for each in group if each.status != Status.INTERRUPTED]], state) if credit else None
         )
@@ -105,14 +102,14 @@ def episodes(store: Store, settings: Settings, arguments: Namespace) -> Iterator
         *("task_id", "group_id", "phase", "attempt", "policy_version", "status", "fault", "error", "exit_code"),
         *("answer", "reward", "stderr", "started", "ended"),
     )
-    for group in whole_groups(store, settings):
+    for group in whole_groups(store):
         for episode in group:
             counts = {"calls": len(episode.calls), "step": episode.trained_step}
             yield {"episode_id": episode.id, **{name: getattr(episode, name) for name in shown}, **counts}
 
 
 def traces(store: Store, settings: Settings, arguments: Namespace) -> Iterator[Json]:
-    for group in whole_groups(store, settings):
+    for group in whole_groups(store):
         for episode in group:
             calls = [call_span(call, episode) for call in episode.calls]
             yield otlp.encode([episode_span(episode), *calls, *store.spans(episode.trace_id)])
@@ -122,6 +119,8 @@ LINES: dict[str, Callable[[Store, Settings, Namespace], Iterator[Json]]] = {
     "transitions": transitions,
     "episodes": episodes,
     "otlp": traces,
+    "sft": lambda store, _, arguments: demonstrations.best_calls(store, arguments.min_reward, arguments.agent),
+    "dpo": lambda store, _, arguments: demonstrations.preferences(store, arguments.agent),
 }
 
 

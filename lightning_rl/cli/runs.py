@@ -30,9 +30,8 @@ DEFAULT_FILE = Path("lightning-rl.toml")
 
 
 def settings_from(arguments: Namespace) -> config.Settings:
-    flags = {
-        name: value for names in FLAGS.values() for name in names if (value := getattr(arguments, name)) is not None
-    }
+    names = (name for group in FLAGS.values() for name in group)
+    flags = config.merged(*(_nested(name, value) for name in names if (value := vars(arguments)[name]) is not None))
     if "route" in flags:
         flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
     if arguments.command:
@@ -56,13 +55,17 @@ def _assignment(text: str) -> Json:
         value = tomllib.loads(f"value = {raw}")["value"]
     except tomllib.TOMLDecodeError:
         value = raw
+    return _nested(key, value)
+
+
+def _nested(key: str, value: Any) -> Json:
     for part in reversed(key.split(".", 1 if key.startswith(("route.", "reward_weights.")) else -1)):
         value = {part: value}
     return value
 
 
 @contextlib.contextmanager
-def _result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
+def result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
     """Keeps stdout for the result alone: what a reward function prints goes to stderr."""
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as stdout:
@@ -98,21 +101,21 @@ def _run(job: Coroutine[Any, Any, Any], report: Report, parting: str = "") -> An
 
 def train(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
-    with _result_channel(arguments.json) as show:
+    with result_channel(arguments.json) as show:
         show(_run(train_command.train(settings, report), report, "The same command resumes the run."))
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
-    with _result_channel(arguments.json) as show:
+    with result_channel(arguments.json) as show:
         show(result := _run(evaluate_command.evaluate(settings, report), report))
     return 0 if result["completed"] else 1
 
 
 def serve(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
-    with _result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
+    with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
         _run(serve_command.serve(settings, report, show), report)
     return 0
 
@@ -125,7 +128,7 @@ def doctor(arguments: Namespace) -> int:
     beside.mkdir(parents=True, exist_ok=True)
     settings.run_dir = Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))
     settings.run_dir.chmod(0o755)
-    with _result_channel(arguments.json) as show:
+    with result_channel(arguments.json) as show:
         show(result := _run(doctor_command.doctor(settings, report), report))
     if result["ok"] and not any(
         engine["tools"] for engine in result["engines"]

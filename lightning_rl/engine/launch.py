@@ -46,8 +46,7 @@ class Placement:
         return any(gpu in self.learner for replica in self.replicas for gpu in replica)
 
 
-def place(settings: Settings, learns: bool, available: list[str]) -> Placement:
-    """The learner takes the last GPU, and servers take the others. With too few for that, they share."""
+def chosen_gpus(settings: Settings, available: list[str]) -> list[str]:
     if settings.gpus and "," in settings.gpus:
         chosen = settings.gpus.strip(",").split(",")
         enough = set(chosen) <= set(available)
@@ -58,6 +57,12 @@ def place(settings: Settings, learns: bool, available: list[str]) -> Placement:
         raise InputError(
             f"--gpus {settings.gpus} asks for more than this machine has: {', '.join(available) or 'none'}."
         )
+    return chosen
+
+
+def place(settings: Settings, learns: bool, available: list[str]) -> Placement:
+    """The learner takes the last GPU, and servers take the others. With too few for that, they share."""
+    chosen = chosen_gpus(settings, available)
     learner = chosen[-1:] if learns else []
     if settings.attached:
         return Placement("attached", [], learner)

@@ -72,6 +72,10 @@ def model_template(model: str) -> str:
     return template
 
 
+def run_template(model: str, own: Path | None) -> str:
+    return with_tools(read_text(own) if own else model_template(model))
+
+
 def renderable(message: Json) -> Json:
     """A message as templates expect it: plain text, and tool arguments as objects. Raises ValueError."""
     content = message.get("content")

@@ -38,7 +38,7 @@ def sampled_logprobs(model: Any, tree: Tree, samples: list[Sample], branching: b
     def tile(part: slice, own_rows: Tensor, own_targets: Tensor) -> tuple[Tensor, Tensor]:
         distribution = (output_logits(model, hidden[part]) / divisors[part, None]).log_softmax(-1)
         with torch.no_grad():
-            entropy = -torch.linalg.vecdot(distribution.exp(), distribution)
+            entropy = -distribution.exp().mul_(distribution).sum(-1)
         return distribution[own_rows, own_targets], entropy[own_rows]
 
     size = max(1, TILE_LOGITS // model.get_output_embeddings().weight.shape[0])

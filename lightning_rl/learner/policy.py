@@ -38,6 +38,9 @@ class Policy:
         source = run_dir / version.weights if version.weights else settings.model
         self.model = load_model(str(source), self.device, torch.float32 if full else self.dtype)
         self.unpacked_reason = use_tree_attention(self.model)
+        if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method
+            enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
         # Role names are the user's text; peft needs names that can be attributes.
         self._adapters = {} if full else {role: f"role{place}" for place, role in enumerate(settings.roles)}
         self._peft: Any = None
@@ -82,8 +85,6 @@ class Policy:
 
     def checkpoint_layers(self, on: bool) -> None:
         """Recomputes each layer in the backward pass. The model stays in eval mode, so dropout stays off."""
-        if on and not self.model.is_gradient_checkpointing:
-            self.model.gradient_checkpointing_enable({"use_reentrant": False})
         for module in self.model.modules():
             if hasattr(module, "gradient_checkpointing"):
                 module.training = on

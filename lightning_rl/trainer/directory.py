@@ -11,7 +11,7 @@ from pathlib import Path
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
-from lightning_rl.records import Json, Phase, PolicyVersion, Serving, Status
+from lightning_rl.records import Episode, Json, Phase, PolicyVersion, Serving, Status
 from lightning_rl.store import Store
 
 _POLICY = (
@@ -81,6 +81,11 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
 
 def _identity(values: Json) -> Json:
     return {name: values["learner"][name[8:]] if name.startswith("learner.") else values[name] for name in _POLICY}
+
+
+def whole_groups(store: Store) -> Iterator[list[Episode]]:
+    weights = store.get("settings", {}).get("reward_weights", {})
+    return ([store.whole(episode, weights) for episode in group] for group in store.groups())
 
 
 def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:

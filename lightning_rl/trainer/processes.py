@@ -15,8 +15,15 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Json
 from lightning_rl.runner.launcher import Launcher, Process, describe_exit
 
-# Threads that spin while they wait starve the agents and each other on a machine with few cores.
-_DEFAULTS = {"OMP_WAIT_POLICY": "PASSIVE", "HF_HUB_DISABLE_TELEMETRY": "1", "TOKENIZERS_PARALLELISM": "false"}
+_DEFAULTS = {
+    # Threads that spin while they wait starve the agents and each other on a machine with few cores.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Otherwise glibc gives each large tensor back to the system, and the next pass faults its pages in again.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
 
 
 class Child:

@@ -118,8 +118,7 @@ class Run:
         """Fixes the run's chat template, and refuses a model that cannot fit before its weights are downloaded."""
         file = self.dir / template.TEMPLATE_FILE
         if self.store.get("progress") is None or not file.exists():
-            own = self.settings.chat_template
-            file.write_text(template.with_tools(read_text(own) if own else template.model_template(model)))
+            file.write_text(template.run_template(model, self.settings.chat_template))
         if config := template.model_file(model, "config.json"):
             self.memory = memory.estimate(
                 parse_json(read_text(config)), self.settings, self.placement, self._gpus, self._learns

@@ -1,0 +1,28 @@
+"""Two agents on the OpenAI Agents SDK: one writes a search query, and the other answers from the passage found."""
+
+import sys
+
+from agents import Agent, ModelSettings, Runner
+from corpus import search
+
+writer = Agent(
+    name="query_writer",
+    model="gpt-4o-mini",
+    instructions="Write a short search query that finds the answer to the question.",
+    model_settings=ModelSettings(max_tokens=12),
+)
+answerer = Agent(
+    name="answerer",
+    model="gpt-4o-mini",
+    instructions="Answer the question from the passage, in as few words as you can.",
+    model_settings=ModelSettings(max_tokens=16),
+)
+
+
+def answer(question):
+    query = Runner.run_sync(writer, question).final_output
+    return Runner.run_sync(answerer, f"Passage: {search(query)}\nQuestion: {question}").final_output
+
+
+if __name__ == "__main__":
+    print(" ".join(answer(sys.argv[1]).split()))

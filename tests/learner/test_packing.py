@@ -1,0 +1,81 @@
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.reference import learner_for, packed, relative_error, unpacked
+
+from lightning_rl.learner import logprobs
+from lightning_rl.learner.packing import pack
+from lightning_rl.records import Sample
+
+tokens = st.lists(st.integers(1, 3), min_size=1, max_size=8)
+
+
+@st.composite
+def batches(draw):
+    """Calls that go on from any point of earlier ones, so that they share, nest, repeat and branch."""
+    samples, histories = [], [[]]
+    for place in range(draw(st.integers(1, 7))):
+        history = draw(st.sampled_from(histories))
+        prompt = history[: draw(st.integers(0, len(history)))]
+        prompt += draw(tokens) if not prompt or draw(st.booleans()) else []
+        response = draw(tokens)
+        histories.append(prompt + response)
+        samples.append(
+            Sample(
+                prompt_ids=prompt,
+                response_ids=response,
+                logprobs=[draw(st.sampled_from([-4.0, -5.5, -8.0]))] * len(response),
+                advantage=draw(st.sampled_from([-1, 1])) * (1 + place**0.5),
+                weight=0.1,
+                temperature=draw(st.sampled_from([1.0, 0.6])),
+            )
+        )
+    return samples
+
+
+@given(batches(), st.integers(1, 40), st.booleans())
+def test_every_sampled_token_is_predicted_once_from_its_own_context(samples, budget, branching):
+    trees = pack(samples, budget, branching)
+    assert sorted(place for tree in trees for place in tree.samples) == list(range(len(samples)))
+    for tree in trees:
+        calls = [samples[place] for place in tree.samples]
+        seen = [[tree.tokens[a] for a in range(node + 1) if node < tree.ends[a]] for node in tree.predictors]
+        assert seen == [
+            call.prompt_ids + call.response_ids[:n] for call in calls for n in range(len(call.response_ids))
+        ]
+        is_row = tree.depths == list(range(len(tree.tokens)))
+        assert is_row or (branching and len(tree.tokens) <= budget)
+
+
+@given(batches())
+def test_a_tree_holds_each_distinct_prefix_once(samples):
+    contexts = [sample.prompt_ids + sample.response_ids[:-1] for sample in samples]
+    (tree,) = pack(samples, 10_000)
+    assert len(tree.tokens) == len({tuple(context[:n]) for context in contexts for n in range(1, len(context) + 1)})
+
+
+@pytest.fixture(scope="module")
+def learners(tiny_model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    return functools.cache(lambda family, weights: learner_for(tiny_model(family), folder, weights=weights))
+
+
+@pytest.mark.parametrize(
+    ("family", "weights"),
+    [*((family, "lora") for family in ("llama", "qwen", "sliding", "mixed", "hybrid")), ("llama", "full")],
+)
+@settings(max_examples=20)
+@given(batches(), st.sampled_from([6, 16, 1000]), st.sampled_from([3, 128]), st.sampled_from([1000, 2**26]))
+def test_packed_and_unpacked_give_the_same_loss_and_gradient(learners, family, weights, samples, budget, block, tile):
+    learner = learners(family, weights)
+    assert (learner.describe()["unpacked_reason"] is None) == (family != "hybrid")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(learner, "_budget", budget)  # a call over the budget also switches on gradient checkpointing
+        patch.setitem(logprobs.BLOCK_TOKENS, "cpu", block)
+        patch.setattr(logprobs, "TILE_LOGITS", tile)
+        figures, gradient = packed(learner, samples)
+    loss, expected = unpacked(learner, samples)
+    assert figures["loss"] == pytest.approx(loss, abs=1e-4)
+    assert relative_error(gradient, expected) < 1e-4
