@@ -4,9 +4,10 @@ import asyncio
 import secrets
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import msgspec
+import orjson
 from aiohttp import web
 
 from lightning_rl.config import Settings
@@ -69,9 +70,25 @@ class Relay:
             call = self._store.call(response_id)
             return call if call and call.response and (own is None or call.episode_id == own.id) else None
 
-        chat = protocol.to_chat(earlier)
+        try:
+            chat = protocol.to_chat(earlier)
+        except KeyError as error:
+            raise ApiError(400, f"The request is not valid: a part of it lacks the field {error}.") from None
+        except (TypeError, AttributeError) as error:
+            raise ApiError(400, f"The request is not valid: a field has the wrong type ({error}).") from None
         requests.check(chat)
         return chat
+
+    async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:
+        """The engine's count of the prompt. Where none can be had, an estimate that errs high and says what it is."""
+        chat, serving = self.read(protocol, own), self._store.serving()
+        body = requests.for_counting(chat, serving.base)
+        if not self.providers.route(attribution.agent_name(request, chat["messages"]), chat.get("model") or ""):
+            parts = self.engines.send("/tokenize", body, own or Episode(id="", task_id="", phase=Phase.LIVE), serving)
+            with suppress(ApiError):
+                if counts := [part["count"] async for part in parts if isinstance(part.get("count"), int)]:
+                    return json_response({"input_tokens": counts[0]})
+        return json_response({"input_tokens": len(orjson.dumps(body)) // 3}, headers={"x-lightning-estimate": "true"})
 
     async def handle(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.StreamResponse:
         chat = self.read(protocol, own)

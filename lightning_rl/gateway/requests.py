@@ -107,6 +107,11 @@ def for_engine(chat: Json, model: str, decoding: Json) -> Json:
     return body | decoding | {"model": model, "messages": messages, "logprobs": True, "return_token_ids": True}
 
 
+def for_counting(chat: Json, model: str) -> Json:
+    body = {name: chat[name] for name in ("tools", "chat_template_kwargs") if chat.get(name)}
+    return body | {"model": model, "messages": list(map(_acceptable, chat["messages"]))}
+
+
 def _acceptable(message: Json) -> Json:
     """The message without what makes engines refuse a history that clients really send."""
     message = {key: value for key, value in message.items() if value not in (None, []) or key == "content"}
@@ -119,7 +124,7 @@ def _acceptable(message: Json) -> Json:
                 "type": "function",
                 "function": {
                     "name": call["function"]["name"],
-                    "arguments": _object_text(call["function"].get("arguments")),
+                    "arguments": object_text(call["function"].get("arguments")),
                 },
             }
             for call in calls
@@ -127,7 +132,7 @@ def _acceptable(message: Json) -> Json:
     return message
 
 
-def _object_text(arguments: Any) -> str:
+def object_text(arguments: Any) -> str:
     """Arguments as the text of a JSON object. Broken ones are the policy's own, so it gets to see them."""
     if not isinstance(arguments, str) or not arguments.strip():
         return orjson.dumps(arguments if isinstance(arguments, dict) else {}).decode()

@@ -23,6 +23,8 @@ from lightning_rl.gateway.access import Access
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.protocols.chat import ChatCompletions
+from lightning_rl.gateway.protocols.messages import Messages
+from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.gateway.relay import Relay, store_failure
 from lightning_rl.records import Episode, Json, Phase, Reward, Span, Status
 from lightning_rl.service import Channel
@@ -37,7 +39,11 @@ from lightning_rl.wire import MAX_BODY_BYTES, json_response
 MAX_REQUESTS = 10_000
 MAX_HELD_BYTES = 8 * MAX_BODY_BYTES
 MAX_REWARD = 1e100
-PROTOCOLS: dict[str, type[Protocol]] = {"/v1/chat/completions": ChatCompletions}
+PROTOCOLS: dict[str, type[Protocol]] = {
+    "/v1/chat/completions": ChatCompletions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
 
 Route = Callable[[web.Request, Episode | None], Awaitable[web.StreamResponse]]
 _Name = Annotated[str, msgspec.Meta(min_length=1, max_length=attribution.MAX_NAME)]
@@ -64,6 +70,7 @@ class Gateway:
         app.router.add_get("/health", self.health)
         for_agents: list[tuple[str, str, Route]] = [
             *(("POST", path, partial(self.model_call, protocol)) for path, protocol in PROTOCOLS.items()),
+            ("POST", "/v1/messages/count_tokens", self.count_tokens),
             ("GET", "/v1/models", self.models),
             ("POST", "/v1/embeddings", self.embeddings),
             ("POST", "/v1/traces", self.traces),
@@ -148,6 +155,9 @@ class Gateway:
         self, protocol: type[Protocol], request: web.Request, own: Episode | None
     ) -> web.StreamResponse:
         return await self._relay.handle(request, protocol(await self._read_json(request)), own)
+
+    async def count_tokens(self, request: web.Request, own: Episode | None) -> web.Response:
+        return await self._relay.count_tokens(request, Messages(await self._read_json(request)), own)
 
     async def models(self, request: web.Request, own: Episode | None) -> web.Response:
         names = [name for name in (self._store.serving().base, *self.settings.route) if name not in ("", "*")]

@@ -16,7 +16,7 @@ NUMBERS = {"type": "object", "properties": {"a": {"type": "integer"}, "b": {"typ
 TOOL = {"type": "function", "function": {"name": "multiply", "parameters": NUMBERS}}
 
 
-def question(path, text="Hi", **more):
+def question(path, text="Hi", /, **more):
     """The smallest request of a protocol."""
     messages = [{"role": "user", "content": text}]
     own = {CHAT: {"messages": messages}, RESPONSES: {"input": text}, MESSAGES: {"messages": messages, "max_tokens": 99}}

@@ -1,19 +1,17 @@
 """OpenAI's chat completions, which is the chat form itself, less what the agent did not ask for."""
 
-from collections.abc import Callable
-
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.protocols import Protocol
-from lightning_rl.records import Call, Json
+from lightning_rl.gateway.protocols import Earlier, Protocol, unservable
+from lightning_rl.records import Json
 from lightning_rl.wire import event
 
 
 class ChatCompletions(Protocol):
     id_prefix = "chatcmpl-"
 
-    def to_chat(self, earlier: Callable[[str], Call | None]) -> Json:
+    def to_chat(self, earlier: Earlier) -> Json:
         if hosted := [name for name in ("web_search_options", "audio", "functions") if self.body.get(name)]:
-            raise ApiError(400, f"`{hosted[0]}` cannot be served: the policy writes text and calls function `tools`.")
+            raise unservable(f"`{hosted[0]}`")
         return self.body
 
     def reply(self, completion: Json) -> Json:

@@ -1,0 +1,160 @@
+"""Anthropic's Messages API."""
+
+import json
+
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.gateway.protocols import Block, BlockProtocol, Earlier, chat_content, picked, unservable
+from lightning_rl.gateway.requests import object_text
+from lightning_rl.records import Json
+from lightning_rl.text import parse_json
+from lightning_rl.wire import event
+
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+_STOPS = {"tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}
+_ERRORS = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    503: "overloaded_error",
+}
+_SIGNATURE = "unsigned"
+"""Clients drop a thinking block whose signature is empty."""
+
+
+class Messages(BlockProtocol):
+    id_prefix = "msg_"
+
+    def to_chat(self, earlier: Earlier) -> Json:
+        body = self.body
+        if hosted := [name for name in ("container", "mcp_servers") if body.get(name)]:
+            raise unservable(f"`{hosted[0]}`")
+        system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
+        messages = [message for turn in [*system, *body["messages"]] for message in _messages(turn)]
+        if "max_tokens" in body and messages and messages[-1]["role"] == "assistant":  # counting has no max_tokens
+            raise unservable("A prefilled reply", "end the conversation with a user's message")
+
+        chat = picked(body, "model", "stream", "max_tokens", "temperature", "top_p", "top_k", stop="stop_sequences")
+        chat |= {"messages": messages, "tools": [_function(tool) for tool in body.get("tools") or []]}
+        if choice := body.get("tool_choice"):
+            named = choice["type"] == "tool" and {"type": "function", "function": {"name": choice["name"]}}
+            chat["tool_choice"] = named or _CHOICES.get(choice["type"], choice["type"])
+            chat |= {"parallel_tool_calls": False} if choice.get("disable_parallel_tool_use") else {}
+        if form := (body.get("output_config") or {}).get("format") or body.get("output_format"):
+            schema = {"name": "output", "schema": form["schema"], "strict": True}
+            chat["response_format"] = {"type": "json_schema", "json_schema": schema}
+        # An agent that did not ask for thinking takes the first block for the text.
+        self.shows_reasoning = bool(body.get("thinking")) and body["thinking"]["type"] != "disabled"
+        if body.get("thinking"):
+            chat["chat_template_kwargs"] = {"enable_thinking": self.shows_reasoning}
+        return chat
+
+    def reply(self, completion: Json) -> Json:
+        content = list(map(_block, self.blocks(completion["choices"][0]["message"])))
+        return _message(completion) | {"content": content, "usage": _usage(completion)} | _stop(completion)
+
+    def begin(self) -> bytes:
+        usage = {"input_tokens": len(self.head["prompt_token_ids"] or []), "output_tokens": 0}
+        return _event("message_start", message=_message(self.head) | {"usage": usage})
+
+    def open(self, place: int, block: Block) -> bytes:
+        empty = _block(Block(block.kind, "", block.call_id, block.name))
+        return _event("content_block_start", index=place, content_block=empty)
+
+    def fill(self, place: int, piece: Block) -> bytes:
+        if piece.kind == "tool_call":
+            delta = {"type": "input_json_delta", "partial_json": json.dumps(_block(piece)["input"])}
+        else:
+            name = "thinking" if piece.kind == "reasoning" else "text"
+            delta = {"type": f"{name}_delta", name: piece.text}
+        return _event("content_block_delta", index=place, delta=delta)
+
+    def close(self, place: int, block: Block) -> bytes:
+        signature = {"type": "signature_delta", "signature": _SIGNATURE}
+        signing = _event("content_block_delta", index=place, delta=signature) if block.kind == "reasoning" else b""
+        return signing + _event("content_block_stop", index=place)
+
+    def finish(self, completion: Json) -> bytes:
+        return _event("message_delta", delta=_stop(completion), usage=_usage(completion)) + _event("message_stop")
+
+    def stream_error(self, error: ApiError) -> bytes:
+        return event(self.error(error), "error")
+
+    @staticmethod
+    def error(error: ApiError) -> Json:
+        # Agents know an overflow by Anthropic's wording, since its errors have no codes.
+        message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+        kind = _ERRORS.get(error.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message, "code": error.code}}
+
+
+def _function(tool: Json) -> Json:
+    if tool.get("type") not in (None, "custom"):
+        raise unservable(f"A tool of type {tool['type']!r:.100}")
+    return {"type": "function", "function": picked(tool, "name", "description", "strict", parameters="input_schema")}
+
+
+def _messages(turn: Json) -> list[Json]:
+    """One turn in chat form, where each tool result is a message of its own."""
+    role, blocks = turn["role"], turn["content"]
+    if isinstance(blocks, str):
+        return [{"role": role, "content": blocks}]
+    results, said, message = [], [], {"role": role, "content": None}
+    for block in blocks:
+        match block["type"]:
+            case "tool_result":
+                content = chat_content(block.get("content") or "", _part)
+                results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content})
+            case "tool_use":
+                function = {"name": block["name"], "arguments": json.dumps(block["input"], ensure_ascii=False)}
+                call = {"id": block["id"], "type": "function", "function": function}
+                message.setdefault("tool_calls", []).append(call)
+            case "thinking" | "redacted_thinking":
+                message["reasoning"] = message.get("reasoning", "") + block.get("thinking", "")
+            case _:
+                said.append(block)
+    if said or "tool_calls" not in message:
+        message["content"] = chat_content(said, _part)
+    return results + [message] * bool(said or not results)
+
+
+def _part(block: Json) -> Json:
+    source = block.get("source") or {}
+    match block["type"], source.get("type"):
+        case "text", _:
+            return {"type": "text", "text": block["text"]}
+        case "document", "text":
+            return {"type": "text", "text": source["data"]}
+        case "image", "base64" | "url":
+            url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
+            return {"type": "image_url", "image_url": {"url": url}}
+    raise unservable(f"Content of type {block['type']!r:.100}", "send text, or an image by its data or URL")
+
+
+def _event(name: str, **fields: object) -> bytes:
+    return event({"type": name, **fields}, name)
+
+
+def _message(head: Json) -> Json:
+    unfinished = {"type": "message", "role": "assistant", "stop_reason": None, "stop_sequence": None}
+    return picked(head, "id", "model") | unfinished | {"content": []}
+
+
+def _block(block: Block) -> Json:
+    if block.kind == "tool_call":
+        arguments = parse_json(object_text(block.text))
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    if block.kind == "reasoning":
+        return {"type": "thinking", "thinking": block.text, "signature": _SIGNATURE if block.text else ""}
+    return {"type": "text", "text": block.text}
+
+
+def _usage(completion: Json) -> Json:
+    return picked(completion["usage"], input_tokens="prompt_tokens", output_tokens="completion_tokens")
+
+
+def _stop(completion: Json) -> Json:
+    (choice, *_) = completion["choices"]
+    if choice["finish_reason"] == "stop" and isinstance(choice["stop_reason"], str):
+        return {"stop_reason": "stop_sequence", "stop_sequence": choice["stop_reason"]}
+    return {"stop_reason": _STOPS.get(choice["finish_reason"], "end_turn"), "stop_sequence": None}

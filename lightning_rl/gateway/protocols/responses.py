@@ -1,0 +1,193 @@
+"""OpenAI's Responses API. Stored replies are the run's own calls, so their ids outlive a restart."""
+
+import re
+
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.gateway.protocols import Block, BlockProtocol, Earlier, chat_content, picked, unservable
+from lightning_rl.records import Json
+from lightning_rl.wire import event
+
+_INSTRUCTED = "resp_i"
+"""Begins the id of a reply whose first message is its `instructions`, which the next request does not inherit."""
+_ITEM_ID = re.compile(r"(?:msg|rs|fc)_(i?[0-9a-f]{32})_\d+")
+_EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "tool_call": "function_call_arguments"}
+_CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+class Responses(BlockProtocol):
+    id_prefix = "resp_"
+    _sequence = 0
+
+    def to_chat(self, earlier: Earlier) -> Json:
+        body = self.body
+        if hosted := [name for name in ("background", "conversation", "prompt") if body.get(name)]:
+            raise unservable(f"`{hosted[0]}`", "send the whole `input`, or a `previous_response_id`")
+        messages = self._history(earlier)
+        if body.get("instructions"):
+            self.id_prefix = _INSTRUCTED
+            messages.insert(0, {"role": "system", "content": body["instructions"]})
+        given, turn = body.get("input") or [], list[Json]()
+        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+            _append(turn, self._resolved(item, earlier))
+
+        chat = picked(
+            body, "model", "stream", "temperature", "top_p", "parallel_tool_calls", max_tokens="max_output_tokens"
+        )
+        chat |= picked(body.get("reasoning") or {}, reasoning_effort="effort")
+        chat |= {"messages": messages + turn, "tools": [_function(tool) for tool in body.get("tools") or []]}
+        if choice := body.get("tool_choice"):
+            chat["tool_choice"] = choice if isinstance(choice, str) else _function(choice)
+        if form := (body.get("text") or {}).get("format"):
+            schema = picked(form, "name", "description", "schema", "strict")
+            chat["response_format"] = {"type": form["type"]} | ({"json_schema": schema} if schema else {})
+        return chat
+
+    def _history(self, earlier: Earlier) -> list[Json]:
+        if not (previous := self.body.get("previous_response_id")):
+            return []
+        self.continues = call = earlier(str(previous))
+        if call is None or call.response is None:
+            raise ApiError(400, f"There is no response with the id {previous!r:.100}.", "previous_response_not_found")
+        return [*call.messages[call.response_id.startswith(_INSTRUCTED) :], call.response]
+
+    def _resolved(self, item: Json, earlier: Earlier) -> Json:
+        """The item, or the one that it refers to. The id of an item of ours also names the reply that it was in."""
+        ours = _ITEM_ID.fullmatch(item.get("id") or "")
+        call = earlier(f"resp_{ours[1]}") if ours else None
+        self.continues = call or self.continues
+        if (item.get("type") or ("message" if "role" in item else "item_reference")) != "item_reference":
+            return item
+        items = _items(call.response_id, self.blocks(call.response)) if call and call.response else []
+        if found := [each for each in items if each["id"] == item["id"]]:
+            return found[0]
+        raise ApiError(400, f"There is no item with the id {item['id']!r:.100}.")
+
+    def reply(self, completion: Json) -> Json:
+        return self._finished(completion, self.blocks(completion["choices"][0]["message"]))
+
+    def _response(self, head: Json, status: str, blocks: list[Block]) -> Json:
+        echoed = picked(
+            self.body,
+            *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "previous_response_id"),
+            *("reasoning", "temperature", "text", "tool_choice", "tools", "top_p"),
+        )
+        return {
+            **picked(head, "id", "model", created_at="created"),
+            **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": []} | echoed,
+            **{"object": "response", "status": status, "error": None, "incomplete_details": None},
+            "output": _items(head["id"], blocks),
+        }
+
+    def _finished(self, completion: Json, blocks: list[Block]) -> Json:
+        reason = _CUT_SHORT.get(completion["choices"][0]["finish_reason"])
+        usage = picked(
+            completion["usage"], "total_tokens", input_tokens="prompt_tokens", output_tokens="completion_tokens"
+        )
+        usage["input_tokens_details"] = {"cached_tokens": 0, "cache_write_tokens": 0}
+        usage["output_tokens_details"] = {"reasoning_tokens": 0}
+        response = self._response(completion, "incomplete" if reason else "completed", blocks)
+        return response | {"usage": usage, "incomplete_details": reason and {"reason": reason}}
+
+    def _event(self, name: str, /, **fields: object) -> bytes:
+        self._sequence += 1
+        return event({"type": name, "sequence_number": self._sequence - 1, **fields}, name)
+
+    def begin(self) -> bytes:
+        response = self._response(self.head, "in_progress", [])
+        return b"".join(self._event(f"response.{name}", response=response) for name in ("created", "in_progress"))
+
+    def _inside(self, name: str, place: int, block: Block, /, **fields: object) -> bytes:
+        """An event about the text of an item."""
+        fields |= {"item_id": _item(self.head["id"], place, block)["id"], "output_index": place}
+        fields |= {} if block.kind == "tool_call" else {"content_index": 0}
+        fields |= {"logprobs": []} if name.startswith("output_text") else {}
+        return self._event(f"response.{name}", **fields)
+
+    def open(self, place: int, block: Block) -> bytes:
+        item = _item(self.head["id"], place, Block(block.kind, "", block.call_id, block.name))
+        empty = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
+        return self._event("response.output_item.added", output_index=place, item=empty) + b"".join(
+            self._inside("content_part.added", place, block, part=part) for part in item.get("content", [])
+        )
+
+    def fill(self, place: int, piece: Block) -> bytes:
+        return self._inside(f"{_EVENTS[piece.kind]}.delta", place, piece, delta=piece.text)
+
+    def close(self, place: int, block: Block) -> bytes:
+        item = _item(self.head["id"], place, block)
+        whole = picked(item, "name", "arguments") or {"text": block.text}
+        events = [self._inside(f"{_EVENTS[block.kind]}.done", place, block, **whole)]
+        events += [self._inside("content_part.done", place, block, part=part) for part in item.get("content", [])]
+        return b"".join(events) + self._event("response.output_item.done", output_index=place, item=item)
+
+    def finish(self, completion: Json) -> bytes:
+        response = self._finished(completion, self.streamed)
+        return self._event(f"response.{response['status']}", response=response)
+
+    def stream_error(self, error: ApiError) -> bytes:
+        # The SDKs raise only for an event that has an `error` object, and frameworks look for `response.failed`.
+        events = self._event("error", code=error.code, message=error.message, param=None, **self.error(error))
+        failure = {"error": {"code": "server_error", "message": error.message}}
+        return events + self._event("response.failed", response=self._response(self.head, "failed", []) | failure)
+
+
+def _function(tool: Json) -> Json:
+    if tool["type"] != "function":
+        raise unservable(f"A tool or tool choice of type {tool['type']!r:.100}")
+    return {"type": "function", "function": picked(tool, "name", "description", "parameters", "strict")}
+
+
+def _append(messages: list[Json], item: Json) -> None:
+    """The items of one reply (reasoning, text, calls) become one message again, as the policy wrote it."""
+    kind = item.get("type") or "message"
+    if kind == "function_call_output":
+        output = chat_content(item["output"], _part)
+        messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
+        return
+    if kind == "message" and item["role"] != "assistant":
+        messages.append({"role": item["role"], "content": chat_content(item["content"], _part)})
+        return
+    if kind == "message":
+        fields: Json = {"content": chat_content(item["content"], _part)}
+    elif kind == "reasoning":
+        text = "\n".join(part["text"] for part in item.get("content") or item.get("summary") or [])
+        fields = {"reasoning": text} if text else {}
+    elif kind == "function_call":
+        call = {"id": item["call_id"], "type": "function", "function": picked(item, "name", "arguments")}
+        fields = {"tool_calls": [call]}
+    else:
+        raise unservable(f"An input item of type {kind!r:.100}")
+    last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+    if last and kind == "function_call":
+        last.setdefault("tool_calls", []).extend(fields["tool_calls"])
+    elif last and kind == "message" and last["content"] is None:
+        last.update(fields)
+    elif fields:
+        messages.append({"role": "assistant", "content": None} | fields)
+
+
+def _part(part: Json) -> Json:
+    match part["type"]:
+        case "input_text" | "output_text" | "text":
+            return {"type": "text", "text": part["text"]}
+        case "refusal":
+            return {"type": "text", "text": part["refusal"]}
+        case "input_image" if part.get("image_url"):
+            return {"type": "image_url", "image_url": picked(part, "detail", url="image_url")}
+    raise unservable(f"Content of type {part['type']!r:.100}", "send text, or an image by its URL")
+
+
+def _items(response_id: str, blocks: list[Block]) -> list[Json]:
+    return [_item(response_id, place, block) for place, block in enumerate(blocks)]
+
+
+def _item(response_id: str, place: int, block: Block) -> Json:
+    name, done = f"{response_id.removeprefix('resp_')}_{place}", {"status": "completed"}
+    if block.kind == "tool_call":
+        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
+        return {"type": "function_call", "id": f"fc_{name}", **call, **done}
+    part: Json = {"type": _EVENTS[block.kind], "text": block.text}
+    if block.kind == "reasoning":
+        return {"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [part], **done}
+    part |= {"annotations": [], "logprobs": []}
+    return {"type": "message", "id": f"msg_{name}", "role": "assistant", "content": [part], **done}
