@@ -9,31 +9,32 @@ from lightning_rl.gateway.errors import ApiError
 from lightning_rl.keys import digest, episode_of, is_loopback
 from lightning_rl.records import Episode, Phase, Status
 from lightning_rl.store import Store
+from lightning_rl.text import well_formed
+
+
+def offered_keys(request: web.Request) -> list[str]:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    keys = [bearer.strip() * (scheme.lower() == "bearer"), *map(request.headers.get, ("x-api-key", "api-key"))]
+    return [key for key in keys if key]
 
 
 class Access:
     def __init__(self, store: Store, run_key: str, private: bool, runs_agents: bool) -> None:
-        """`private` means that the user set a key. Otherwise the gateway is on loopback, and `run_key` is the trainer's."""
+        """`private` means that the user set a key. Otherwise we are on loopback, and `run_key` is the trainer's."""
         self._store, self._run_key, self._private, self._runs_agents = store, digest(run_key), private, runs_agents
 
     def caller(self, request: web.Request, for_agents: bool) -> Episode | None:
         """The episode that the caller is confined to, or None for the run's owner. Raises ApiError."""
         self._refuse_browsers(request)
-        headers = request.headers
-        scheme, _, bearer = headers.get("Authorization", "").partition(" ")
-        keys = [
-            bearer.strip() if scheme.lower() == "bearer" else "",
-            headers.get("x-api-key", ""),
-            headers.get("api-key", ""),
-        ]
-        if any(hmac.compare_digest(digest(key), self._run_key) for key in keys if key):
+        keys = offered_keys(request)
+        if any(hmac.compare_digest(digest(key), self._run_key) for key in keys):
             return None
         if not (self._private or self._runs_agents or request.path.startswith("/control/")):
             return None
 
         named = request.match_info.get("episode")
         key = next((key for key in keys if episode_of(key)), None)
-        episode = self._store.episode((episode_of(key) if key else named) or "")
+        episode = self._store.episode(well_formed((episode_of(key) if key else named) or ""))
         if episode is None or episode.status != Status.RUNNING or episode.phase == Phase.LIVE:
             raise ApiError(401, "The API key is missing or wrong, or its episode has ended.", "invalid_api_key")
         # On loopback the episode's unguessable URL is enough, for agents that send a key of their own.

@@ -2,12 +2,12 @@
 
 import hashlib
 import re
-import secrets
 from collections.abc import Iterator
 from urllib.parse import unquote
 
 import orjson
 from aiohttp import web
+from msgspec.structs import replace
 
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Call, Episode, Json, Phase
@@ -37,9 +37,9 @@ def _trace_id(request: web.Request) -> str | None:
     return match[1] if match else None
 
 
-def named_episode(request: web.Request) -> str | None:
+def named_episode(request: web.Request, by_trace: bool = True) -> str | None:
     in_path = checked_name(request.match_info.get("episode"), "An episode's id")
-    return in_path or _header(request, "x-lightning-episode") or _trace_id(request)
+    return in_path or _header(request, "x-lightning-episode") or (_trace_id(request) if by_trace else None)
 
 
 def continued_episode(store: Store, messages: list[Json]) -> str | None:
@@ -57,7 +57,7 @@ def reply_marks(calls: list[Call]) -> list[bytes]:
 
 
 def _marks(messages: list[Json]) -> Iterator[bytes]:
-    """The last message's tool call ids, then the conversation's text. Teams swap system prompts, so those don't count."""
+    """The last message's tool call ids, then the conversation's text. Not system prompts, which teams swap."""
     for call in messages[-1].get("tool_calls") or []:
         yield _hash(call.get("id"))
     spoken = [message for message in messages if message["role"] not in ("system", "developer")]
@@ -68,16 +68,17 @@ def _hash(value: object) -> bytes:
     return hashlib.sha256(orjson.dumps(value, option=orjson.OPT_SORT_KEYS)).digest()[:16]
 
 
-def new_episode(request: web.Request, episode_id: str | None, messages: list[Json], version: int) -> Episode:
+def live_episode(run_id: str, episode_id: str) -> Episode:
+    """Its trace and span ids follow from its name, so that they are known before it has made a call."""
+    trace_id, span_id = (_hash((run_id, episode_id, part)).hex() for part in ("trace", "span"))
+    return Episode(id=episode_id, task_id="", phase=Phase.LIVE, trace_id=trace_id, span_id=span_id[:16])
+
+
+def begun(episode: Episode, request: web.Request, messages: list[Json], version: int) -> Episode:
+    """A live episode, with what its first call says about it."""
     task = _header(request, "x-lightning-task") or _hash(messages).hex()
-    return Episode(
-        id=episode_id or secrets.token_hex(8),
-        task_id=task,
-        group_id=f"live/{task}",
-        phase=Phase.LIVE,
-        policy_version=version,
-        trace_id=_trace_id(request) or secrets.token_hex(16),
-    )
+    trace_id = _trace_id(request) or episode.trace_id
+    return replace(episode, task_id=task, group_id=f"live/{task}", policy_version=version, trace_id=trace_id)
 
 
 def agent_name(request: web.Request, messages: list[Json]) -> str | None:

@@ -72,7 +72,9 @@ class Providers:
 
     async def chat(self, target: str, chat: Json, limit: Json) -> AsyncGenerator[Json]:
         self.check_budget()
-        request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) is not None} | limit
+        request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) not in (None, [])} | limit
+        # Providers refuse a message with a field that they do not know.
+        request["messages"] = [{k: v for k, v in each.items() if k != "reasoning"} for each in chat["messages"]]
         if chat.get("stream"):
             request["stream_options"] = {"include_usage": True}
         try:

@@ -62,6 +62,7 @@ class Relay:
         self.engines = Engines(engine_key, settings.engine_timeout)
         self.providers = Providers(settings)
         self.activity = Activity()
+        self._run_id = store.get("run_id")
 
     def read(self, protocol: Protocol, own: Episode | None) -> Json:
         """The request in chat form. `own` is the episode that the caller's key is confined to."""
@@ -84,7 +85,7 @@ class Relay:
         chat, serving = self.read(protocol, own), self._store.serving()
         body = requests.for_counting(chat, serving.base)
         if not self.providers.route(attribution.agent_name(request, chat["messages"]), chat.get("model") or ""):
-            parts = self.engines.send("/tokenize", body, own or Episode(id="", task_id="", phase=Phase.LIVE), serving)
+            parts = self.engines.send("/tokenize", body, own or self.live_episode(""), serving)
             with suppress(ApiError):
                 if counts := [part["count"] async for part in parts if isinstance(part.get("count"), int)]:
                     return json_response({"input_tokens": counts[0]})
@@ -123,16 +124,23 @@ class Relay:
             await asyncio.sleep(0.05)
         return serving
 
+    def episode(self, episode_id: str) -> Episode | None:
+        return self._store.episode(episode_id) or self.activity.episode(episode_id)
+
+    def live_episode(self, episode_id: str) -> Episode:
+        return attribution.live_episode(self._run_id, episode_id)
+
     def _episode(self, request: web.Request, protocol: Protocol, chat: Json, serving: Serving) -> Episode:
         episode_id = (
             attribution.named_episode(request)
             or (protocol.continues.episode_id if protocol.continues else None)
             or attribution.continued_episode(self._store, chat["messages"])
+            or secrets.token_hex(8)
         )
-        known = episode_id and (self._store.episode(episode_id) or self.activity.episode(episode_id))
+        known = self.episode(episode_id)
         if known and known.phase != Phase.LIVE and known.status != Status.RUNNING:
             raise ApiError(400, f"The episode {episode_id} has ended.")
-        return known or attribution.new_episode(request, episode_id, chat["messages"], serving.version)
+        return known or attribution.begun(self.live_episode(episode_id), request, chat["messages"], serving.version)
 
     async def _check_length(self, episode: Episode) -> None:
         limit = self._settings.max_calls
@@ -158,7 +166,8 @@ class Relay:
                 async with aclosing(parts):
                     completion = await self._receive(call, parts, stream)
             except ApiError as error:
-                await self._record(episode, [msgspec.structs.replace(call, skipped=error.skip, error=error.message)])
+                calls = [msgspec.structs.replace(call, skipped=error.skip, error=error.message)]
+                await self._record(episode, calls)
                 raise
             call.cost = self.providers.charge(hosted, completion["usage"]) if hosted else None
             calls = transitions(call, completion)
@@ -199,7 +208,7 @@ class Relay:
             completion = cleaner.completion(whole)
             await stream.chunk(cleaner.missing_arguments(whole))
             return completion
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
+        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise outage(f"The engine's reply is malformed: {type(error).__name__}: {error}") from None
 
     async def _record(self, episode: Episode, calls: list[Call]) -> None:

@@ -27,37 +27,43 @@ class Cleaner:
         counted = raw.get("usage") or {}
         prompt = int(counted.get("prompt_tokens") or len(raw.get("prompt_token_ids") or []))
         sampled = int(counted.get("completion_tokens") or sum(len(choice["token_ids"] or []) for choice in choices))
+        if not (0 <= prompt < 2**31 and 0 <= sampled < 2**31):
+            raise ValueError("its token counts are impossible")
         usage = {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
-        ids = raw.get("prompt_token_ids")
+        ids = _ids(raw.get("prompt_token_ids")) or None
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage, "prompt_token_ids": ids}
 
     def _choice(self, raw: Json, place: int) -> Json:
         finish = raw.get("finish_reason")
         if finish in (None, "abort", "error"):
             raise outage("The engine broke off its reply. Send the request again.")
-        message = {"role": "assistant", "content": None} | _fields(raw["message"])
-        if calls := message.get("tool_calls"):
+        message = _fields(raw["message"])
+        calls = message.get("tool_calls")
+        message |= {"role": "assistant", "content": message.get("content") or (None if calls else "")}
+        if calls:
             message["tool_calls"] = [
                 {
                     "id": call.get("id") or _call_id(),
                     "type": "function",
                     "function": {
-                        "name": call["function"]["name"],
+                        "name": call["function"].get("name") or "",
                         "arguments": call["function"].get("arguments") or "{}",
                     },
                 }
                 for call in calls
             ]
-        if finish in ("stop", "tool_calls"):
+        if finish not in ("length", "content_filter"):
             finish = "tool_calls" if calls else "stop"
         return {"index": place, "message": message, "finish_reason": finish} | {
             name: raw.get(name) for name in ("logprobs", "stop_reason", "token_ids")
         }
 
     def chunk(self, raw: Json) -> Json:
-        """The chunk without finish reasons. Its tool calls get their ids in `raw` too, so that the whole reply agrees."""
+        """The chunk without finish reasons. Tool calls get their ids in `raw` too, so the whole reply agrees."""
         choices = []
         for choice in raw.get("choices") or []:
+            if "message" in choice and "delta" not in choice:
+                raise ValueError("it is not a stream")
             index, delta = choice.get("index", 0), _fields(choice.get("delta") or {})
             if self._is_first(index, None):
                 delta["role"] = "assistant"
@@ -71,7 +77,7 @@ class Cleaner:
                     call["function"].setdefault("arguments", "")
             extras = {name: choice.get(name) for name in ("logprobs", "token_ids")}
             choices.append({"index": index, "delta": delta, "finish_reason": None} | extras)
-        ids = raw.get("prompt_token_ids")
+        ids = _ids(raw.get("prompt_token_ids")) or None
         return self._head | {"object": "chat.completion.chunk", "choices": choices, "prompt_token_ids": ids}
 
     def missing_arguments(self, assembled: Json) -> Json:
@@ -95,7 +101,10 @@ class Cleaner:
 def _fields(message: Json) -> Json:
     message = message | {"reasoning": message.get("reasoning") or message.get("reasoning_content")}
     kept = {name: message[name] for name in _MESSAGE_FIELDS if message.get(name) not in (None, [])}
-    if not all(isinstance(value, list if name == "tool_calls" else str) for name, value in kept.items()):
+    texts = [value for name, value in kept.items() if name != "tool_calls"]
+    for call in kept.get("tool_calls", []):
+        texts += [call.get("id"), *map((call.get("function") or {}).get, ("name", "arguments"))]
+    if not all(isinstance(text, str | None) for text in texts):
         raise TypeError("a message's text is not a string")
     return kept
 
@@ -142,10 +151,9 @@ def transitions(call: Call, completion: Json) -> list[Call]:
 
 def _ids(value: Any) -> list[int]:
     try:
-        array("i", value)
+        return array("i", value).tolist()
     except (TypeError, OverflowError):
         return []
-    return value
 
 
 def _logprobs(value: Any) -> list[float]:

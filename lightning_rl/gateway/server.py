@@ -1,7 +1,10 @@
 """The gateway's routes, and its process."""
 
 import asyncio
+import contextlib
+import logging
 import os
+import resource
 import secrets
 import signal
 import time
@@ -19,25 +22,24 @@ from aiohttp.typedefs import Handler
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import attribution
-from lightning_rl.gateway.access import Access
+from lightning_rl.gateway.access import Access, offered_keys
+from lightning_rl.gateway.bodies import JSON_PARTS, OTLP_PARTS, Bodies, busy
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.protocols.chat import ChatCompletions
 from lightning_rl.gateway.protocols.messages import Messages
 from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.gateway.relay import Relay, store_failure
-from lightning_rl.records import Episode, Json, Phase, Reward, Span, Status
+from lightning_rl.records import Episode, Phase, Reward, Span, Status
 from lightning_rl.service import Channel
 from lightning_rl.store import Store, StoreError
 from lightning_rl.store.writer import Writer
-from lightning_rl.text import parse_json
 from lightning_rl.tracing import otlp
 from lightning_rl.tracing.exporter import Exporter
 from lightning_rl.tracing.spans import episode_span
-from lightning_rl.wire import MAX_BODY_BYTES, json_response
+from lightning_rl.wire import json_response
 
 MAX_REQUESTS = 10_000
-MAX_HELD_BYTES = 8 * MAX_BODY_BYTES
 MAX_REWARD = 1e100
 PROTOCOLS: dict[str, type[Protocol]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -63,7 +65,7 @@ class Gateway:
         self._store, self._writer, self.exporter = Store(run_dir), Writer(run_dir), Exporter()
         self._access = Access(self._store, spec["key"], spec["private"], spec["runs_agents"])
         self._relay = Relay(self.settings, self._store, self._writer, self.exporter, spec["engine_key"])
-        self._requests = self._held_bytes = 0
+        self._bodies, self._requests = Bodies(), 0
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._unknown_routes])
@@ -95,15 +97,17 @@ class Gateway:
             self._requests += 1
             try:
                 if self._requests > MAX_REQUESTS and for_agents:
-                    raise _busy()
+                    raise busy()
                 return await route(request, self._access.caller(request, for_agents))
             except (ApiError, StoreError) as failure:
                 error = failure if isinstance(failure, ApiError) else store_failure(failure)
                 retry = {"retry-after": "1"} if error.status == 503 else {}
                 return json_response(shape.error(error), error.status, request.get("reply_headers", {}) | retry)
+            except ConnectionError:  # the client has gone, and aiohttp has yet to notice
+                raise asyncio.CancelledError from None
             finally:
                 self._requests -= 1
-                self._held_bytes -= request.get("held_bytes", 0)
+                self._bodies.release(request)
 
         return handler
 
@@ -119,34 +123,6 @@ class Gateway:
 
         return await self._guarded(refuse, for_agents=True)(request)
 
-    async def _read(self, request: web.Request) -> bytes:
-        """The body, decompressed, within the limits on one body and on all those held at once."""
-        too_large = ApiError(413, f"The request is larger than the limit of {MAX_BODY_BYTES // 2**20} MiB.")
-        if (request.content_length or 0) > MAX_BODY_BYTES:
-            raise too_large
-        blocks, request["held_bytes"] = [], 0
-        try:
-            async for block in request.content.iter_any():
-                blocks.append(block)
-                request["held_bytes"] += len(block)
-                self._held_bytes += len(block)
-                if request["held_bytes"] > MAX_BODY_BYTES:
-                    raise too_large
-                if self._held_bytes > MAX_HELD_BYTES:
-                    raise _busy()
-        except (web.RequestPayloadError, HttpProcessingError) as error:
-            raise ApiError(400, f"The request's body cannot be read: {error}") from None
-        return b"".join(blocks)
-
-    async def _read_json(self, request: web.Request) -> Json:
-        try:
-            body = parse_json(await self._read(request))
-        except ValueError as error:
-            raise ApiError(400, f"The request's body is not usable JSON: {error}.") from None
-        if not isinstance(body, dict):
-            raise ApiError(400, "The request's body must be a JSON object.")
-        return body
-
     async def health(self, _: web.Request) -> web.Response:
         ready = bool(self._store.serving().replicas) or "*" in self.settings.route
         return json_response({"ready": ready}, 200 if ready else 503)
@@ -154,10 +130,10 @@ class Gateway:
     async def model_call(
         self, protocol: type[Protocol], request: web.Request, own: Episode | None
     ) -> web.StreamResponse:
-        return await self._relay.handle(request, protocol(await self._read_json(request)), own)
+        return await self._relay.handle(request, protocol(await self._bodies.json(request)), own)
 
     async def count_tokens(self, request: web.Request, own: Episode | None) -> web.Response:
-        return await self._relay.count_tokens(request, Messages(await self._read_json(request)), own)
+        return await self._relay.count_tokens(request, Messages(await self._bodies.json(request)), own)
 
     async def models(self, request: web.Request, own: Episode | None) -> web.Response:
         names = [name for name in (self._store.serving().base, *self.settings.route) if name not in ("", "*")]
@@ -165,10 +141,12 @@ class Gateway:
         return json_response({"object": "list", "data": data})
 
     async def embeddings(self, request: web.Request, own: Episode | None) -> web.Response:
-        started = time.time()
-        target, reply = await self._relay.providers.embeddings(await self._read_json(request))
-        cost = self._relay.providers.charge(target, reply.get("usage") or {})
-        if episode := own or self._store.episode(attribution.named_episode(request) or ""):
+        started, named = time.time(), attribution.named_episode(request)
+        target, reply = await self._relay.providers.embeddings(await self._bodies.json(request))
+        usage = reply.get("usage") or {}
+        cost = self._relay.providers.charge(target, usage)
+        await self._writer.write(lambda store: store.add_usage(usage.get("prompt_tokens") or 0, cost or 0.0))
+        if episode := own or self._home(named):
             span = Span(
                 trace_id=episode.trace_id,
                 span_id=secrets.token_hex(8),
@@ -187,16 +165,25 @@ class Gateway:
 
     async def traces(self, request: web.Request, own: Episode | None) -> web.Response:
         as_json = request.content_type == "application/json"
+        payload = await self._bodies.read(request, JSON_PARTS if as_json else OTLP_PARTS)
+        for key in (key.encode(errors="replace") for key in offered_keys(request) if len(key) >= 12):
+            payload = payload.replace(key, b"*" * len(key))  # instrumented HTTP clients may record their headers
         try:
-            spans = otlp.decode(await self._read(request), as_json)
+            spans = otlp.decode(payload, as_json)
         except ValueError as error:
             raise ApiError(400, f"The body is not an OTLP trace export: {error}.") from None
-        if episode := own or self._store.episode(request.match_info.get("episode", "")):
-            # An agent that ignored TRACEPARENT began traces of its own. They go under its episode.
-            for span in spans:
-                span.trace_id, span.parent_id = episode.trace_id, span.parent_id or episode.span_id
+        episode = own or self._home(attribution.named_episode(request, by_trace=False))
+        for span in spans:
+            # The traces that an agent began itself go under its episode, so that each episode is one tree.
+            home = episode or (None if span.parent_id else self._relay.episode(span.trace_id))
+            if home:
+                span.trace_id, span.parent_id = home.trace_id, span.parent_id or home.span_id
         await self._keep(spans)
         return json_response({}) if as_json else web.Response(content_type="application/x-protobuf")
+
+    def _home(self, episode_id: str | None) -> Episode | None:
+        """The episode that spans go under. They may come before its first call."""
+        return (self._relay.episode(episode_id) or self._relay.live_episode(episode_id)) if episode_id else None
 
     async def _keep(self, spans: list[Span]) -> None:
         await self._writer.write(lambda store: store.put_spans(spans))
@@ -205,10 +192,10 @@ class Gateway:
 
     async def rewards(self, request: web.Request, own: Episode | None) -> web.Response:
         try:
-            posted = msgspec.convert(await self._read_json(request), PostedReward)
+            posted = msgspec.convert(await self._bodies.json(request), PostedReward)
         except msgspec.ValidationError as error:
             raise ApiError(400, f"A reward needs a finite number as its `value`, and a target: {error}.") from None
-        episode_id = posted.episode_id or request.match_info.get("episode")
+        episode_id = posted.episode_id or attribution.checked_name(request.match_info.get("episode"), "An episode's id")
         if posted.response_id:
             call = self._store.call(posted.response_id)
             if call is None or episode_id not in (None, call.episode_id):
@@ -227,7 +214,7 @@ class Gateway:
         return json_response({"episode_id": episode.id, **msgspec.to_builtins(reward)})
 
     def _known(self, episode_id: str) -> Episode:
-        episode = self._store.episode(episode_id) or self._relay.activity.episode(episode_id)
+        episode = self._relay.episode(episode_id)
         if episode is None:
             raise ApiError(404, f"There is no episode with the id {episode_id!r}.")
         return episode
@@ -236,12 +223,13 @@ class Gateway:
         episode = self._known(attribution.checked_name(request.match_info["id"], "An episode's id") or "")
         if episode.phase != Phase.LIVE:
             raise ApiError(400, "This episode belongs to the runner, and ends when its agent does.")
+        await self._writer.write(lambda store: store.add_episode(episode))  # its first call may still be under way
         await self._end(episode)
         return json_response({"episode_id": episode.id, "status": Status.COMPLETED})
 
     async def _end(self, episode: Episode) -> None:
         if await self._writer.write(lambda store: store.end_episode(episode.id, Status.COMPLETED)):
-            episode.status, episode.ended = Status.COMPLETED, time.time()
+            episode = msgspec.structs.replace(episode, status=Status.COMPLETED, ended=time.time())
             episode.rewards = self._store.rewards(episode.id)
             episode.reward = episode.total(self.settings.reward_weights)
             self.exporter.export(episode_span(episode))
@@ -268,8 +256,9 @@ class Gateway:
         return json_response({"recorded": await self._relay.activity.close(request.match_info["id"])})
 
 
-def _busy() -> ApiError:
-    return ApiError(503, "The gateway is holding as many requests as it can. Try again shortly.", "overloaded")
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp logs a traceback for each malformed request, and it quotes the headers, keys included."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 def main(channel: Channel, spec: dict[str, Any]) -> None:
@@ -294,4 +283,9 @@ def main(channel: Channel, spec: dict[str, Any]) -> None:
             sweeper.result()
         os._exit(0)  # everything acknowledged is stored, and open connections need no farewell
 
+    with contextlib.suppress(ValueError, OSError):  # each call holds two sockets, and shells often allow only 1,024
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 4 * MAX_REQUESTS if hard == resource.RLIM_INFINITY else min(hard, 4 * MAX_REQUESTS)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     uvloop.run(serve())

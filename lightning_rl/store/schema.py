@@ -27,16 +27,19 @@ MIGRATIONS = [
             episode_id TEXT NOT NULL, response_id TEXT NOT NULL, agent TEXT NOT NULL, name TEXT NOT NULL,
             value REAL NOT NULL, PRIMARY KEY (episode_id, response_id, agent, name)) WITHOUT ROWID""",
         # What a later call can be recognised by, when nothing names its episode.
-        "CREATE TABLE marks (mark BLOB NOT NULL, episode_id TEXT NOT NULL, PRIMARY KEY (mark, episode_id)) WITHOUT ROWID",
-        "CREATE TABLE spans (trace_id TEXT NOT NULL, span_id TEXT NOT NULL, body BLOB NOT NULL, UNIQUE (trace_id, span_id))",
+        """CREATE TABLE marks (
+            mark BLOB NOT NULL, episode_id TEXT NOT NULL, PRIMARY KEY (mark, episode_id)) WITHOUT ROWID""",
+        """CREATE TABLE spans (
+            trace_id TEXT NOT NULL, span_id TEXT NOT NULL, body BLOB NOT NULL, UNIQUE (trace_id, span_id))""",
         "CREATE TABLE history (seq INTEGER PRIMARY KEY, kind TEXT NOT NULL, body BLOB NOT NULL)",
         "CREATE INDEX history_by_kind ON history (kind)",
         # Running totals, so that `status` never scans the calls. The reason of a trainable call is ''.
         """CREATE TABLE tallies (
-            reason TEXT PRIMARY KEY, calls INTEGER NOT NULL,
-            input_tokens INTEGER NOT NULL DEFAULT 0, output_tokens INTEGER NOT NULL DEFAULT 0, cost REAL NOT NULL DEFAULT 0)""",
+            reason TEXT PRIMARY KEY, calls INTEGER NOT NULL, input_tokens INTEGER NOT NULL DEFAULT 0,
+            output_tokens INTEGER NOT NULL DEFAULT 0, cost REAL NOT NULL DEFAULT 0)""",
         """CREATE TRIGGER tally_new AFTER INSERT ON calls BEGIN
-            INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, new.input_tokens, new.output_tokens, coalesce(new.cost, 0))
+            INSERT INTO tallies
+            VALUES (coalesce(new.skipped, ''), 1, new.input_tokens, new.output_tokens, coalesce(new.cost, 0))
             ON CONFLICT DO UPDATE SET calls = calls + 1, input_tokens = input_tokens + excluded.input_tokens,
                 output_tokens = output_tokens + excluded.output_tokens, cost = cost + excluded.cost;
         END""",

@@ -63,6 +63,7 @@ class Store:
     def transaction(self, durable: bool = False) -> Iterator[None]:
         """All or nothing; it may be nested. Any commit survives a crash, and a durable one a power cut too."""
         nested = self._db.in_transaction
+        durable = durable and not nested  # only the outermost one commits
         if durable:
             self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute("SAVEPOINT part" if nested else "BEGIN IMMEDIATE")
@@ -72,6 +73,8 @@ class Store:
         except BaseException:
             if self._db.in_transaction:  # after a full disk, SQLite has already rolled back
                 self._db.execute("ROLLBACK TO part" if nested else "ROLLBACK")
+                if nested:  # or the transaction around it would roll back only to here
+                    self._db.execute("RELEASE part")
             raise
         finally:
             if durable:
@@ -111,6 +114,14 @@ class Store:
             "calls": {"recorded": sum(skipped.values()), "trainable": skipped.pop("", 0), "skipped": skipped},
             "usage": {name: sum(row[name] for row in rows) for name in ("input_tokens", "output_tokens", "cost")},
         }
+
+    def add_usage(self, input_tokens: int, cost: float) -> None:
+        """Counts what was spent on embeddings, which are not calls."""
+        self._db.execute(
+            """INSERT INTO tallies VALUES ('embeddings', 0, ?1, 0, ?2)
+            ON CONFLICT DO UPDATE SET input_tokens = input_tokens + ?1, cost = cost + ?2""",
+            (input_tokens, cost),
+        )
 
     def status(self) -> Json:
         self._db.execute("BEGIN")  # one moment's view of a run that is going on
@@ -157,7 +168,8 @@ class Store:
     def running(self, phase: Phase, idle_since: float | None = None) -> list[Episode]:
         if idle_since is None:
             return list(self._episodes("status = 'running' AND phase = ?", phase))
-        return list(self._episodes("status = 'running' AND phase = ? AND last_call < ?", phase, idle_since))
+        idle = "status = 'running' AND phase = ? AND coalesce(last_call, started) < ?"
+        return list(self._episodes(idle, phase, idle_since))
 
     def groups(self) -> Iterator[list[Episode]]:
         """Every group, in the order in which they began, without holding the store while the caller works."""
@@ -186,7 +198,8 @@ class Store:
         first = calls[0]
         with self.transaction():
             ((recorded,),) = self._db.execute(
-                "UPDATE episodes SET recorded = recorded + ?, turns = turns + ?, last_call = ? WHERE id = ? RETURNING recorded",
+                """UPDATE episodes SET recorded = recorded + ?, turns = turns + ?, last_call = ?
+                WHERE id = ? RETURNING recorded""",
                 (len(calls), first.response is not None, first.ended, first.episode_id),
             ).fetchall()
             shared = [

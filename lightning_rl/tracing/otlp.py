@@ -23,7 +23,7 @@ def decode(payload: bytes, as_json: bool) -> list[Span]:
             json_format.ParseDict(_with_base64_ids(parse_json(payload)), request, ignore_unknown_fields=True)
         else:
             request.ParseFromString(payload)
-    except (DecodeError, json_format.ParseError, TypeError, AttributeError) as error:
+    except (DecodeError, json_format.ParseError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
     spans = [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
     if any(
@@ -34,10 +34,10 @@ def decode(payload: bytes, as_json: bool) -> list[Span]:
         Span(
             trace_id=span.trace_id.hex(),
             span_id=span.span_id.hex(),
-            parent_id=span.parent_span_id.hex() or None,
+            parent_id=span.parent_span_id.hex() if any(span.parent_span_id) else None,
             name=span.name,
-            started=span.start_time_unix_nano / 1e9,
-            ended=span.end_time_unix_nano / 1e9,
+            started=min(span.start_time_unix_nano, 2**63) / 1e9,
+            ended=min(span.end_time_unix_nano, 2**63) / 1e9,
             attributes={pair.key: _plain(pair.value) for pair in span.attributes},
             error=span.status.message if span.status.code == _ERROR else None,
         )

@@ -1,7 +1,8 @@
 """One `lightning-rl serve` for all the tests that need no settings of their own."""
 
 import pytest
-from support.command import Project
+
+from support.command import Project, eventually
 from support.gateway import Shared
 from support.scripted import ScriptedEngine
 
@@ -17,6 +18,7 @@ def _shared(tmp_path_factory):
 @pytest.fixture
 def served(_shared):
     """The shared server, whose engine has forgotten the test before. A traceback in its log fails the test."""
+    eventually(lambda: not _shared.engine.running)
     _shared.say("42")
     _shared.engine.requests.clear()
     _shared.engine.most_running = _shared.engine.cancelled = 0

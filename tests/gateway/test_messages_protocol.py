@@ -3,6 +3,7 @@
 import anthropic
 import pydantic
 import pytest
+
 from support.gateway import MESSAGES, NUMBERS, TOOL, question, validated
 from support.scripted import Say, ScriptedEngine, prompt_ids, too_long
 

@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
+
 from support.gateway import validated
 from support.scripted import Say, prompt_ids
 

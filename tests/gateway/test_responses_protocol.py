@@ -3,6 +3,7 @@
 import openai
 import pydantic
 import pytest
+
 from support.gateway import NUMBERS, RESPONSES, TOOL, episode_of, question, stored, validated
 from support.scripted import Say
 
@@ -71,8 +72,8 @@ def test_options_reach_the_engine_in_chat_form(served):
     body = question(
         RESPONSES,
         [{"role": "user", "content": [{"type": "input_text", "text": "Look"}, image]}],
-        **{"tools": [FLAT_TOOL], "tool_choice": {"type": "function", "name": "multiply"}, "parallel_tool_calls": False},
-        **{"max_output_tokens": 7, "temperature": 0.5, "reasoning": {"effort": "low"}},
+        tools=[FLAT_TOOL], tool_choice={"type": "function", "name": "multiply"}, parallel_tool_calls=False,
+        max_output_tokens=7, temperature=0.5, reasoning={"effort": "low"},
         text={"format": {"type": "json_object"}},
     )
     validated(RESPONSES, served.post(RESPONSES, body))

@@ -39,12 +39,12 @@ def episode_of(reply):
     return reply.headers["x-lightning-episode"]
 
 
-def begin_request(served, path, body):
+def begin_request(served, path, body, header="Accept: */*"):
     """A socket on which a request has been sent, for a client that reads slowly or hangs up."""
-    address, data = urlsplit(served.url), json.dumps(body).encode()
+    address, data = urlsplit(served.url), body if isinstance(body, bytes) else json.dumps(body).encode()
     connection = socket.create_connection((address.hostname, address.port), timeout=60)
-    head = f"POST {path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(data)}\r\nConnection: close\r\n\r\n"
-    connection.sendall(head.encode() + data)
+    head = f"POST {path} HTTP/1.1\r\nHost: {address.netloc}\r\nContent-Length: {len(data)}\r\n{header}\r\n\r\n"
+    connection.sendall(head.encode("latin-1") + data)
     return connection
 
 

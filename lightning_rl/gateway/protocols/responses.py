@@ -74,7 +74,7 @@ class Responses(BlockProtocol):
         return {
             **picked(head, "id", "model", created_at="created"),
             **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": []} | echoed,
-            **{"object": "response", "status": status, "error": None, "incomplete_details": None},
+            "object": "response", "status": status, "error": None, "incomplete_details": None,
             "output": _items(head["id"], blocks),
         }
 

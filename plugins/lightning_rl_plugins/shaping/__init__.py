@@ -1,0 +1,1 @@
+"""Shaping: more rewards, from the spans that an agent sent."""

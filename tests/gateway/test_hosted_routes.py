@@ -1,0 +1,130 @@
+"""Routes through the real litellm, to a provider on loopback."""
+
+import importlib.util
+
+import openai
+import pytest
+from aiohttp import web
+
+from support import require
+from support.command import Project, eventually
+from support.gateway import CHAT, PATHS, TOOL, Shared, question, stored, stored_spans, validated
+from support.scripted import Say, ScriptedEngine, prompt_ids, refusal, too_long
+
+PROVIDER_KEY = "sk-the-providers-secret"
+
+
+class Provider(ScriptedEngine):
+    """It returns token ids too, which must not make its calls trainable."""
+
+    def __init__(self):
+        super().__init__(lambda _: "hosted")
+        self.adapters = dict.fromkeys(["gpt-4o", "gpt-4o-mini"])
+        self.env = {"OPENAI_BASE_URL": f"{self.url}/v1", "OPENAI_API_KEY": PROVIDER_KEY}
+        self.env["OPENAI_API_BASE"] = self.env["OPENAI_BASE_URL"]
+
+    async def _route(self, request):
+        if request.path != "/v1/embeddings":
+            return await super()._route(request)
+        data = [{"object": "embedding", "index": 0, "embedding": [0.5, 0.25]}]
+        usage = {"prompt_tokens": 1_000_000, "total_tokens": 1_000_000}
+        return web.json_response({"object": "list", "model": "text-embedding-3-small", "data": data, "usage": usage})
+
+
+@pytest.fixture(scope="module")
+def provider():
+    require(importlib.util.find_spec("litellm"), "the litellm extra")
+    with Provider() as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def _routed(tmp_path_factory, provider):
+    project = Project(tmp_path_factory.mktemp("routed"))
+    routes = ["big=openai/gpt-4o", "judge=openai/gpt-4o-mini", "embeddings=openai/text-embedding-3-small"]
+    flags = [part for route in routes for part in ("--route", route)]
+    with ScriptedEngine() as engine, project.serve("--engine", engine.url, *flags, env=provider.env) as served:
+        yield Shared(served.url, served.process, project, engine)
+    assert "Traceback" not in project.log("gateway") and PROVIDER_KEY not in project.log("gateway")
+    project.close()
+
+
+@pytest.fixture
+def routed(_routed, provider):
+    provider.script = lambda _: "hosted"
+    return _routed
+
+
+def test_a_model_name_or_an_agent_is_routed_and_the_rest_reach_the_policy(routed, provider):
+    replies = [
+        routed.chat(model="big"),
+        routed.chat(model="big", headers={"x-lightning-agent": "judge"}),
+        routed.chat(),
+    ]
+    assert [reply.json["choices"][0]["message"]["content"] for reply in replies] == ["hosted", "hosted", "42"]
+    assert [request["model"] for request in provider.requests[-2:]] == ["gpt-4o", "gpt-4o-mini"]
+    assert provider.headers[-1]["Authorization"] == f"Bearer {PROVIDER_KEY}"
+    assert [routed.calls(reply)[0].skipped for reply in replies] == ["hosted_model", "hosted_model", None]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", PATHS)
+def test_a_hosted_call_is_recorded_with_its_cost_and_never_trainable(routed, provider, path, stream):
+    provider.script = lambda _: Say("Let me see.", [("multiply", '{"a": 6}')])
+    reply = routed.post(path, question(path, model="big", stream=stream, **{"tools": [TOOL]} if path == CHAT else {}))
+    validated(path, reply)
+    (call,) = routed.calls(reply)
+    assert (call.skipped, call.policy_version, call.response["content"]) == ("hosted_model", None, "Let me see.")
+    assert call.response["tool_calls"][0]["function"] == {"name": "multiply", "arguments": '{"a": 6}'}
+    assert (call.input_tokens, call.output_tokens) == (len(prompt_ids(provider.requests[-1])), 28)
+    assert call.cost == pytest.approx(call.input_tokens * 2.5e-6 + 28 * 10e-6)
+
+
+def test_an_agent_cannot_choose_the_providers_address_or_key(routed, provider):
+    history = [{"role": "assistant", "content": "Hi", "reasoning": "Hm"}, {"role": "user", "content": "Hi"}]
+    reply = routed.chat(model="big", messages=history, api_base=f"{routed.engine.url}/v1", api_key="other")
+    assert reply.json["choices"][0]["message"]["content"] == "hosted"
+    assert provider.headers[-1]["Authorization"] == f"Bearer {PROVIDER_KEY}"
+    assert "reasoning" not in provider.requests[-1]["messages"][0]
+
+
+@pytest.mark.parametrize(
+    ("answer", "status", "code"),
+    [
+        (too_long, 400, "context_length_exceeded"),
+        (lambda: refusal(400, "No such option."), 400, None),
+        (lambda: refusal(429, "Slow down."), 503, "engine_unavailable"),
+        (lambda: refusal(401, f"Incorrect API key provided: {PROVIDER_KEY}"), 503, "engine_unavailable"),
+    ],
+)
+def test_a_providers_errors(routed, provider, answer, status, code):
+    provider.script, before = lambda _: answer(), len(provider.requests)
+    reply = routed.chat(model="big", stream=True)
+    assert (reply.status, reply.json["error"]["code"], len(provider.requests) - before) == (status, code, 1)
+    assert PROVIDER_KEY not in reply.text + routed.calls(reply)[0].error
+
+
+def test_embeddings_are_passed_on_traced_and_paid_for(routed):
+    before = routed.project.status()
+    with openai.OpenAI(base_url=f"{routed.url}/e/embeds/v1", api_key="unused") as client:
+        assert client.embeddings.create(model="any", input="Hi").data[0].embedding == [0.5, 0.25]
+    after = routed.project.status()
+    assert after["usage"]["cost"] - before["usage"]["cost"] == pytest.approx(0.02) and after["calls"] == before["calls"]
+    routed.chat(episode="embeds")
+    (span,) = stored_spans(routed.project, episode := stored(routed.project, "embeds"))
+    assert (span.attributes["gen_ai.operation.name"], span.parent_id) == ("embeddings", episode.span_id)
+
+
+def test_embeddings_without_a_route_say_how_to_add_one(served):
+    reply = served.post("/v1/embeddings", {"model": "any", "input": "Hi"})
+    assert reply.status == 404 and "--route embeddings=" in reply.text
+
+
+def test_with_everything_routed_serve_needs_no_engine_and_stops_at_max_cost(project, provider):
+    provider.script, before = lambda _: "hosted", len(provider.requests)
+    with project.serve("--route", "*=openai/gpt-4o", "--max-cost", 0.001, env=provider.env) as served:
+        assert [served.chat(text, model="whatever").status for text in ("short", "long " * 100)] == [200, 200]
+        eventually(lambda: served.process.poll() is not None or served.chat().status == 402)
+        assert served.process.wait(60) == 0
+    assert len(provider.requests) - before == 2 and "--max-cost" in served.process.log.read_text()
+    assert project.status()["calls"]["trainable"] == 0
