@@ -1,5 +1,7 @@
 """Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."""
 
+from lightning_rl.api.episodes import episode
+from lightning_rl.api.runs import evaluate, train, wrap
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import hookimpl
 from lightning_rl.records import Advantages, Batch, Call, Episode, Reward, Span, Tokens
@@ -14,5 +16,9 @@ __all__ = [
     "RunError",
     "Span",
     "Tokens",
+    "episode",
+    "evaluate",
     "hookimpl",
+    "train",
+    "wrap",
 ]

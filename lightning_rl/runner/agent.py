@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,8 +16,10 @@ from lightning_rl.config import Settings
 from lightning_rl.errors import InputError, RunError, suggest
 from lightning_rl.records import Episode, Fault, Json, Phase, Task
 from lightning_rl.runner.command import RESERVED, Command
-from lightning_rl.runner.environment import episode_environment, shared_environment
-from lightning_rl.runner.launcher import Launcher, describe_exit
+from lightning_rl.runner.environment import episode_environment, keep_own_environment, shared_environment
+from lightning_rl.runner.launcher import SERVER_VARIABLE, Launcher, describe_exit
+from lightning_rl.runner.tasks import field_name
+from lightning_rl.text import printable
 
 MAX_OUTPUT_BYTES = 64 * 2**20
 MAX_ANSWER_BYTES = 2**20
@@ -57,10 +60,17 @@ class _Tail(asyncio.Protocol):
 class Agent:
     def __init__(self, settings: Settings, command: Command, gateway: str, scratch: Path) -> None:
         self._settings, self._command, self._gateway, self._scratch = settings, command, gateway, scratch
-        self._env = shared_environment(gateway) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
-        self._launcher = Launcher(command.argv[:1], self._env, command.directory) if command.forks else Launcher()
+        running = os.environ.pop(SERVER_VARIABLE, None)
+        keep_own_environment(scratch, list(settings.route))
+        self._env = shared_environment(gateway, scratch) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
+        self._launcher = (
+            Launcher(command.argv[:1], self._env, command.directory, int(running) if running else None)
+            if command.forks
+            else Launcher()
+        )
         self._preload = dict.fromkeys(command.imports())
-        self._parameters: list[str] = []
+        self._signature: Json = {}
+        self._noticed: set[str] = set()
 
     def close(self) -> None:
         self._launcher.close()
@@ -82,12 +92,35 @@ class Agent:
             signature = json.loads((private / "out").read_text())
         if signature is None:
             raise InputError(f"--agent {target} names nothing that can be called: give a function or an agent object.")
-        for name in set(signature["required"]) - set(RESERVED):
-            if lacking := next((task for task in tasks if name not in task.fields), None):
-                raise InputError(
-                    f"The agent takes {name!r}, which task {lacking.id} lacks. {suggest(name, lacking.fields)}"
-                )
-        self._parameters = signature["required"] + signature["optional"]
+        self._signature = signature
+        for task in tasks:
+            self._arguments(task, dict.fromkeys(RESERVED))
+
+    def _arguments(self, task: Task, reserved: Json) -> Json:
+        """What an --agent is called with. A framework's object takes what it can use, but never the expected answer."""
+        values, signature = {**task.fields, **reserved}, self._signature
+        for name in signature["required"]:
+            if field_name(name) not in values:
+                raise InputError(f"The agent takes {name!r}, which task {task.id} lacks. {suggest(name, task.fields)}")
+        names = [name for name in signature["required"] + signature["optional"] if field_name(name) in values]
+        if not signature["guessed"]:
+            return {name: values[field_name(name)] for name in names}
+        usable = task.fields.keys() - {"id", field_name(self._settings.expected_field)}
+        if arguments := {name: values[field_name(name)] for name in names if field_name(name) in usable}:
+            return arguments
+        if len(usable) != 1:
+            raise InputError(
+                f"Task {task.id} has none of the agent's inputs: {', '.join(signature['optional'])}. Rename a field, "
+                "name one with lightning_rl.wrap(agent, field=...), or give a function that calls the agent."
+            )
+        return {signature["optional"][0]: values[usable.pop()]}
+
+    def _pass_on_notices(self) -> None:
+        """What our code inside the agent's processes has to say."""
+        for line in _read_start(self._scratch / "notices").decode(errors="replace").split("\n")[:-1]:
+            if line not in self._noticed:
+                self._noticed.add(line)
+                print(printable(line), file=sys.stderr)
 
     @contextlib.asynccontextmanager
     async def workspace(self) -> AsyncIterator[tuple[Path, Path]]:
@@ -110,11 +143,10 @@ class Agent:
 
     async def run(self, task: Task, episode: Episode, key: str, folders: tuple[Path, Path], waited: Waited) -> Outcome:
         private, workdir = folders
-        values: Json = {**task.fields, "episode": episode.id, "workdir": str(workdir)}
-        argv = self._command.filled(values)
+        reserved: Json = {"episode": episode.id, "workdir": str(workdir)}
+        argv = self._command.filled({**task.fields, **reserved})
         if self._settings.agent:
-            arguments = {name: values[name.lower()] for name in self._parameters if name.lower() in values}
-            (private / "arguments").write_text(json.dumps(arguments))
+            (private / "arguments").write_text(json.dumps(self._arguments(task, reserved)))
             argv = [*argv, "call", self._settings.agent, str(private / "out"), str(private / "arguments")]
         outcome, stdout = await self._execute(argv, episode_environment(self._gateway, episode, key), workdir, waited)
 
@@ -177,6 +209,7 @@ class Agent:
             await process.stop()
             await asyncio.wait([stdout.closed, stderr.closed], timeout=1)
         self._preload |= dict.fromkeys(process.imported)
+        self._pass_on_notices()
         code = process.exit.result()
         log = stderr.data.decode(errors="replace")
         return Outcome(

@@ -1,11 +1,18 @@
 """The environment variables that point an unchanged agent at the gateway."""
 
+import json
 import os
+from importlib.metadata import entry_points
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from lightning_rl.config import KEY_VARIABLE
-from lightning_rl.records import Episode
+from lightning_rl.errors import InputError
+from lightning_rl.records import Episode, Phase
+from lightning_rl.runner.inside.context import EPISODE_VARIABLE, SCRATCH_VARIABLE
 
+_STARTUP = Path(__file__).parent / "inside" / "startup"
 _QUIET = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
@@ -17,17 +24,42 @@ _QUIET = {
     "CREWAI_TRACING_ENABLED": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "LOGFIRE_SEND_TO_LOGFIRE": "false",
     "DO_NOT_TRACK": "1",
 }
 """Frameworks would otherwise upload thousands of training episodes. Some read these as they are imported."""
 
 
-def shared_environment(gateway: str) -> dict[str, str]:
+def adapters() -> list[tuple[str, str]]:
+    """Each installed adapter's library, which is its entry point's name, and its file. The file is not imported."""
+    found = []
+    for entry in entry_points(group="lightning_rl.adapter"):
+        try:
+            spec = find_spec(entry.module)
+        except ImportError:
+            spec = None
+        if not (spec and spec.origin):
+            raise InputError(f"The adapter {entry.value} is registered but missing. Reinstall or remove its package.")
+        found.append((entry.name, spec.origin))
+    return sorted(set(found))
+
+
+def keep_own_environment(scratch: Path, routed: list[str]) -> None:
+    """Writes down the user's own providers and keys, which `inside.outbound` needs for calls that are not ours."""
+    names = [*_QUIET, *episode_environment("", Episode(task_id="", phase=Phase.EVAL), "")]
+    own = {name: os.environ.get(name) if name.startswith(("OPENAI_", "ANTHROPIC_")) else None for name in names}
+    (scratch / "environment.json").write_text(json.dumps({"own": own, "routed": routed}))
+
+
+def shared_environment(gateway: str, scratch: Path) -> dict[str, str]:
     """What every episode has, and the fork server too: the user's own, less our secrets and their collector."""
     withheld = (KEY_VARIABLE, "OTEL_EXPORTER_OTLP_", "OPENAI_PROXY")
     env = {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | _QUIET
-    direct = [env.get("no_proxy") or env.get("NO_PROXY"), "localhost", urlsplit(gateway).hostname]
-    env["no_proxy"] = env["NO_PROXY"] = "*" if direct[0] == "*" else ",".join(filter(None, direct))
+    direct = dict.fromkeys([env.get("no_proxy"), env.get("NO_PROXY"), "localhost", urlsplit(gateway).hostname])
+    env["no_proxy"] = env["NO_PROXY"] = "*" if "*" in direct else ",".join(filter(None, direct))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
+    env["LIGHTNING_RL_ADAPTERS"] = "\n".join(map("=".join, adapters()))
+    env[SCRATCH_VARIABLE] = str(scratch)
     return env
 
 
@@ -43,4 +75,5 @@ def episode_environment(gateway: str, episode: Episode, key: str) -> dict[str, s
         "OTEL_EXPORTER_OTLP_ENDPOINT": root,
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
         "OTEL_EXPORTER_OTLP_HEADERS": f"x-api-key={key}",
+        EPISODE_VARIABLE: json.dumps({"url": root, "key": key}),
     }

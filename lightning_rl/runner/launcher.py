@@ -13,6 +13,8 @@ from pathlib import Path
 from lightning_rl.errors import RunError
 
 _SERVER = Path(__file__).parent / "inside" / "forkserver.py"
+SERVER_VARIABLE = "LIGHTNING_RL_FORK_SERVER"
+"""The descriptor of a fork server that already holds the agent, which `lightning_rl.train` was given as an object."""
 
 
 class Process:
@@ -66,12 +68,18 @@ class Launcher:
         python: Sequence[str] = (sys.executable, "-S"),
         env: Mapping[str, str] | None = None,
         cwd: Path | None = None,
+        running: int | None = None,
     ) -> None:
+        """`running` is the socket of a server to use, in place of one that is started when needed."""
+        self._given = None if running is None else socket.socket(fileno=running)
         self._command, self._env, self._cwd = [*python, str(_SERVER)], env, cwd
         self._server: subprocess.Popen[bytes] | None = None
         self._preloaded: set[str] = set()
 
     def _connected(self) -> socket.socket:
+        if self._given:
+            self._given.setblocking(False)
+            return self._given
         if self._server is None or self._server.poll() is not None:
             self.close()
             self._socket, theirs = socket.socketpair()
@@ -136,6 +144,8 @@ class Launcher:
 
     def close(self) -> None:
         """Ends the server, and so every process that it started."""
+        if self._given:
+            self._given.close()
         if self._server is not None:
             self._socket.close()
             try:

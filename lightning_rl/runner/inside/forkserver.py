@@ -27,6 +27,7 @@ import subprocess
 import sys
 import threading
 import types
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 PRELOADABLE = {
@@ -34,7 +35,9 @@ PRELOADABLE = {
     *("pydantic", "requests", "aiohttp", "numpy", "tiktoken", "asyncio", "sqlite3", "ssl", "urllib", "truststore"),
     *("langchain", "langchain_core", "langchain_openai", "langchain_anthropic", "langgraph", "langsmith"),
     *("autogen_core", "autogen_agentchat", "autogen_ext", "agents", "pydantic_ai", "smolagents", "dspy", "crewai"),
+    *("encodings", "concurrent", "json", "dotenv", "jinja2", "jsonschema", "rich", "yaml", "genai_prices", "sniffio"),
 }
+Main = Callable[[list[str]], None]
 _PDEATHSIG, _SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -87,34 +90,59 @@ def _preload(names: list[str], folders: list[str]) -> None:
         if name not in sys.modules and _is_library(name, folders):
             with contextlib.suppress(Exception):  # the agent's own import will show the error
                 importlib.import_module(name)
+    if package := __package__ or ("_lightning_rl" in sys.modules and "_lightning_rl"):
+        importlib.import_module(f"{package}.warming").warm()
     gc.collect()
     gc.freeze()  # or the first collection in each fork would copy every page
 
 
-def _run_python(arguments: list[str], control: socket.socket) -> NoReturn:
-    """Does what `python ARGUMENTS` would, and then tells the trainer which libraries were worth preloading."""
+def _is_shadowed(request: dict[str, Any]) -> bool:
+    """Whether plain Python would find a file of the user's under a name that we have already imported."""
+    first = request["python_arguments"][0]
+    for folder in {*request["folders"], os.getcwd() if first == "-m" else os.path.dirname(os.path.realpath(first))}:
+        with contextlib.suppress(OSError):
+            for entry in os.listdir(folder):
+                name = entry.removesuffix(".py")
+                path = os.path.join(folder, entry, "__init__.py") if name == entry else os.path.join(folder, entry)
+                ours = name != "__main__" and getattr(sys.modules.get(name), "__file__", None)
+                if ours and os.path.isfile(path) and not os.path.samefile(path, ours):
+                    return True
+    return False
+
+
+def _python(arguments: list[str]) -> None:
+    """Does what `python ARGUMENTS` would."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(sys)["orig_argv"] = [sys.executable, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0])))
+    if arguments[0] == "-m":
+        sys.argv = ["-m", *arguments[2:]]
+        runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
+    else:
+        sys.argv, path = list(arguments), os.path.abspath(arguments[0])
+        vars(main).update(__file__=path, __cached__=None)
+        vars(main)["__loader__"] = importlib.machinery.SourceFileLoader("__main__", path)
+        with open(path, "rb") as file:
+            source = file.read()
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
+def _run(main: Main, arguments: list[str], control: socket.socket) -> NoReturn:
+    """Runs and ends as an interpreter does, and tells the trainer which libraries were worth preloading."""
     before = set(sys.modules)
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     code: Any = 0
     try:
-        if arguments[0] == "-m":
-            sys.argv = ["-m", *arguments[2:]]
-            sys.path.insert(0, os.getcwd())
-            runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
-        else:
-            sys.argv, path = list(arguments), os.path.abspath(arguments[0])
-            sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
-            vars(main).update(__file__=path, __loader__=importlib.machinery.SourceFileLoader("__main__", path))
-            with open(path, "rb") as file:
-                source = file.read()
-            exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+        main(arguments)
     except SystemExit as error:
-        code = error.code or 0
+        code = 0 if error.code is None else error.code
     except BaseException as error:
-        trace = error.__traceback__ and error.__traceback__.tb_next
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_globals is globals():
+            trace = trace.tb_next
         sys.excepthook(type(error), error.with_traceback(trace), trace)
         code = 1
     if not isinstance(code, int):
@@ -130,30 +158,33 @@ def _run_python(arguments: list[str], control: socket.socket) -> NoReturn:
     for stream in [*(item for item in gc.get_objects() if issubclass(type(item), io.IOBase)), sys.stdout, sys.stderr]:
         with contextlib.suppress(Exception):
             stream.flush()
-    vars(main).clear()
+    if main is _python:
+        vars(sys.modules["__main__"]).clear()
     gc.collect()
     with contextlib.suppress(Exception):
         sys.stdout.flush()
+    ctypes.CDLL(None).fflush(None)  # what C code has printed
     os._exit(code & 0xFF)
 
 
-def _become(request: dict[str, Any], control: socket.socket, forkable: bool, side_effects: dict[str, str]) -> NoReturn:
+def _become(request: dict[str, Any], control: socket.socket, main: Main | None) -> NoReturn:
     _prctl(_PDEATHSIG, signal.SIGKILL)
     os.setpgid(0, 0)
     try:
         os.chdir(request["cwd"])
-        if not (forkable and request["python_arguments"]):
-            signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+        if not (main and request["python_arguments"]) or (main is _python and _is_shadowed(request)):
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
+                signal.signal(number, signal.SIG_DFL)
             os.execvpe(request["argv"][0], request["argv"], request["env"])
     except (OSError, ValueError) as error:
         os.write(2, f"Cannot start {request['argv'][0]}: {error}\n".encode(errors="replace"))
         os._exit(127)
     os.environ.clear()
-    os.environ.update({**side_effects, **request["env"]})
-    _run_python(request["python_arguments"], control)
+    os.environ.update({**request["side_effects"], **request["env"]})
+    _run(main, request["python_arguments"], control)
 
 
-def _keep(request: dict[str, Any], descriptors: list[int], forkable: bool, side_effects: dict[str, str]) -> NoReturn:
+def _keep(request: dict[str, Any], descriptors: list[int], main: Main | None) -> NoReturn:
     control = socket.socket(fileno=descriptors[0])
     control.set_inheritable(False)
     for target, descriptor in enumerate(descriptors[1:]):
@@ -164,7 +195,7 @@ def _keep(request: dict[str, Any], descriptors: list[int], forkable: bool, side_
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     child = os.fork()
     if child == 0:
-        _become(request, control, forkable, side_effects)
+        _become(request, control, main)
 
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
@@ -195,7 +226,8 @@ def _keep(request: dict[str, Any], descriptors: list[int], forkable: bool, side_
     os._exit(0)
 
 
-def serve(requests: socket.socket) -> None:
+def serve(requests: socket.socket, main: Main = _python) -> None:
+    """`main` is given what follows `python` in the command. Any but our own has no interpreter to fall back on."""
     _prctl(_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     environment = dict(os.environ)
@@ -209,13 +241,13 @@ def serve(requests: socket.socket) -> None:
                 _preload(request["preload"], request["folders"])
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             # Some libraries load a .env file as they are imported. The agent must see that as it would have.
-            side_effects = {name: value for name, value in os.environ.items() if environment.get(name) != value}
+            request["side_effects"] = {k: value for k, value in os.environ.items() if environment.get(k) != value}
             sys.stdout.flush()
-            forkable = threading.active_count() == 1
+            forkable = threading.active_count() == 1 or main is not _python
             if os.fork() == 0:
                 requests.close()
                 try:
-                    _keep(request, descriptors, forkable, side_effects)
+                    _keep(request, descriptors, main if forkable else None)
                 finally:
                     os._exit(1)
         for descriptor in descriptors:

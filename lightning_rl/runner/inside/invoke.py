@@ -16,14 +16,17 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+TEXT_FIELDS = ("question", "input", "prompt", "task", "query", "problem", "text")
+"""An agent that takes one text is given the first of these that the task has."""
+
 
 def load(target: str) -> Any:
     """The object, or None if the module has no such name."""
     source, name = target.rsplit(":", 1)
     if not source.endswith(".py"):
-        sys.path[0] = os.environ["LIGHTNING_RL_AGENT_DIRECTORY"]
+        sys.path.insert(0, os.environ["LIGHTNING_RL_AGENT_DIRECTORY"])
         return getattr(importlib.import_module(source), name, None)
-    sys.path[0] = os.path.dirname(source)
+    sys.path.insert(0, os.path.dirname(source))
     spec = importlib.util.spec_from_file_location(os.path.basename(source)[:-3], source)
     assert spec and spec.loader
     module = importlib.util.module_from_spec(spec)
@@ -32,7 +35,75 @@ def load(target: str) -> Any:
     return getattr(module, name, None)
 
 
-def describe(function: Callable[..., Any]) -> dict[str, list[str]]:
+def _runner(agent: Any) -> tuple[Callable[[Any], Any], list[str]] | None:
+    """How to run a framework's object, and the names of its inputs. Without names it takes a text, else a dict."""
+    kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(agent).__mro__}
+
+    def awaiting(start: Callable[[Any], Any], answer: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        async def run(given: Any) -> Any:
+            return answer(await start(given))
+
+        return run
+
+    if "langchain_core.Runnable" in kinds:
+        schema = agent.get_input_jsonschema()
+        schema = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
+        names = list(schema.get("properties", []))
+        chats = "messages" in names and not {*names} & {*TEXT_FIELDS}
+
+        def start(given: Any) -> Any:
+            config = {"configurable": {"thread_id": os.urandom(8).hex()}}  # a checkpointer needs one
+            return agent.ainvoke({"messages": [{"role": "user", "content": given}]} if chats else given, config)
+
+        return awaiting(start, _langchain_answer), [] if chats else names
+    if kinds & {"autogen_agentchat.ChatAgent", "autogen_agentchat.Team"}:
+        return awaiting(lambda text: agent.run(task=text), lambda result: result.messages[-1].to_text()), []
+    if "agents.AgentBase" in kinds:
+        return awaiting(lambda text: sys.modules["agents"].Runner.run(agent, text), lambda it: it.final_output), []
+    if "pydantic_ai.AbstractAgent" in kinds:
+        return awaiting(agent.run, lambda result: result.output), []
+    if "smolagents.MultiStepAgent" in kinds:
+        return agent.run, []
+    if "crewai.Crew" in kinds:
+        return lambda inputs: agent.kickoff(inputs=inputs).raw, sorted(agent.fetch_inputs()) or ["question"]
+    if "crewai.Agent" in kinds:
+        return lambda text: agent.kickoff(text).raw, []
+    if "dspy.Module" in kinds:
+        signature = getattr(getattr(agent, "predict", agent), "signature", None)
+        names = list(signature.input_fields) if signature else describe(agent.forward)["required"]
+        output = list(signature.output_fields)[-1] if signature else "answer"
+        return lambda inputs: getattr(result := agent(**inputs), output, result), names
+    return None
+
+
+def _langchain_answer(result: Any) -> Any:
+    if isinstance(result, dict):
+        key = next((key for key in ("structured_response", "answer", "output", "result") if key in result), None)
+        result = result[key] if key else (result.get("messages") or [result])[-1]
+    return str(result.text) if hasattr(result, "content_blocks") else result
+
+
+def as_function(agent: Any, field: str | None = None) -> Callable[..., Any] | None:
+    """A function whose parameters are task fields, and whose result is the answer. None if `agent` is no agent."""
+    if not (known := _runner(agent)):
+        return agent if callable(agent) else None
+    run, names = known
+
+    def function(*values: Any, **fields: Any) -> Any:
+        fields = dict(signature.bind(*values, **fields).arguments)
+        if names:
+            return run({field if field in names else names[0]: fields[field]} if field else fields)
+        text = next(iter(fields.values()))
+        return run(text if isinstance(text, str) else json.dumps(text, ensure_ascii=False))
+
+    kind, default = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.empty if field else None
+    parameters = [field] if field else [name for name in names if name.isidentifier()] or TEXT_FIELDS
+    signature = inspect.Signature([inspect.Parameter(name, kind, default=default) for name in parameters])
+    vars(function).update(__signature__=signature, guessed=not field)
+    return function
+
+
+def describe(function: Callable[..., Any]) -> dict[str, Any]:
     named = [
         parameter
         for parameter in inspect.signature(function).parameters.values()
@@ -41,6 +112,7 @@ def describe(function: Callable[..., Any]) -> dict[str, list[str]]:
     return {
         "required": [parameter.name for parameter in named if parameter.default is parameter.empty],
         "optional": [parameter.name for parameter in named if parameter.default is not parameter.empty],
+        "guessed": getattr(function, "guessed", False),
     }
 
 
@@ -51,6 +123,8 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
     result = function(**arguments)
     if inspect.isawaitable(result):
         result = asyncio.run(awaited(result))
+    if hasattr(result, "model_dump_json"):
+        return result.model_dump_json()
     if isinstance(result, (dict, list)):
         return json.dumps(result, ensure_ascii=False, default=str)
     return "" if result is None else str(result)
@@ -58,9 +132,9 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
 
 def main(action: str, target: str, out: str, arguments: str = "") -> None:
     sys.argv = [target.rsplit(":", 1)[0]]
-    function = load(target)
-    if action == "describe":
-        result = json.dumps(describe(function) if callable(function) else None)
+    function = as_function(load(target))
+    if action == "describe" or function is None:
+        result = json.dumps(function and describe(function))
     else:
         with open(arguments, encoding="utf-8") as file:
             result = call(function, json.load(file))
@@ -69,4 +143,5 @@ def main(action: str, target: str, out: str, arguments: str = "") -> None:
 
 
 if __name__ == "__main__":
+    sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(os.path.realpath(__file__))]
     main(*sys.argv[1:])
