@@ -114,7 +114,10 @@ def test_an_episodes_key_only_calls_models_for_its_own_episode_while_it_runs(pro
 
     first, second = (json.loads((project.folder / f"{name}.json").read_text()) for name in ("first", "second"))
     assert {name: value for name, value in second.items() if not isinstance(value, str)} == {
-        "call": 200, "read own": 200, "read other": 400, "has the run's key": False,
+        "call": 200,
+        "read own": 200,
+        "read other": 400,
+        "has the run's key": False,
         **dict.fromkeys(["reward", "end", "close", "call as other"], 403),
         **dict.fromkeys(["ended key", "forged key", "no key"], 401),
         "reward without key": 401 if env else 403,

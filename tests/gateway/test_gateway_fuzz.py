@@ -81,7 +81,9 @@ def requests_of(path):
         CHAT: {"response_format": form, "n": 2, "seed": 1, "stream_options": {"include_usage": True}},
         RESPONSES: {"text": {"format": form}, "reasoning": {"effort": "low"}, "input": [thought], "instructions": "Go"},
         MESSAGES: {
-            "output_config": {"format": form}, "thinking": {"type": "adaptive"}, "tool_choice": {"type": "any"},
+            "output_config": {"format": form},
+            "thinking": {"type": "adaptive"},
+            "tool_choice": {"type": "any"},
             "messages": [thinking, {"role": "user", "content": [image]}],
         },
     }

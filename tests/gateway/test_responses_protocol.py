@@ -72,8 +72,12 @@ def test_options_reach_the_engine_in_chat_form(served):
     body = question(
         RESPONSES,
         [{"role": "user", "content": [{"type": "input_text", "text": "Look"}, image]}],
-        tools=[FLAT_TOOL], tool_choice={"type": "function", "name": "multiply"}, parallel_tool_calls=False,
-        max_output_tokens=7, temperature=0.5, reasoning={"effort": "low"},
+        tools=[FLAT_TOOL],
+        tool_choice={"type": "function", "name": "multiply"},
+        parallel_tool_calls=False,
+        max_output_tokens=7,
+        temperature=0.5,
+        reasoning={"effort": "low"},
         text={"format": {"type": "json_object"}},
     )
     validated(RESPONSES, served.post(RESPONSES, body))

@@ -28,8 +28,13 @@ def turn(number):
     """The call of a conversation that has grown by a message of 1,000 letters and 250 tokens each turn."""
     messages = [{"role": "user", "content": f"{place:04}" * 250} for place in range(number + 1)]
     return Call(
-        episode_id="e", response_id=f"r{number}", messages=messages, tools=[{"name": "x" * 5000}],
-        prompt_ids=list(range(250 * len(messages))), response_ids=[7, 2**31 - 1], logprobs=[-0.1, -1e-9],
+        episode_id="e",
+        response_id=f"r{number}",
+        messages=messages,
+        tools=[{"name": "x" * 5000}],
+        prompt_ids=list(range(250 * len(messages))),
+        response_ids=[7, 2**31 - 1],
+        logprobs=[-0.1, -1e-9],
         response={"role": "assistant", "content": "\0 and \u00d7"},
     )
 

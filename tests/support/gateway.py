@@ -51,7 +51,8 @@ def begin_request(served, path, body, header="Accept: */*"):
 def read_until(connection, marker):
     data = b""
     while marker not in data:
-        assert (block := connection.recv(65536)), data
+        block = connection.recv(65536)
+        assert block, data
         data += block
     return data
 

@@ -99,7 +99,8 @@ def _messages(turn: Json) -> list[Json]:
     role, blocks = turn["role"], turn["content"]
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
-    results, said, message = [], [], {"role": role, "content": None}
+    results, said = [], []
+    message: Json = {"role": role, "content": None}
     for block in blocks:
         match block["type"]:
             case "tool_result":

@@ -74,7 +74,10 @@ class Responses(BlockProtocol):
         return {
             **picked(head, "id", "model", created_at="created"),
             **{"parallel_tool_calls": True, "tool_choice": "auto", "tools": []} | echoed,
-            "object": "response", "status": status, "error": None, "incomplete_details": None,
+            "object": "response",
+            "status": status,
+            "error": None,
+            "incomplete_details": None,
             "output": _items(head["id"], blocks),
         }
 
@@ -105,7 +108,7 @@ class Responses(BlockProtocol):
 
     def open(self, place: int, block: Block) -> bytes:
         item = _item(self.head["id"], place, Block(block.kind, "", block.call_id, block.name))
-        empty = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
+        empty: Json = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
         return self._event("response.output_item.added", output_index=place, item=empty) + b"".join(
             self._inside("content_part.added", place, block, part=part) for part in item.get("content", [])
         )
