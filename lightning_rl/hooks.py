@@ -32,7 +32,11 @@ class Hooks:
     def reward(  # type: ignore[empty-body]
         self, task: Json, answer: str, expected: Any, episode: Episode, workdir: Path, settings: Any
     ) -> "float | dict[str, float] | None":
-        """Scores a finished episode. `expected` is the task's answer field. None means "cannot score"."""
+        """Scores a finished episode. `expected` is the task's answer field. None means "cannot score".
+
+        With `SCORES_CRASHES = True` the module also scores agents that exit with an error. With
+        `CHECKS_EXPECTED = True` it is first tried on every task with an empty answer, and may raise ValueError.
+        """
 
     @hookspec(firstresult=True)
     def shape(self, episode: Episode, spans: list[Span], settings: Any) -> list[Reward]:  # type: ignore[empty-body]
@@ -88,6 +92,15 @@ def _installed(hook: str, name: str) -> ModuleType:
     if name not in found.names:
         raise InputError(f"There is no {hook} plugin named {name!r}. {suggest(name, found.names)}")
     return found[name].load()
+
+
+def check_configured(methods: dict[str, Json], in_use: list[str]) -> None:
+    """Refuses settings for a plugin that does not exist, which would otherwise be ignored."""
+    installed = entry_points()
+    known = {name for hook in vars(Hooks) for name in installed.select(group=f"lightning_rl.{hook}").names}
+    known |= {Path(name).stem for name in in_use}
+    for name in methods.keys() - known:
+        raise InputError(f"There is no plugin {name!r} for the settings methods.{name}. {suggest(name, known)}")
 
 
 def import_file(path: Path) -> ModuleType:

@@ -3,6 +3,7 @@ import os
 
 import pytest
 from hypothesis import HealthCheck, settings
+
 from support.command import Project
 from support.scripted import ScriptedEngine
 from support.tiny import write_model

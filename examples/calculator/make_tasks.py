@@ -44,7 +44,7 @@ def problems(count):
         op = list(OPERATORS)[len(found) % 4]
         a, b = operands(rng, op)
         question = rng.choice(STORIES[op]).format(name=rng.choice(NAMES), things=rng.choice(THINGS), a=a, b=b)
-        found[question] = int(calculate(a, op, b))
+        found[question] = int(OPERATORS[op](a, b))
     return [{"question": question, "answer": answer} for question, answer in found.items()]
 
 
@@ -54,7 +54,7 @@ def demonstrations(count):
     for place in range(count):
         op = list(OPERATORS)[place % 4]
         a, b = operands(rng, op)
-        call = {"type": "function", "function": {"name": "calculate", "arguments": {"a": a, "op": op, "b": b}}}
+        call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": f"{a} {op} {b}"}}}
         messages = [
             {"role": "system", "content": "Solve the problem with the calculator."},
             {"role": "user", "content": f"What is {a} {op} {b}?"},

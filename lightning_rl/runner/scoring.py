@@ -46,6 +46,16 @@ class Scorer:
         """The task fields that it cannot do without."""
         return [self._settings.expected_field] if "expected" in self._arguments else []
 
+    def check(self, tasks: list[Task]) -> None:
+        if not (isinstance(self._function, Method) and self._function.declares("CHECKS_EXPECTED")):
+            return
+        for task in tasks:
+            expected = task.fields[self._settings.expected_field]
+            try:
+                self._function(task=task.fields, answer="", expected=expected, episode=None, workdir=None)
+            except ValueError as error:
+                raise InputError(f"Task {task.id} cannot be scored: {error}.") from None
+
     async def score(self, task: Task, episode: Episode, workdir: Path, spans: list[Span]) -> list[Reward]:
         """Raises Unscorable."""
         if self._function is None:

@@ -69,6 +69,7 @@ def load_tasks(path: Path | None, command: Command, scorer: Scorer) -> list[Task
         raise InputError("Name the task file with --tasks. `lightning-rl init` writes an example.")
     tasks = read_tasks(path, command.fields, scorer.fields)
     command.check(tasks)
+    scorer.check(tasks)
     return tasks
 
 

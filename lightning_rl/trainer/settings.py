@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from lightning_rl import config
+from lightning_rl.hooks import check_configured
 from lightning_rl.records import Json
 from lightning_rl.trainer.directory import stored_settings
 
@@ -52,6 +53,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     settings: config.Settings = config.validated(
         config.Settings, config.merged(_DEFAULTS.get(command, {}), stored, values)
     )
+    if settings.methods:
+        in_use = [settings.credit, settings.loss, settings.reward or "", *settings.selection, *settings.shaping]
+        check_configured(settings.methods, in_use)
     if command == "serve":
         settings.command, settings.agent = [], None
     return settings

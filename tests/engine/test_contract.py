@@ -6,14 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.command import eventually, http
-from support.engines import KEY, real_engine
-from support.reference import learner_for, row_logprobs
-from support.tiny import END
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rl.gateway.requests import NEUTRAL
 from lightning_rl.wire import Assembler
+from support.command import eventually, http
+from support.engines import KEY, real_engine
+from support.reference import learner_for, row_logprobs
+from support.tiny import END
 
 SCHEMA = {
     "type": "object",

@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.reference import row_logprobs
 from transformers import AutoModelForCausalLM
 
 from lightning_rl import InputError
@@ -17,6 +16,7 @@ from lightning_rl.engine.embedded.model import CachedModel
 from lightning_rl.engine.embedded.replies import CALL_OPEN, Reply, parse_tagged_calls
 from lightning_rl.engine.embedded.sampling import Sampler, draw
 from lightning_rl.engine.embedded.scheduler import Scheduler, Sequence
+from support.reference import row_logprobs
 
 CPU = torch.device("cpu")
 

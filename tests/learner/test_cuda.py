@@ -2,11 +2,11 @@
 
 import pytest
 import torch
-from support.reference import learner_for, packed, relative_error, totals, unpacked
-from support.tiny import write_model
 
 from lightning_rl.engine.embedded.model import CachedModel, Piece
 from lightning_rl.records import Sample
+from support.reference import learner_for, packed, relative_error, totals, unpacked
+from support.tiny import write_model
 
 # On the CPU too, so that the tests themselves are known to work.
 pytestmark = pytest.mark.parametrize(

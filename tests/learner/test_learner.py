@@ -3,14 +3,14 @@ import json
 import msgspec
 import pytest
 import torch
-from support.reference import learner_for, packed, relative_error, row_logprobs, totals, unpacked
-from support.tiny import TH, VOCABULARY
 
 from lightning_rl import InputError, RunError
 from lightning_rl.config import Settings
 from lightning_rl.learner import learner as learner_module
 from lightning_rl.learner.learner import Learner
 from lightning_rl.records import PolicyVersion, Sample
+from support.reference import learner_for, packed, relative_error, row_logprobs, totals, unpacked
+from support.tiny import TH, VOCABULARY
 
 
 def call(prompt, response, **more):

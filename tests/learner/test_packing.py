@@ -3,11 +3,11 @@ import functools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.reference import learner_for, packed, relative_error, unpacked
 
 from lightning_rl.learner import logprobs
 from lightning_rl.learner.packing import pack
 from lightning_rl.records import Sample
+from support.reference import learner_for, packed, relative_error, unpacked
 
 tokens = st.lists(st.integers(1, 3), min_size=1, max_size=8)
 

@@ -8,6 +8,7 @@ from typing import Any
 from lightning_rl import hookimpl
 from lightning_rl_plugins.rewards import accepted
 
+CHECKS_EXPECTED = True
 NUMBER = re.compile(
     r"(?:(?<![\w.])-)?[$€£]?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|\.\d+)(?:[eE][-+]?\d{1,3})?"
 )

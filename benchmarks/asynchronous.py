@@ -1,0 +1,98 @@
+"""Episodes trained per hour, synchronously and asynchronously, when tools take a log-normal time (sigma 1).
+
+The model, the engine and the learner are real. In both modes the engine and the learner get one core each, as they
+would each have their own GPUs. The tools' median time is first set so that a synchronous step spends half its time learning.
+"""
+
+import argparse
+import json
+import math
+import os
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+BATCH, GROUP = 4, 4
+AGENT = """
+import json, os, random, sys, time, urllib.request
+
+question = {"role": "user", "content": f"Name something that costs about {sys.argv[1]} dollars."}
+body = json.dumps({"messages": [question], "max_tokens": 16}).encode()
+headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
+urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)).read()
+time.sleep(float(sys.argv[2]) * random.Random(sys.argv[3]).lognormvariate(0, 1))
+"""
+# Noise, so that every group has signal and the policy's replies stay as they are.
+REWARD = "import random\ndef score(episode): return random.Random(episode.seed).random()"
+
+
+def train(folder, options, staleness, steps, median):
+    command = [
+        *(sys.executable, "-m", "lightning_rl", "train", "--model", options.model, "--engine", "embedded", "--json"),
+        *("--tasks", "tasks.jsonl", "--reward", "reward.py:score", "--run-dir", tempfile.mkdtemp(dir=folder)),
+        *(
+            "--steps",
+            steps,
+            "--staleness",
+            staleness,
+            "--batch-size",
+            BATCH,
+            "--group-size",
+            GROUP,
+            "--concurrency",
+            256,
+        ),
+        *(
+            "--set",
+            "evaluation={every=0, max_holdout=1}",
+            "--set",
+            f"learner={{learning_rate=1e-6, device='{options.device}'}}",
+        ),
+        *("--", sys.executable, "agent.py", "{price}", median, "{episode}"),
+    ]
+    env = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.run(list(map(str, command)), cwd=folder, env=env, stdout=subprocess.PIPE, check=True).stdout
+    records = json.loads(output)["steps"]
+    seconds = sum(step["seconds"] for step in records)
+    return {
+        "episodes_per_hour": 3600 * sum(step["scored"] for step in records) / seconds,
+        "seconds_per_step": seconds / steps,
+        "learning_share": sum(step["learner_seconds"] for step in records) / seconds,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--staleness", type=int, default=2)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "agent.py").write_text(AGENT)
+        (folder / "reward.py").write_text(REWARD)
+        (folder / "tasks.jsonl").write_text("".join(json.dumps({"price": price}) + "\n" for price in range(10, 1000)))
+
+        bare = train(folder, options, 0, 6, 0)
+        spare = bare["seconds_per_step"] * (2 * bare["learning_share"] - 1)
+        rng = random.Random(0)
+        slowest = fmean(math.exp(max(rng.gauss(0, 1) for _ in range(BATCH * GROUP))) for _ in range(10_000))
+        median = max(spare, 0) / slowest
+        synchronous, asynchronous = (
+            train(folder, options, bound, options.steps, median) for bound in (0, options.staleness)
+        )
+    ratio = asynchronous["episodes_per_hour"] / synchronous["episodes_per_hour"]
+    print(
+        json.dumps(
+            {"median_tool_seconds": median, "synchronous": synchronous, "asynchronous": asynchronous, "ratio": ratio},
+            indent=2,
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()

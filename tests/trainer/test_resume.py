@@ -1,0 +1,102 @@
+"""Stopping, crashing and resuming."""
+
+import errno
+import json
+import signal
+
+import pytest
+
+from chaos import Chaos
+from support.command import eventually
+from support.scripted import Say, refusal
+from support.scripts import in_turn
+
+
+def order(project):
+    return [(line["step"], line["task_id"]) for line in project.export("episodes") if line["step"]]
+
+
+def test_row_37_a_killed_run_goes_on_as_a_straight_one_does(project, engine, scripted_training, tiny_model):
+    engine.script = lambda body: "42" if body["seed"] % 2 else "no"
+    project.tasks(5)  # one is held out, so an epoch ends with step 2
+    command = [*scripted_training, "--steps", 5, "--group-size", 6, *project.agent()]
+    project.run(*command)
+    straight, weights = order(project), (project.run_dir / "versions/5/adapter/adapter_model.safetensors").read_bytes()
+    project.run_dir = project.folder / "killed"
+
+    script, engine.script = engine.script, lambda body: Say(delay=600) if "-v2-" in body["model"] else script(body)
+    trainer = project.start(*command)
+    eventually(lambda: "-v2-" in engine.requests[-1]["model"] and engine.running, 120)
+    refused = project.run(*command, code=2)
+    assert f"in use by process {trainer.pid}" in refused.stderr  # row 39
+    trainer.kill()
+    eventually(lambda: not project.processes())
+    for torn in ("3", "3.draft"):
+        project.write(f"killed/versions/{torn}/adapter/adapter_model.safetensors", "torn")
+
+    other = project.run(*command[:-4], "--model", tiny_model("qwen"), *command[-4:], code=2)
+    assert "was trained with model" in other.stderr  # row 39
+    engine.script, engine.requests = script, []
+    project.run(*command)
+    assert "-v2-" in engine.requests[0]["model"]
+    assert sorted(order(project)) == sorted(straight)
+    assert (project.run_dir / "versions/5/adapter/adapter_model.safetensors").read_bytes() == weights
+    assert [entry["step"] for entry in project.status()["evals"]] == [0, 5]
+
+
+def test_row_33_an_episode_that_met_an_outage_is_tried_again_and_counts_once(project, engine):
+    engine.script = in_turn(refusal(500, "out of memory"), "42")
+    project.tasks(1)
+    result = project.run(
+        "eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--reward", "exact", "--json", *project.agent()
+    )
+    assert [result.json[name] for name in ("reward", "episodes", "scored", "failed")] == [1, 1, 1, 0]
+    assert [(line["attempt"], line["status"], line["reward"]) for line in project.export("episodes")] == [
+        (0, "outage", None),
+        (1, "completed", 1),
+    ]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_stops_the_run_and_even_an_agent_that_ignores_it(project, engine, number):
+    project.tasks(4)
+    agent = project.agent("import signal, time; signal.signal(15, signal.SIG_IGN); ask('Hi'); time.sleep(600)")
+    command = project.start("eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--reward", "exact", *agent)
+    eventually(lambda: len(engine.requests) == 4)
+    command.send_signal(number)
+    assert "Traceback" not in project.finish(command, 130, 60).stderr
+    assert not project.processes()
+    assert {(line["status"], line["reward"]) for line in project.export("episodes")} == {("interrupted", None)}
+
+
+def test_row_40_a_full_disk_at_a_checkpoint_is_named_and_the_run_resumes(project, engine, scripted_training):
+    engine.script = in_turn("42", "no")
+    project.tasks(1)
+    project.write(
+        "full_disk.py",
+        f"""
+        import os, sys
+        from lightning_rl_plugins.losses.clipped import Settings, clipped
+
+        def refuse(event, arguments):
+            if event == "open" and str(arguments[0]).endswith("2.draft/checkpoint.json") and os.path.exists("full"):
+                raise OSError({errno.ENOSPC}, os.strerror({errno.ENOSPC}))
+
+        sys.addaudithook(refuse)
+        """,
+    )
+    (project.folder / "full").touch()
+    command = [*scripted_training, "--batch-size", 1, "--steps", 2, "--set", "loss=full_disk.py", *project.agent()]
+    result = project.run(*command, code=1)
+    assert "The disk is full" in result.stderr
+    assert project.status()["step"] == 1
+    (project.folder / "full").unlink()
+    project.run(*command)
+    assert json.loads((project.run_dir / "versions/2/checkpoint.json").read_text())["version"] == 2
+    assert len(engine.requests) == 8  # the episodes of the failed step were kept
+
+
+def test_row_37_row_38_a_short_chaos_run(project, tiny_model):
+    figures = Chaos(project, tiny_model(), seed=0).run(kills=5)
+    assert figures["kills"] == {"trainer": 1, "gateway": 1, "engine": 1, "learner": 1, "agent": 1}
+    assert min(figures["answered_calls"], figures["acknowledged_rewards"], figures["steps"]) > 0
