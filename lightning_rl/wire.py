@@ -30,7 +30,7 @@ class Assembler:
     def add(self, chunk: Json) -> None:
         self._whole.update((key, value) for key, value in chunk.items() if value is not None)
         for part in chunk.get("choices") or []:
-            index = part.get("index", 0)
+            index = part.get("index") or 0
             empty = {
                 "index": index,
                 "message": {"role": "assistant", "content": ""},

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from typing import Any
 
 from lightning_rl.config import Settings
@@ -73,15 +74,18 @@ class Providers:
     async def chat(self, target: str, chat: Json, limit: Json) -> AsyncGenerator[Json]:
         self.check_budget()
         request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) not in (None, [])} | limit
-        # Providers refuse a message with a field that they do not know.
+        # Providers refuse a message with a field that they do not know, and options about tools without tools.
         request["messages"] = [{k: v for k, v in each.items() if k != "reasoning"} for each in chat["messages"]]
+        for name in () if "tools" in request else ("tool_choice", "parallel_tool_calls"):
+            request.pop(name, None)
         if chat.get("stream"):
             request["stream_options"] = {"include_usage": True}
         try:
             reply = await self._litellm.acompletion(model=target, **request, **self._options())
             if chat.get("stream"):
-                async for chunk in reply:
-                    yield chunk.model_dump(mode="json", warnings=False)
+                async with aclosing(reply):  # an abandoned stream would go on costing money
+                    async for chunk in reply:
+                        yield chunk.model_dump(mode="json", warnings=False)
             else:
                 yield reply.model_dump(mode="json", warnings=False)
         except Exception as error:

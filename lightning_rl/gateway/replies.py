@@ -64,17 +64,19 @@ class Cleaner:
         for choice in raw.get("choices") or []:
             if "message" in choice and "delta" not in choice:
                 raise ValueError("it is not a stream")
-            index, delta = choice.get("index", 0), _fields(choice.get("delta") or {})
-            if self._is_first(index, None):
-                delta["role"] = "assistant"
+            index, delta = _index(choice), _fields(choice.get("delta") or {})
+            if self._is_first(index, None) or "role" in delta:
+                delta = {"content": ""} | delta | {"role": "assistant"}
             for call in delta.get("tool_calls", []):
-                call["index"] = call.get("index") or 0
+                call["index"] = _index(call)
                 call["function"] = {
                     key: value for key, value in (call.get("function") or {}).items() if value is not None
                 }
                 if self._is_first(index, call["index"]):
                     call.update(id=call.get("id") or _call_id(), type="function")
                     call["function"].setdefault("arguments", "")
+                elif "type" in call:
+                    call["type"] = "function"
             extras = {name: choice.get(name) for name in ("logprobs", "token_ids")}
             choices.append({"index": index, "delta": delta, "finish_reason": None} | extras)
         ids = _ids(raw.get("prompt_token_ids")) or None
@@ -100,13 +102,19 @@ class Cleaner:
 
 def _fields(message: Json) -> Json:
     message = message | {"reasoning": message.get("reasoning") or message.get("reasoning_content")}
-    kept = {name: message[name] for name in _MESSAGE_FIELDS if message.get(name) not in (None, [])}
+    kept = {name: message[name] for name in _MESSAGE_FIELDS if message.get(name)}
     texts = [value for name, value in kept.items() if name != "tool_calls"]
     for call in kept.get("tool_calls", []):
         texts += [call.get("id"), *map((call.get("function") or {}).get, ("name", "arguments"))]
     if not all(isinstance(text, str | None) for text in texts):
         raise TypeError("a message's text is not a string")
     return kept
+
+
+def _index(part: Json) -> int:
+    if type(index := part.get("index") or 0) is not int:
+        raise TypeError("an index is not a whole number")
+    return index
 
 
 def _call_id() -> str:

@@ -8,7 +8,18 @@ from aiohttp import web
 
 from support import require
 from support.command import Project, eventually
-from support.gateway import CHAT, PATHS, TOOL, Shared, question, stored, stored_spans, validated
+from support.gateway import (
+    CHAT,
+    PATHS,
+    TOOL,
+    Shared,
+    begin_request,
+    question,
+    read_until,
+    stored,
+    stored_spans,
+    validated,
+)
 from support.scripted import Say, ScriptedEngine, prompt_ids, refusal, too_long
 
 PROVIDER_KEY = "sk-the-providers-secret"
@@ -82,10 +93,19 @@ def test_a_hosted_call_is_recorded_with_its_cost_and_never_trainable(routed, pro
 
 def test_an_agent_cannot_choose_the_providers_address_or_key(routed, provider):
     history = [{"role": "assistant", "content": "Hi", "reasoning": "Hm"}, {"role": "user", "content": "Hi"}]
-    reply = routed.chat(model="big", messages=history, api_base=f"{routed.engine.url}/v1", api_key="other")
+    reply = routed.chat(
+        model="big", messages=history, api_base=f"{routed.engine.url}/v1", api_key="other", tool_choice="auto"
+    )
     assert reply.json["choices"][0]["message"]["content"] == "hosted"
     assert provider.headers[-1]["Authorization"] == f"Bearer {PROVIDER_KEY}"
-    assert "reasoning" not in provider.requests[-1]["messages"][0]
+    assert "reasoning" not in provider.requests[-1]["messages"][0] and "tool_choice" not in provider.requests[-1]
+
+
+def test_a_client_that_hangs_up_stops_the_providers_stream(routed, provider):
+    provider.script = lambda _: Say("abc" * 10_000, pause=0.05)
+    with begin_request(routed, CHAT, question(CHAT, model="big", stream=True)) as connection:
+        read_until(connection, b'"abc"')
+    eventually(lambda: provider.cancelled)
 
 
 @pytest.mark.parametrize(

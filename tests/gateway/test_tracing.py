@@ -15,15 +15,15 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.trace import StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from lightning_rl.records import Span
+from lightning_rl.tracing import otlp
+from lightning_rl.tracing.exporter import Exporter
 from support import require
 from support.command import eventually
 from support.gateway import TOOL, episode_of, stored, stored_spans
 from support.scripted import Say, prompt_ids
 from support.viewer import Viewer, free_port
-
-from lightning_rl.records import Span
-from lightning_rl.tracing import otlp
-from lightning_rl.tracing.exporter import Exporter
 
 TRACED_AGENT = """
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
@@ -92,8 +92,13 @@ def test_an_agents_own_spans_join_its_episode_even_before_its_first_call(served,
 
 def test_otlp_in_json_and_sent_twice(served):
     span = {
-        **{"traceId": "5B8EFFF798038103D269B633813FC60C", "spanId": "EEE19B7EC3C1B174", "name": "lookup", "kind": 2},
-        **{"startTimeUnixNano": "1544712660000000000", "endTimeUnixNano": 1544712661000000000, "status": {"code": 2}},
+        "traceId": "5B8EFFF798038103D269B633813FC60C",
+        "spanId": "EEE19B7EC3C1B174",
+        "name": "lookup",
+        "kind": 2,
+        "startTimeUnixNano": "1544712660000000000",
+        "endTimeUnixNano": 1544712661000000000,
+        "status": {"code": 2},
         "attributes": [{"key": "rows", "value": {"intValue": "3"}}],
     }
     served.chat(episode="json-spans")
