@@ -1,7 +1,7 @@
 """Episodes trained per hour, synchronously and asynchronously, when tools take a log-normal time (sigma 1).
 
 The model, the engine and the learner are real. In both modes the engine and the learner get one core each, as they
-would each have their own GPUs. The tools' median time is first set so that a synchronous step spends half its time learning.
+would each have their own GPUs. The tools' median time is set so that a synchronous step is half learning.
 """
 
 import argparse
@@ -22,7 +22,8 @@ import json, os, random, sys, time, urllib.request
 question = {"role": "user", "content": f"Name something that costs about {sys.argv[1]} dollars."}
 body = json.dumps({"messages": [question], "max_tokens": 16}).encode()
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
-urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)).read()
+request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+urllib.request.urlopen(request).read()
 time.sleep(float(sys.argv[2]) * random.Random(sys.argv[3]).lognormvariate(0, 1))
 """
 # Noise, so that every group has signal and the policy's replies stay as they are.

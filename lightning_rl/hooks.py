@@ -29,7 +29,7 @@ class Hooks:
     """The specifications, in the order in which data meets them."""
 
     @hookspec(firstresult=True)
-    def reward(  # type: ignore[empty-body]
+    def reward(
         self, task: Json, answer: str, expected: Any, episode: Episode, workdir: Path, settings: Any
     ) -> "float | dict[str, float] | None":
         """Scores a finished episode. `expected` is the task's answer field. None means "cannot score".

@@ -31,8 +31,8 @@ with open("pids", "a") as pids:
 for turn in "ab":
     body = json.dumps({"messages": [{"role": "user", "content": sys.argv[1] + turn}]}).encode()
     headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
-    reply = urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
-    answered = json.load(reply)["id"]
+    request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
+    answered = json.load(urllib.request.urlopen(request))["id"]
     with open("answered", "a") as ledger:
         ledger.write(answered + "\\n")
 """

@@ -1,4 +1,4 @@
-"""Generates word problems (train.jsonl, held_out.jsonl) and bare sums that show the tool's format (demonstrations.jsonl).
+"""Generates word problems (train.jsonl, held_out.jsonl) and bare sums that show the format (demonstrations.jsonl).
 
 The first argument, if any, is the number of demonstrations.
 """

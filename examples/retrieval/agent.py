@@ -10,18 +10,22 @@ writer = Agent(
     name="query_writer",
     model="gpt-4o-mini",
     instructions="Write a short search query that finds the answer to the question.",
-    model_settings=ModelSettings(max_tokens=12),
+    model_settings=ModelSettings(max_tokens=24),
 )
 answerer = Agent(
     name="answerer",
     model="gpt-4o-mini",
     instructions="Answer the question from the passage, in as few words as you can.",
-    model_settings=ModelSettings(max_tokens=16),
+    model_settings=ModelSettings(max_tokens=24),
 )
 
 
 def answer(question):
-    query = Runner.run_sync(writer, question).final_output
+    example = [
+        {"role": "user", "content": "Where does Tom Hill study?"},
+        {"role": "assistant", "content": "Tom Hill study"},
+    ]
+    query = Runner.run_sync(writer, [*example, {"role": "user", "content": question}]).final_output
     return Runner.run_sync(answerer, f"Passage: {search(query)}\nQuestion: {question}").final_output
 
 

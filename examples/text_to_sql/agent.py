@@ -1,4 +1,4 @@
-"""A LangGraph agent that writes SQL, runs it, and rewrites it after an error. It prints the query that it settled on."""
+"""A LangGraph agent that writes SQL, runs it, and rewrites it after an error. It prints its final query."""
 
 import sqlite3
 import sys

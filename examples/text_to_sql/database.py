@@ -5,9 +5,10 @@ import sqlite3
 from contextlib import closing
 
 SCHEMA = "CREATE TABLE employees (name TEXT, department TEXT, city TEXT, age INTEGER, salary INTEGER);"
-NAMES = """Omar Alice Bruno Chen Dana Emil Farah Gita Hans Iris Jamal Kate Luis Maya Nina Oscar Priya Quinn Rosa Sam Tara
-Umar Vera Will Xena Yusuf Zoe Adam Bella Carl Diana Eric Fiona George Helen Ivan Julia Kevin Laura Mark Nora Paul Rita
-Simon Tina Victor Wendy Anna Boris Clara David Emma Frank Gina Henry Irene Jack Karen Leo Maria""".split()  # noqa: SIM905
+NAMES = """Omar Alice Bruno Chen Dana Emil Farah Gita Hans Iris Jamal Kate Luis Maya Nina Oscar Priya Quinn Rosa Sam
+Tara Umar Vera Will Xena Yusuf Zoe Adam Bella Carl Diana Eric Fiona George Helen Ivan Julia Kevin Laura Mark Nora
+Paul Rita Simon Tina Victor Wendy Anna Boris Clara David Emma Frank Gina Henry Irene Jack Karen Leo
+Maria""".split()  # noqa: SIM905
 DEPARTMENTS = [
     "Sales",
     "Finance",

@@ -92,7 +92,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     export.add_argument("--out", type=Path, metavar="PATH", help="a file in place of stdout, or the model's folder")
     export.add_argument("--policy-version", type=int, metavar="N", help="of a model; the latest by default")
     export.add_argument("--agent", metavar="NAME", help="only this agent's calls, or its own adapter")
-    return parser, commands.choices
+    return parser, dict(commands.choices)
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

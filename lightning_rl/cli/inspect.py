@@ -35,9 +35,8 @@ def status(arguments: Namespace) -> int:
     if state["evals"]:
         print("\nHeld out\n  step  version  reward  episodes")
     for entry in state["evals"]:
-        print(
-            f"  {entry['step']:4}  {entry['policy_version']:7}  {_number(entry['reward'], '.3f'):>6}  {entry['episodes']:8}"
-        )
+        reward = _number(entry["reward"], ".3f")
+        print(f"  {entry['step']:4}  {entry['policy_version']:7}  {reward:>6}  {entry['episodes']:8}")
     if state["steps"]:
         print("\nLatest steps\n  step  reward  signal  seconds  tokens flat  packed      gap")
     for step in state["steps"][-10:]:

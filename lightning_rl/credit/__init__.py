@@ -37,9 +37,7 @@ class Credit:
         result.skips = dict.fromkeys(trainable, Skip.NO_REWARD)
 
         # Where rewards name agents, each agent is credited in a batch of its own.
-        named = {reward.agent for episode in everything for reward in episode.rewards if not reward.response_id} - {
-            None
-        }
+        named = {each.agent for episode in everything for each in episode.rewards if not each.response_id} - {None}
         for agent in [None, *sorted(map(str, named))]:
             batch = self._view(groups, agent, named)
             result.skips |= {call.id: Skip.NOT_SELECTED for episode in batch.episodes for call in episode.calls}
@@ -56,13 +54,15 @@ class Credit:
             if calls := [call for call in episode.calls if call.id in result.advantages]:
                 result.episodes.append(msgspec.structs.replace(episode, calls=calls))
         if not self.method.declares("USES_CALL_REWARDS"):
+            # A shaping plugin's rewards are also in the episode's own.
+            rewards = (each for episode in everything for each in episode.rewards)
             result.ignored_call_rewards = sum(
-                bool(each.response_id) for episode in everything for each in episode.rewards
+                bool(each.response_id) and each.name not in self._settings.shaping for each in rewards
             )
         return result
 
     def _view(self, groups: list[list[Episode]], agent: str | None, named: set[str | None]) -> Batch:
-        """The episodes that have a reward for this agent, with its trainable calls. None stands for all unnamed agents."""
+        """The episodes that have a reward for this agent, with its trainable calls. None is all unnamed agents."""
 
         def view(episode: Episode) -> Episode:
             own = [call for call in episode.calls if (call.agent == agent if agent else call.agent not in named)]

@@ -81,7 +81,8 @@ def renderable(message: Json) -> Json:
     content = message.get("content")
     if isinstance(content, list) and any(part.get("type") != "text" for part in content):
         raise ValueError("This model takes only text.")
-    result = {key: value for key, value in message.items() if value is not None} | {"content": message_text(message)}
+    result = {key: value for key, value in message.items() if value is not None}
+    result["content"] = message_text(message)
     if message.get("reasoning"):
         result["reasoning_content"] = message["reasoning"]
     if calls := result.pop("tool_calls", None):

@@ -36,7 +36,7 @@ class Requests:
             return self.learner.score(call, role)
 
     def write_probe(self, sample: Json, adapter: str) -> None:
-        """Writes an adapter that moves the sample's log-probabilities so far that an engine ignoring it is found out."""
+        """Writes an adapter that moves the sample's log-probabilities so far that ignoring it shows."""
         plain = self.score(sample)
         for noise in PROBE_NOISES:
             self.learner.policy.save_adapter(self._settings.roles[0], self._run_dir / adapter, noise)

@@ -35,13 +35,8 @@ class Services(Protocol):
 
 class Runner:
     def __init__(self, settings: Settings, store: Store, agent: Agent, scorer: Scorer, services: Services) -> None:
-        self._settings, self._store, self._agent, self._scorer, self._services = (
-            settings,
-            store,
-            agent,
-            scorer,
-            services,
-        )
+        self._settings, self._store, self._services = settings, store, services
+        self._agent, self._scorer = agent, scorer
         self._slots = asyncio.Semaphore(settings.concurrency)
         self.exporter = Exporter()
         self.running: dict[str, Episode] = {}
@@ -75,6 +70,10 @@ class Runner:
 
         episodes = await gather_all([member(place) for place in range(size)])
         self._reward_failures(episodes)
+        for episode in episodes:
+            if episode.fault and episode.member not in finished:  # only now does it have its reward
+                if not episode.fault:
+            self.exporter.export(episode_span(episode))
         return episodes
 
     def _is_verdict(self, episode: Episode) -> bool:
@@ -176,5 +175,6 @@ class Runner:
             if self._store.end_episode(episode.id, episode.status, **results):
                 self._store.put_rewards(episode.id, episode.rewards)
         episode = self._store.whole(self._store.episode(episode.id) or episode, self._settings.reward_weights)
-        self.exporter.export(episode_span(episode))
+        if not episode.fault:
+            self.exporter.export(episode_span(episode))
         return episode

@@ -28,7 +28,8 @@ class Checks:
         )
         self._report.say(
             f"{f'Resuming after step {step}. ' if step else ''}Training on {len(tasks)} tasks at temperature "
-            f"{settings.temperature:g}, whatever the agent asks for. {len(held_out)} held-out tasks are decoded {decoding}."
+            f"{settings.temperature:g}, whatever the agent asks for. "
+            f"{len(held_out)} held-out tasks are decoded {decoding}."
         )
         if not held_out:
             self._report.warn("There are too few tasks to hold any out, so nothing is evaluated. Give --eval-tasks.")
@@ -51,7 +52,8 @@ class Checks:
         if not episode.calls:
             causes = "" if episode.fault == Fault.NO_START and not episode.stderr.count("API") else f"\n{NO_CALLS}"
             raise RunError(
-                f"The first episode made no model call that reached us, so the run stops here.\n{what_happened(episode)}{causes}"
+                f"The first episode made no model call that reached us, so the run stops here.\n"
+                f"{what_happened(episode)}{causes}"
             )
         self._report.episode(episode)
 
@@ -90,14 +92,14 @@ class Checks:
         self._without_signal = 0 if record["groups_with_signal"] or self._barren else self._without_signal + 1
         if self._without_signal % 5 == 1:
             report.warn(
-                "  No signal: within every group the rewards were equal, so there is nothing to prefer. If they are all low, "
-                "try easier tasks, partial credit, a larger --group-size or a warm start, and check --answer and --reward "
-                "against the first episode above. If they are all high, try harder tasks."
+                "  No signal: within every group the rewards were equal, so there is nothing to prefer. If they are "
+                "all low, try easier tasks, partial credit, a larger --group-size or a warm start, and check --answer "
+                "and --reward against the first episode above. If they are all high, try harder tasks."
             )
         if (gap := record["logprob_gap"]) is not None and gap > self._alarm:
             report.warn(
-                f"  The engine and the learner differ by {gap:.2g} per token in log-probability, where {self._alarm:.2g} is "
-                "the most that rounding explains. The engine may have other weights or sampling: run `lightning-rl doctor`."
+                f"  The engine and the learner differ by {gap:.2g} per token in log-probability, where rounding "
+                f"explains {self._alarm:.2g} at most. It may have other weights or sampling: run `lightning-rl doctor`."
             )
         if credited.ignored_call_rewards:
             report.warn(

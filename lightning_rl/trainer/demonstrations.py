@@ -39,7 +39,7 @@ def _row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -
 
 
 def best_calls(store: Store, min_reward: float | None, agent: str | None = None) -> Iterator[Json]:
-    """By default, the calls of episodes that are their task's best and scored above 0, or that nobody tried to score."""
+    """By default, the calls of episodes that are their task's best and scored above 0, or that have no reward."""
     for group in _groups(store):
         best = max((episode.reward for episode in group if episode.reward is not None), default=None)
         for episode in group:
@@ -99,7 +99,7 @@ def _turns(source: Path, number: int, fields: Json) -> list[Json]:
 
     try:
         prompt, tools = listed("prompt", "user"), fields.get("tools")
-        messages = [*prompt, *listed("completion", "assistant")] if prompt else fields.get("messages")
+        messages = [*prompt, *listed("completion", "assistant")] if prompt else listed("messages", "user")
         tools = parse_json(tools) if tools and isinstance(tools, str) else tools or None
         requests.check({"messages": messages, "tools": tools})
         return [

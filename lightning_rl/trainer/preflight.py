@@ -106,14 +106,15 @@ class Preflight:
         if unscaled < min(gap, LARGEST_HEALTHY_GAP):
             if self._run.settings.temperature != 1:
                 raise RunError(
-                    f"{self._engine} reports log-probabilities before temperature. Start it with --logprobs-mode processed_logprobs."
+                    f"{self._engine} reports log-probabilities before temperature. "
+                    "Start it with --logprobs-mode processed_logprobs."
                 )
             gap, self._temperature = unscaled, 1.0  # at temperature 1 the two modes are the same
         if gap > LARGEST_HEALTHY_GAP:
             raise RunError(
-                f"{self._engine} and the learner differ by {gap:.2f} per token in log-probability, so they do not hold the same "
-                f"weights. Give --model the model that it serves, and start it afresh, without --quantization and with "
-                "--logprobs-mode processed_logprobs."
+                f"{self._engine} and the learner differ by {gap:.2f} per token in log-probability, so they do not "
+                "hold the same weights. Give --model the model that it serves, and start it afresh, without "
+                "--quantization and with --logprobs-mode processed_logprobs."
             )
         self.findings.gap = gap
         self.findings.passed.append(f"agrees with the learner on log-probabilities, within {gap:.0e} per token")
@@ -148,8 +149,9 @@ class Preflight:
         if adapted > ignored / 2:
             how = "ignores it" if ignored < LARGEST_HEALTHY_GAP else "applies only part of it"
             raise RunError(
-                f"{self._engine} accepts an adapter and {how}, so nothing learnt would reach the agent. Check that it runs with "
-                '--enable-lora and no --lora-target-modules. If it has no LoRA for this model, use --set learner.weights="full".'
+                f"{self._engine} accepts an adapter and {how}, so nothing learnt would reach the agent. "
+                "Check that it runs with --enable-lora and no --lora-target-modules. "
+                "If it has no LoRA for this model, use --set learner.weights=full."
             )
         self.findings.passed.append("applies adapters")
 

@@ -35,8 +35,8 @@ def what_happened(episode: Episode) -> str:
     """Why an episode has no ordinary score, with the end of the agent's own error."""
     subject = "the agent " if episode.fault else ""
     ending = "\n".join(f"    {line[:300]}" for line in episode.stderr.strip().splitlines()[-15:])
-    told = f"Task {brief(episode.task_id, 60)}, episode {episode.id}: {subject}{episode.error or 'the agent exited normally'}"
-    return f"{told}\n{ending}".rstrip()
+    told = subject + (episode.error or "the agent exited normally")
+    return f"Task {brief(episode.task_id, 60)}, episode {episode.id}: {told}\n{ending}".rstrip()
 
 
 class Report:

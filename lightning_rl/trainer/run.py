@@ -1,4 +1,4 @@
-"""What `train`, `eval` and `serve` have in common: a run directory, a gateway and engines, started and stopped together."""
+"""What `train`, `eval` and `serve` share: a run directory, a gateway and engines, started and stopped together."""
 
 import asyncio
 import os
@@ -124,13 +124,14 @@ class Run:
                 parse_json(read_text(config)), self.settings, self.placement, self._gpus, self._learns
             )
         if self.memory and not self.memory.fits:
-            message = f"{model} may not fit: {self.memory}. Use a smaller model, --dtype bfloat16 or a lower learner.token_budget."
+            message = f"{model} may not fit: {self.memory}. "
+            message += "Use a smaller model, --dtype bfloat16 or a lower learner.token_budget."
             if max(self.memory.engine, self.memory.learner) > 1.5 * self.memory.device:
                 raise InputError(message)
             self.report.warn(message)
 
     async def runner(self, command: Command, scorer: Scorer, tasks: list[Task]) -> Runner:
-        # Outside the run directory, so that an agent which looks upwards finds neither the store nor the user's project.
+        # Outside the run directory, so that an agent looking upwards finds neither the store nor the project.
         scratch = Path(tempfile.gettempdir(), f"{self.fleet.prefix}-episodes")
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700)

@@ -25,6 +25,4 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
             report.warn(str(reached))
         finally:
             usage = current.store.tallies()["usage"]
-            report.say(
-                f"The run has used {usage['input_tokens']:,} + {usage['output_tokens']:,} tokens, for ${usage['cost']:.4f}."
-            )
+            report.say("The run has used {input_tokens:,} + {output_tokens:,} tokens, for ${cost:.4f}.".format(**usage))

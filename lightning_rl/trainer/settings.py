@@ -15,15 +15,8 @@ _DEFAULTS: dict[str, Json] = {
     "serve": {"port": 8765, "max_calls": 10_000},
 }
 _ABOUT_THE_POLICY = (
-    "model",
-    "engine",
-    "dtype",
-    "max_context",
-    "train_agents",
-    "learner",
-    "vllm",
-    "adapter_dir",
-    "reward_weights",
+    *("model", "engine", "dtype", "max_context", "train_agents"),
+    *("learner", "vllm", "adapter_dir", "reward_weights"),
 )
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer"),

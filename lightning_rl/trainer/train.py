@@ -42,12 +42,8 @@ class Trainer:
         held_out: list[Task],
     ) -> None:
         self._run, self._runner, self._learner, self._credit, self._checks = current, runner, learner, credit, checks
-        self._settings, self._store, self._report, self._held_out = (
-            current.settings,
-            current.store,
-            current.report,
-            held_out,
-        )
+        self._settings, self._store, self._report = current.settings, current.store, current.report
+        self._held_out = held_out
         self._version = current.store.versions()[-1]
         self._progress = msgspec.convert(current.store.get("progress", {}), Progress, str_keys=True)
         self._schedule = Schedule(self._settings, self._store, runner, tasks, self._progress)
@@ -161,10 +157,8 @@ class Trainer:
         with self._store.transaction():
             self._store.append("eval", {"step": step, "policy_version": version, **tally.summary()})
             self._store.put("progress", self._store.get("progress", Progress()))
-        self._report.say(
-            f"Held-out reward at step {step}: {score(tally.summary()['reward'])} on {tally.episodes} tasks{tally.troubles()}",
-            "bold",
-        )
+        result = f"{score(tally.summary()['reward'])} on {tally.episodes} tasks{tally.troubles()}"
+        self._report.say(f"Held-out reward at step {step}: {result}", "bold")
 
 
 def _fingerprint(value: object) -> str:
@@ -247,7 +241,7 @@ async def train(settings: Settings, report: Report) -> Json:
         checks.start(store.get("progress", {}).get("step", 0), tasks, held_out)
         trainer = Trainer(current, runner, learner, credit, checks, tasks, held_out)
         await current.supervised(watched(trainer.train(), [learner.watch()]))
-        result = store.status() | {"run_dir": str(settings.run_dir)}
+        result: Json = store.status() | {"run_dir": str(settings.run_dir)}
 
     plot.save(result, current.dir / "reward.png")
     if evals := result["evals"]:

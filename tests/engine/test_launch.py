@@ -1,3 +1,4 @@
+import itertools
 import sys
 
 import pytest
@@ -8,8 +9,13 @@ from lightning_rl.engine import launch, memory, template
 
 EIGHT = list("01234567")
 QWEN3_4B = {
-    "hidden_size": 2560, "num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8,
-    "head_dim": 128, "intermediate_size": 9728, "vocab_size": 151936,
+    "hidden_size": 2560,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "intermediate_size": 9728,
+    "vocab_size": 151936,
 }
 
 
@@ -56,10 +62,15 @@ def test_the_users_flags_override_ours_but_not_the_address(tmp_path):
         staleness=2, learner={"lora_rank": 24}, vllm={"args": ["--dtype", "half", "--host", "0.0.0.0"]}
     )
     command = launch.vllm_command(settings, launch.place(settings, True, ["0"]), tmp_path / "template", 1)
-    last = dict(zip(command, command[1:], strict=False))
+    last = dict(itertools.pairwise(command))
     expected = {
-        "--dtype": "half", "--host": "127.0.0.1", "--max-lora-rank": "32", "--max-loras": "4",
-        "--gpu-memory-utilization": "0.4", "--tool-call-parser": "hermes", "--reasoning-parser": "qwen3",
+        "--dtype": "half",
+        "--host": "127.0.0.1",
+        "--max-lora-rank": "32",
+        "--max-loras": "4",
+        "--gpu-memory-utilization": "0.4",
+        "--tool-call-parser": "hermes",
+        "--reasoning-parser": "qwen3",
     }
     assert {flag: last[flag] for flag in expected} == expected
 

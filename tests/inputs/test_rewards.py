@@ -44,7 +44,8 @@ def function(tmp_path, source):
 
 
 def test_a_function_may_be_async_import_its_neighbours_and_name_its_parts(tmp_path):
-    source = "from a_neighbour import BONUS\nasync def score(task, answer): return {'a': task['answer'] == answer, 'b@x': BONUS}"
+    source = "from a_neighbour import BONUS\n"
+    source += "async def score(task, answer): return {'a': task['answer'] == answer, 'b@x': BONUS}"
     assert score(function(tmp_path, source), "1", "1") == [Reward(1, "a"), Reward(2, "b", agent="x")]
 
 

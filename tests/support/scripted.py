@@ -56,7 +56,7 @@ def _sampled(ids):
 
 
 class ScriptedEngine:
-    """`script(body)`, sync or async, returns a text, a Say, a list of them (one per choice) or a whole HTTP response."""
+    """`script(body)`, sync or async, returns a text, a Say, a list of them (one per choice) or an HTTP response."""
 
     def __init__(self, script=lambda body: Say(), model="scripted"):
         self.script, self.model = script, model

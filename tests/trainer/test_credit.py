@@ -81,7 +81,8 @@ def plugin(tmp_path, function):
 
 
 def test_a_plugin_from_a_file_keeps_state(tmp_path):
-    source = "def f(batch, state):\n state['n'] = state.get('n', 0) + 1\n return {c.id: state['n'] for e in batch.episodes for c in e.calls}"
+    source = "def f(batch, state):\n state['n'] = state.get('n', 0) + 1\n"
+    source += " return {c.id: state['n'] for e in batch.episodes for c in e.calls}"
     credit, state, group = Credit(Settings(credit=plugin(tmp_path, source))), {}, [episode(1)]
     assert [list(credit.assign([group], state).advantages.values()) for _ in range(2)] == [[1], [2]]
 

@@ -48,7 +48,7 @@ class CachedModel:
         self._linears = {name: layer for name, layer in self._model.named_modules() if type(layer) is torch.nn.Linear}
         self._spans: list[tuple[Adapter, slice]] = []
         for layer_name, layer in self._linears.items():
-            layer.forward = partial(self._adapted, layer_name, layer)
+            layer.forward = partial(self._adapted, layer_name, layer)  # type: ignore[method-assign]
 
         shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
 

@@ -103,7 +103,7 @@ class Scheduler:
             self._sample(ready)
 
     def _make_room(self) -> list[Sequence]:
-        """The oldest sequences that fit the cache together. The rest wait, and may have to compute their paths again."""
+        """The oldest sequences that fit the cache together. The rest wait, and may lose their paths."""
         running = self._sequences[:MAX_RUNNING]
         if self._cache.free >= min(STEP_TOKENS, sum(len(s.tokens) - len(s.path) for s in running)):
             return running

@@ -80,7 +80,7 @@ class Engine:
         return web.Response()
 
     async def models(self, _: web.Request) -> web.Response:
-        base = {"id": self._name, "root": self._name, "parent": None, "max_model_len": self._chat.max_context}
+        base: Json = {"id": self._name, "root": self._name, "parent": None, "max_model_len": self._chat.max_context}
         adapters = [
             {"id": name, "root": adapter.path, "parent": self._name} for name, adapter in self._adapters.items()
         ]
