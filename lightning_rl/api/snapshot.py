@@ -52,7 +52,7 @@ def in_snapshot(job: Callable[[], Json], module: str, names: Json, outcome: Path
         finally:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(child, 0)
-    told = json.loads(outcome.read_text()) if outcome.exists() else {"error": "The run's process was killed."}
+    told: Json = json.loads(outcome.read_text()) if outcome.exists() else {"error": "The run's process was killed."}
     if "error" in told:
         raise (InputError if told.get("input") else RunError)(told["error"])
     return told["result"]

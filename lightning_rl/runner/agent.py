@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError, RunError, suggest
@@ -63,6 +64,8 @@ class Agent:
         running = os.environ.pop(SERVER_VARIABLE, None)
         keep_own_environment(scratch, list(settings.route))
         self._env = shared_environment(gateway, scratch) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
+        if command.isolated and "-m" in command.argv:  # Python looks for that module in the working directory
+            self._env["PYTHONPATH"] += os.pathsep + str(command.directory)
         self._launcher = (
             Launcher(command.argv[:1], self._env, command.directory, int(running) if running else None)
             if command.forks
@@ -170,8 +173,6 @@ class Agent:
         loop, settings = asyncio.get_running_loop(), self._settings
         flooded: asyncio.Future[None] = loop.create_future()
         stdout, stderr = _Tail(2 * MAX_ANSWER_BYTES, flooded), _Tail(KEPT_STDERR_BYTES, flooded)
-        # An answer file in a shared directory would be overwritten by the episodes beside this one.
-        isolated = settings.workspace or settings.answer.startswith("file:")
         with contextlib.ExitStack() as cleanup:
             with contextlib.ExitStack() as handed_over:
                 streams = [handed_over.enter_context(open(os.devnull, "rb")).fileno()]
@@ -184,7 +185,7 @@ class Agent:
                 process = await self._launcher.start(
                     argv,
                     self._env | env,
-                    workdir if isolated else self._command.directory,
+                    workdir if self._command.isolated else self._command.directory,
                     (streams[0], streams[1], streams[2]),
                     grace=0.5,
                     python_arguments=self._command.python_arguments(argv) if self._command.forks else (),
@@ -199,7 +200,8 @@ class Agent:
                 raise RunError("The agent's libraries never finished importing. Try --set fork=false.")
             started, fault, error = time.monotonic(), None, None
             left = settings.timeout
-            while not (await asyncio.wait([process.exit, flooded], timeout=left, return_when="FIRST_COMPLETED"))[0]:
+            endings: list[asyncio.Future[Any]] = [process.exit, flooded]
+            while not (await asyncio.wait(endings, timeout=left, return_when="FIRST_COMPLETED"))[0]:
                 if (left := settings.timeout - (time.monotonic() - started) + await waited()) <= 0:
                     fault, error = Fault.TIMEOUT, f"was still running after {settings.timeout:g} s"
                     break

@@ -27,6 +27,8 @@ class Command:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.directory = settings.directory.absolute()
+        # An answer file in a shared directory would be overwritten by the episodes beside this one.
+        self.isolated = bool(settings.workspace) or settings.answer.startswith("file:")
         for folder in (self.directory, settings.workspace):
             if folder and not folder.is_dir():
                 raise InputError(f"There is no folder at {folder}.")
@@ -62,9 +64,10 @@ class Command:
         return found or name
 
     def _reachable(self, argument: str) -> str:
-        """In a workspace, a relative path that only exists where the agent was named still means that file."""
-        workspace = self._settings.workspace
-        if workspace and os.path.isfile(self.directory / argument) and not os.path.exists(workspace / argument):
+        """In an episode's own folder, a relative path that only exists where the agent was named still means that."""
+        workspace, answer = self._settings.workspace, self._settings.answer
+        its_own = (workspace and os.path.exists(workspace / argument)) or Path(argument) == Path(answer[len("file:") :])
+        if self.isolated and os.path.isfile(self.directory / argument) and not its_own:
             return str(self.directory / argument)
         return argument
 

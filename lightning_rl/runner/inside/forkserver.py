@@ -209,7 +209,7 @@ def _keep(request: dict[str, Any], descriptors: list[int], main: Main | None) ->
             if pid:
                 status = result if pid == child else None
                 continue
-            ready = select.select([woken, control], [], [], patience)[0]
+            ready = select.select([woken, control.fileno()], [], [], patience)[0]
             if woken in ready:
                 os.read(woken, 4096)
             elif ready and control.recv(16):

@@ -46,9 +46,10 @@ def _runner(agent: Any) -> tuple[Callable[[Any], Any], list[str]] | None:
         return run
 
     if "langchain_core.Runnable" in kinds:
-        schema = agent.get_input_jsonschema()
-        schema = schema.get("$defs", {}).get(schema.get("$ref", "").rpartition("/")[2], schema)
-        names = list(schema.get("properties", []))
+        if "langgraph.CompiledStateGraph" in kinds:  # pydantic cannot describe every state
+            names = [name for name in agent.builder.schemas[agent.builder.input_schema] if name != "__root__"]
+        else:
+            names = list(agent.get_input_jsonschema().get("properties", []))
         chats = "messages" in names and not {*names} & {*TEXT_FIELDS}
 
         def start(given: Any) -> Any:

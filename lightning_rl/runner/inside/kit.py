@@ -171,7 +171,7 @@ class Kit:
 
     def override(self, target: str, **attributes: Any) -> None:
         """Under the runner, sets attributes of the object whose method is called."""
-        self.before(target, lambda given: context.runners_episode() and vars(given["self"]).update(attributes))
+        self.before(target, lambda given: context.runners_episode() and given["self"].__dict__.update(attributes))
 
     def switch_off(self, target: str, result: Any = None) -> None:
         """Under the runner, the target does nothing but return `result`."""

@@ -20,6 +20,12 @@ _ITEMS = [
     {"type": "message", "id": "1", "role": "assistant", "content": [{"type": "output_text", "text": "text"}]},
     {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{}"},
 ]
+_ECHOED = {
+    "instructions": "text",
+    "tools": [{"type": "function", "name": "f"}],
+    "tool_choice": "auto",
+    "text": {"format": {"type": "text"}},
+}
 _BLOCKS = [{"type": "text", "text": "text"}, {"type": "tool_use", "id": "1", "name": "f", "input": {}}]
 _REHEARSALS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "openai.resources.chat": (
@@ -29,8 +35,8 @@ _REHEARSALS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     ),
     "openai.resources.responses": (
         "OpenAI.responses",
-        {"input": [_CHAT[1], *_ITEMS], "tools": [{"type": "function", "name": "f"}]},
-        {"output": _ITEMS, "usage": {}},
+        {"input": [_CHAT[1], *_ITEMS], **_ECHOED},
+        {"output": _ITEMS, "usage": {}, **_ECHOED},
     ),
     "anthropic.resources.messages": (
         "Anthropic.messages",

@@ -6,7 +6,7 @@ import sys
 _folder = os.path.dirname(os.path.abspath(__file__))
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _folder]
 
-if sys.version_info >= (3, 9) and "_lightning_rl" not in sys.modules:  # noqa: UP036
+if sys.version_info >= (3, 9) and "_lightning_rl" not in sys.modules:
     # The folder above becomes a package without going on the path, which would show the agent its neighbours too.
     sys.modules["_lightning_rl"] = type(sys)("_lightning_rl")
     sys.modules["_lightning_rl"].__path__ = [os.path.dirname(_folder)]
