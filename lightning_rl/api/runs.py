@@ -69,7 +69,7 @@ def _run(command: str, agent: Any, values: Json) -> Json:
 
         def job() -> Json:
             report, start = Report(), train.train if command == "train" else evaluate.evaluate
-            return runs._run(start(settings, report), report)
+            return runs.interruptible(start(settings, report), report)
 
         return in_snapshot(job, _HELD, held, folder / "outcome.json")
 

@@ -73,7 +73,7 @@ def result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
         yield lambda result: print(json.dumps(result), file=stdout, flush=True) if wanted else None
 
 
-def _run(job: Coroutine[Any, Any, Any], report: Report, parting: str = "") -> Any:
+def interruptible(job: Coroutine[Any, Any, Any], report: Report, parting: str = "") -> Any:
     """The job's result. SIGINT, SIGTERM and SIGHUP stop it in good order, and raise KeyboardInterrupt."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError, OSError):  # each episode takes three descriptors, and each call two
@@ -102,21 +102,21 @@ def _run(job: Coroutine[Any, Any, Any], report: Report, parting: str = "") -> An
 def train(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show:
-        show(_run(train_command.train(settings, report), report, "The same command resumes the run."))
+        show(interruptible(train_command.train(settings, report), report, "The same command resumes the run."))
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show:
-        show(result := _run(evaluate_command.evaluate(settings, report), report))
+        show(result := interruptible(evaluate_command.evaluate(settings, report), report))
     return 0 if result["completed"] else 1
 
 
 def serve(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
-        _run(serve_command.serve(settings, report, show), report)
+        interruptible(serve_command.serve(settings, report, show), report)
     return 0
 
 
@@ -129,7 +129,7 @@ def doctor(arguments: Namespace) -> int:
     settings.run_dir = Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))
     settings.run_dir.chmod(0o755)
     with result_channel(arguments.json) as show:
-        show(result := _run(doctor_command.doctor(settings, report), report))
+        show(result := interruptible(doctor_command.doctor(settings, report), report))
     if result["ok"] and not any(
         engine["tools"] for engine in result["engines"]
     ):  # otherwise its logs and template are of use

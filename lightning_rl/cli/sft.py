@@ -9,6 +9,7 @@ from lightning_rl.cli.runs import result_channel, settings_from
 from lightning_rl.engine import launch, template
 from lightning_rl.errors import InputError
 from lightning_rl.trainer import demonstrations
+from lightning_rl.trainer.processes import DEFAULT_ENVIRONMENT
 from lightning_rl.trainer.report import Report
 
 
@@ -20,11 +21,11 @@ def sft(arguments: Namespace) -> int:
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Remove it, or name another folder with --out.")
     examples = demonstrations.read(settings.sft.data, settings.sft.min_reward)
-    chat_template = template.run_template(settings.model, settings.chat_template)
     report.say(f"Training {settings.model} to imitate {len(examples)} replies from {settings.sft.data}")
 
-    os.environ.update(launch.gpu_environment(launch.chosen_gpus(settings, list(launch.gpus()))[-1:]))
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    gpu = launch.gpu_environment(launch.chosen_gpus(settings, list(launch.gpus()))[-1:])
+    os.environ.update({**DEFAULT_ENVIRONMENT, **os.environ, **gpu})  # libraries read these as they are imported
+    chat_template = template.run_template(settings.model, settings.chat_template)
     from lightning_rl.learner.supervised import warm_start
 
     with result_channel(arguments.json) as show:

@@ -72,8 +72,7 @@ class Runner:
         self._reward_failures(episodes)
         for episode in episodes:
             if episode.fault and episode.member not in finished:  # only now does it have its reward
-                if not episode.fault:
-            self.exporter.export(episode_span(episode))
+                self.exporter.export(episode_span(episode))
         return episodes
 
     def _is_verdict(self, episode: Episode) -> bool:

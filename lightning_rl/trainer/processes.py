@@ -15,7 +15,7 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Json
 from lightning_rl.runner.launcher import Launcher, Process, describe_exit
 
-_DEFAULTS = {
+DEFAULT_ENVIRONMENT = {
     # Threads that spin while they wait starve the agents and each other on a machine with few cores.
     "OMP_WAIT_POLICY": "PASSIVE",
     # Otherwise glibc gives each large tensor back to the system, and the next pass faults its pages in again.
@@ -91,7 +91,7 @@ class Children:
 
     async def service(self, name: str, module: str, spec: Json, env: dict[str, str] | None = None) -> Service:
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
-        defaults = {key: value for key, value in _DEFAULTS.items() if key not in os.environ}
+        defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
         try:
             # -P: a file of the user's in the working directory must not stand in for a library.
             argv = [sys.executable, "-P", "-m", "lightning_rl.service", module]
