@@ -1,0 +1,103 @@
+"""The two promises: programs written against a release keep working, and what a release stored opens whole.
+
+Lines may be added to surface.txt, and folders beside format-1. Neither is ever changed or removed.
+"""
+
+import asyncio
+import inspect
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+
+import lightning_rl
+from lightning_rl.cli.arguments import build
+from lightning_rl.config import Settings, setting_names
+from lightning_rl.gateway.server import Gateway
+from lightning_rl.hooks import Hooks
+from lightning_rl.store import Store
+
+HERE = Path(__file__).parent
+
+
+def parameters(name, function):
+    """A line for each, so that a new optional one breaks nothing, and a new required one is noticed."""
+    listed = [each for each in inspect.signature(function).parameters.values() if each.name != "self"]
+    required = [each.name for each in listed if each.default is each.empty and each.kind != each.VAR_KEYWORD]
+    yield f"{name} needs ({', '.join(required)})"
+    for place, each in enumerate(listed):
+        yield f"{name} takes {each.name}" + f" at {place}" * (each.kind == each.POSITIONAL_OR_KEYWORD)
+
+
+def python_surface():
+    with lightning_rl.episode("pinned") as handle:
+        yield from parameters("python episode().reward", handle.reward)
+    for name in lightning_rl.__all__:
+        value = getattr(lightning_rl, name)
+        yield f"python {name}"
+        if inspect.isfunction(value):
+            yield from parameters(f"python {name}", value)
+        elif getattr(value, "__module__", "") == "lightning_rl.records":
+            members = {*vars(value), *value.__annotations__}
+            yield from (f"python {name}.{member}" for member in members if not member.startswith("_"))
+    for name, hook in inspect.getmembers(Hooks, inspect.isfunction):
+        yield from (f"hook {name} offers {each}" for each in list(inspect.signature(hook).parameters)[1:])
+
+
+def command_surface():
+    for name, parser in build()[1].items():
+        for action in parser._actions:
+            yield from (f"command {name} {flag}" for flag in action.option_strings)
+            yield from (f"command {name} {action.dest}={choice}" for choice in action.choices or [])
+    yield from (f"setting {name}" for name in setting_names(Settings))
+    yield from (f"plugin {entry.group} {entry.name}" for entry in distribution("lightning-rl").entry_points)
+
+
+async def routes(folder):
+    Store(folder, create=True).close()
+    spec = {"settings": {}, "run_dir": folder, "key": "k", "private": False, "runs_agents": False, "engine_key": None}
+    gateway = Gateway(spec)
+    await gateway._relay.engines._session.close()
+    found = gateway.application().router.routes()
+    return [
+        f"route {each.method} {each.resource.canonical}" for each in found if "control" not in each.resource.canonical
+    ]
+
+
+def surface(folder):
+    return {*python_surface(), *command_surface(), *asyncio.run(routes(folder))}
+
+
+def test_the_public_surface_is_what_is_pinned(tmp_path):
+    pinned, current = set((HERE / "surface.txt").read_text().splitlines()), surface(tmp_path)
+    assert not pinned - current, "users' programs rely on these"
+    assert not current - pinned, "add these to surface.txt, if they are meant to be public for ever"
+
+
+def holds(now, then):
+    """Whether a result has everything that it used to have. It may have gained keys."""
+    if isinstance(then, dict):
+        return all(key in now and holds(now[key], value) for key, value in then.items())
+    if isinstance(then, list):
+        return len(now) == len(then) and all(map(holds, now, then))
+    return now == then
+
+
+@pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
+def test_a_stored_run_opens_exports_and_resumes(project, stored):
+    shutil.copytree(stored, project.folder, dirs_exist_ok=True)
+    with closing(sqlite3.connect(project.run_dir / "store.sqlite")) as db, db:
+        db.execute("UPDATE state SET value = CAST(replace(value, '/project', ?) AS BLOB)", [str(project.folder)])
+    expected = json.loads((stored / "expected.json").read_text())
+    assert holds(project.status(), expected["status"])
+    assert holds(project.export(), expected["transitions"])
+    assert holds(project.export("episodes"), expected["episodes"])
+    project.run("export", "run", "--format", "adapter", "--out", "adapter")
+
+    status = project.run("train", "--steps", 3, "--json").json
+    assert holds(status["steps"][:2], expected["status"]["steps"])
+    assert (status["policy_version"], status["steps"][2]["logprob_gap"] < 1e-3) == (3, True)
