@@ -2,7 +2,6 @@
 
 import asyncio
 import operator
-import re
 import sys
 
 from autogen_agentchat.agents import AssistantAgent
@@ -11,16 +10,15 @@ from autogen_ext.models.openai import OpenAIChatCompletionClient
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
 
-def calculate(expression: str) -> float:
-    """Computes two numbers joined by + - * or /."""
-    a, op, b = re.fullmatch(r"(\d+) ?([-+*/]) ?(\d+)", expression).groups()
-    return OPERATORS[op](int(a), int(b))
+def calculate(a: int, op: str, b: int) -> float:
+    """Computes a op b, where op is + - * or /."""
+    return OPERATORS[op](a, b)
 
 
 def make_agent():
     return AssistantAgent(
         "solver",
-        model_client=OpenAIChatCompletionClient(model="gpt-4o-mini", max_tokens=40),
+        model_client=OpenAIChatCompletionClient(model="gpt-4o-mini", max_tokens=48),
         tools=[calculate],
         system_message="Solve the problem with the calculator.",
     )

@@ -31,6 +31,12 @@ STORIES = {
         "A shop splits {a} {things} into {b} equal piles. How many are in one pile?",
     ],
 }
+SUMS = {
+    "+": ["What is {a} plus {b}?", "Take the numbers {a} and {b}. What is their sum?"],
+    "-": ["What is {a} minus {b}?", "Take the numbers {a} and {b}. What is their difference?"],
+    "*": ["What is {a} times {b}?", "Take the numbers {a} and {b}. What is their product?"],
+    "/": ["What is {a} divided by {b}?", "Take the numbers {a} and {b}. What is their quotient?"],
+}
 
 
 def operands(rng, op):
@@ -54,10 +60,10 @@ def demonstrations(count):
     for place in range(count):
         op = list(OPERATORS)[place % 4]
         a, b = operands(rng, op)
-        call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": f"{a} {op} {b}"}}}
+        call = {"type": "function", "function": {"name": "calculate", "arguments": {"a": a, "op": op, "b": b}}}
         messages = [
             {"role": "system", "content": "Solve the problem with the calculator."},
-            {"role": "user", "content": f"What is {a} {op} {b}?"},
+            {"role": "user", "content": rng.choice(SUMS[op]).format(a=a, b=b)},
             {"role": "assistant", "tool_calls": [call]},
         ]
         yield {"messages": messages, "tools": [{"type": "function", "function": schema}]}

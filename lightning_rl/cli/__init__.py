@@ -14,6 +14,9 @@ _DISK_FULL = "The disk is full. Nothing that was acknowledged is lost: make room
 
 
 def main() -> None:
+    if sys.getfilesystemencoding() != "utf-8" and os.environ.get("PYTHONUTF8") != "1":
+        # Tasks hold any text, and must reach commands, files and agents whatever the shell's locale is.
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     try:
         arguments = parse(sys.argv[1:])
         module, function = arguments.handler.split(":")

@@ -55,15 +55,24 @@ def read_tasks(path: Path, needed: Collection[str] = (), filled: Collection[str]
         raise InputError(f"No task in {path} has the field {missing[0]!r}. {suggest(missing[0], present)}")
     tasks, places = [], dict[str, str]()
     for position, (where, fields) in enumerate(rows):
-        absent = [name for name in wanted if fields.get(name) is None]
-        if blank := absent or [name for name in filled if fields[name] == [] or not as_text(fields[name]).strip()]:
-            raise InputError(f"{path}, {where}: the task has no {blank[0]!r}. Fill it in, or remove the task.")
+        if lacking := _lacking(fields, needed, filled):
+            raise InputError(f"{path}, {where}: the task has no {lacking[0]!r}. Fill it in, or remove the task.")
         task = Task(as_text(position if fields.get("id") in (None, "") else fields["id"]).strip(), fields)
         if task.id in places:
             raise InputError(f"{path}, {where}: the id {task.id!r} is also that of {places[task.id]}. Ids must differ.")
         places[task.id] = where
         tasks.append(task)
     return tasks
+
+
+def _lacking(fields: Fields, needed: Collection[str], filled: Collection[str]) -> list[str]:
+    """Some needed fields may be blank, but a row in which all are is a total or a note, and not a task."""
+
+    def blank(name: str) -> bool:
+        return fields[name] == [] or not as_text(fields[name]).strip()
+
+    absent = [name for name in (*needed, *filled) if fields.get(name) is None]
+    return absent or list(filter(blank, filled)) or (list(needed) if all(map(blank, needed)) else [])
 
 
 def _fields(where: str, row: Any) -> Fields:

@@ -9,9 +9,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rl import InputError
+from lightning_rl.engine.embedded.chat import Chat
 from lightning_rl.engine.embedded.model import CachedModel
 from lightning_rl.engine.embedded.replies import CALL_OPEN, Reply, parse_tagged_calls
 from lightning_rl.engine.embedded.sampling import Sampler, draw
@@ -58,6 +59,13 @@ def test_a_shared_prefix_and_identical_continuations_are_computed_once(tiny_mode
     assert scheduler.computed_tokens == 50 + 4
     generate(scheduler, [[*range(50), 99]], 1)
     assert scheduler.computed_tokens == 50 + 4 + 1
+
+
+def test_a_request_sets_the_templates_variables_but_not_the_template(tiny_model):
+    model = CachedModel(str(tiny_model()), CPU, torch.float32, 2**20)
+    chat = Chat(model, AutoTokenizer.from_pretrained(tiny_model()), "{{ mood }}", 100)
+    options = {"mood": "calm", "chat_template": "mine"}
+    assert chat.prompt({"messages": [{"role": "user"}], "chat_template_kwargs": options}) == list(b"calm")
 
 
 def test_a_hybrid_model_is_refused_with_the_way_out(tiny_model):

@@ -81,3 +81,11 @@ def test_what_needs_no_model_imports_no_torch(project, engine, command):
     assert not imported & {"torch", "transformers", *["aiohttp"] * (command != ["eval"])}
     assert set(engine.paths) == {"/health", "/v1/models", "/v1/chat/completions"}
     assert len(engine.requests) == 1
+
+
+def test_any_text_reaches_the_agent_in_a_shell_that_knows_only_ascii(project, engine):
+    engine.script = lambda body: body["messages"][0]["content"]
+    project.tasks([{"question": "Café 👩", "answer": "Café 👩"}])
+    flags = ["--engine", engine.url, "--tasks", "tasks.jsonl", "--reward", "exact", "--json", *project.agent()]
+    shell = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert project.run("eval", *flags, env=shell).json["reward"] == 1

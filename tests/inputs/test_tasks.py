@@ -61,6 +61,7 @@ def test_parquet_and_hugging_face_folders(tmp_path):
         ("t.csv", 'question,answer\na,1\n"open,2\nb,3\n', "line 3: a quote is not closed"),
         ("t.csv", "question,Question,answer\na,b,c\n", "line 1: two fields"),
         ("t.csv", "question,answer\na,1\nb, \n", "line 3: the task has no 'answer'"),
+        ("t.csv", "id,question,answer\n1,a,7\nTotal,,7\n", "line 3: the task has no 'question'"),
         ("t.csv", "id,question,answer\n7,a,1\n7,b,2\n", "line 3: the id '7' is also that of line 2"),
         ("t.csv", "question,answer\né,1\n".encode() + b"\xe9,2\n", "line 3: this is not valid text"),
         ("t.csv", "questoin,answer\na,1\n", "Did you mean 'questoin'"),

@@ -1,5 +1,6 @@
 """From a chat request to running sequences, and from their tokens to chunks in vLLM's form."""
 
+import inspect
 import random
 from collections.abc import Callable
 from typing import Any
@@ -50,6 +51,9 @@ class Chat:
 
     def prompt(self, body: Json) -> list[int]:
         """Raises ValueError for a request that cannot be rendered, or that is too long."""
+        # Only the template's variables: the method's own arguments would let a caller replace the template.
+        own = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        variables = {name: value for name, value in (body.get("chat_template_kwargs") or {}).items() if name not in own}
         try:
             text = self._tokenizer.apply_chat_template(
                 [renderable(message) for message in body["messages"]],
@@ -57,7 +61,7 @@ class Chat:
                 chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
-                **{"enable_thinking": False} if self._reasons and _constrained(body) else {},
+                **variables | ({"enable_thinking": False} if self._reasons and _constrained(body) else {}),
             )
         except jinja2.TemplateError as error:
             raise ValueError(f"The chat template refuses these messages: {error}") from None
