@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+MAX_REWARD = 1e100
+"""So that sums and squares of rewards stay finite."""
+
 SHARED_ROLE = "policy"
 """The role of every agent that has no adapter of its own."""
 
@@ -246,3 +249,4 @@ class Serving(Struct):
     replicas: list[str] = []
     standby: list[str] = []  # last seen down, but they cannot answer with the wrong weights
     hold: bool = False  # weights are being replaced: calls wait
+    max_context: int | None = None

@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,7 @@ def read_text(path: Path) -> str:
         # Any valid multi-byte sequence means damaged UTF-8, which Windows-1252 would silently garble.
         if encoding is None and raw.decode("utf-8", "ignore").isascii():
             text = raw.decode("cp1252", "replace")
-            if "\ufffd" not in text:
+            if not re.search(r"\ufffd|[\xc0-\xff]{4}", text):  # such a run is a word in another code page
                 return text
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: this is not valid text. Save the file as UTF-8.") from None
@@ -108,3 +109,11 @@ def read_text(path: Path) -> str:
 def printable(text: str) -> str:
     """The text with control characters spelt out, so that it cannot drive a terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def without_keys(text: str) -> str:
+    """An error's text without this environment's secrets, since providers quote a wrong key back."""
+    for name, value in os.environ.items():
+        if re.search("KEY|TOKEN|SECRET", name) and len(value) >= 8:
+            text = text.replace(value, "[key]")
+    return text

@@ -20,13 +20,15 @@ answerer = Agent(
 )
 
 
+def ask(agent, example, reply, request):
+    turns = [("user", example), ("assistant", reply), ("user", request)]
+    return Runner.run_sync(agent, [{"role": role, "content": text} for role, text in turns]).final_output
+
+
 def answer(question):
-    example = [
-        {"role": "user", "content": "Where does Tom Hill study?"},
-        {"role": "assistant", "content": "Tom Hill study"},
-    ]
-    query = Runner.run_sync(writer, [*example, {"role": "user", "content": question}]).final_output
-    return Runner.run_sync(answerer, f"Passage: {search(query)}\nQuestion: {question}").final_output
+    query = ask(writer, "Where does Tom Hill study?", "Tom Hill study", question)
+    example = "Passage: Tom Hill studies history at Yale.\nQuestion: Where does Tom Hill study?"
+    return ask(answerer, example, "Yale", f"Passage: {search(query)}\nQuestion: {question}")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def episode(id: str | None = None, *, task: str | None = None, url: str | None =
     """
     from lightning_rl.runner.inside import context
 
-    if id is not None and not re.fullmatch(r"[!-~]{1,256}", id):
+    if id is not None and not re.fullmatch(r"[!-~]{1,256}", id := str(id)):
         raise InputError(f"An episode's id has 1 to 256 ASCII characters and no spaces, which {id!r} does not.")
     _adapt()
     key = os.environ.get("LIGHTNING_RL_API_KEY", "").strip()

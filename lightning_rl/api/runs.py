@@ -58,7 +58,8 @@ def _run(command: str, agent: Any, values: Json) -> Json:
         folder = Path(name)
         for setting in values.keys() & {"tasks", "eval_tasks"}:
             if not isinstance(values[setting], str | os.PathLike):
-                rows = (json.dumps(row, default=_plain) + "\n" for row in values[setting])
+                given = values[setting].to_dict("records") if hasattr(values[setting], "iloc") else values[setting]
+                rows = (json.dumps(row, default=_plain) + "\n" for row in given)
                 values[setting] = folder / f"{setting}.jsonl"
                 values[setting].write_text("".join(rows))
         if callable(held["reward"]):

@@ -1,4 +1,4 @@
-"""Runs a job in a fork of this process, beside a fork server that is another.
+"""Runs a job in a fork of this process, beside two more that start its agents and its reward function.
 
 A notebook's agent cannot be imported, and one with a built client cannot be pickled. A fork has it as it is.
 """
@@ -21,11 +21,13 @@ import types
 import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
 
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Json
+from lightning_rl.runner import reward_worker, scoring
 from lightning_rl.runner.environment import adapters
 from lightning_rl.runner.inside import forkserver, imports, invoke, warming
 from lightning_rl.runner.launcher import SERVER_VARIABLE
@@ -72,16 +74,25 @@ def _drive(job: Callable[[], Json], link: socket.socket) -> Json:
 
     try:
         _detach(link)
-        found, (ours, theirs) = adapters(), socket.socketpair()
-        if os.fork() == 0:
-            try:
-                link.close()
-                ours.close()
-                _serve(theirs, found)
-            finally:
-                os._exit(0)
-        theirs.close()
-        os.environ[SERVER_VARIABLE] = str(ours.detach())
+        servers: dict[str, Callable[[socket.socket], None]] = {
+            SERVER_VARIABLE: partial(_serve_agents, adapters()),
+            scoring.SERVER_VARIABLE: _serve_rewards,
+        }
+        held = [link.fileno()]
+        for variable, serve in servers.items():
+            ours, theirs = socket.socketpair()
+            held.append(ours.detach())
+            if os.fork() == 0:
+                try:
+                    for descriptor in held:
+                        os.close(descriptor)
+                    for stream in (1, 2):
+                        os.dup2(0, stream)
+                    serve(theirs)
+                finally:
+                    os._exit(0)
+            theirs.close()
+            os.environ[variable] = str(held[-1])
         threading.Thread(target=stop_when_abandoned, daemon=True).start()
         return {"result": job()}
     except (InputError, RunError, OSError) as error:
@@ -90,9 +101,11 @@ def _drive(job: Callable[[], Json], link: socket.socket) -> Json:
         return {"error": traceback.format_exc()}
 
 
-def _serve(requests: socket.socket, found: list[tuple[str, str]]) -> None:
-    for stream in (1, 2):
-        os.dup2(0, stream)
+def _serve_rewards(requests: socket.socket) -> None:
+    forkserver.serve(requests, lambda arguments: reward_worker.main(*arguments))
+
+
+def _serve_agents(found: list[tuple[str, str]], requests: socket.socket) -> None:
     imports.install(found)
     warming.warm()
     forkserver.serve(requests, lambda arguments: invoke.main(*arguments[1:]))

@@ -1,11 +1,12 @@
 """The commands and their flags. A flag is a setting with dashes."""
 
 import argparse
+from difflib import get_close_matches
 from pathlib import Path
 from typing import NoReturn
 
 from lightning_rl.config import Settings
-from lightning_rl.errors import InputError, suggest
+from lightning_rl.errors import InputError
 
 _MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir"]
 _GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "host", "port"]
@@ -102,7 +103,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
     arguments.command, arguments.help = argv[split + 1 :], parser.format_help
     if unknown and unknown[0].startswith("-"):
         flags = commands.get(arguments.name, parser)._option_string_actions
-        raise InputError(f"There is no flag {unknown[0]}. {suggest(unknown[0].partition('=')[0], flags)}")
+        flag = unknown[0].partition("=")[0]
+        nearest = get_close_matches(flag, flags, n=1, cutoff=0.75)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See --help; other settings are given with --set."
+        raise InputError(f"There is no flag {flag}. {hint}")
     if unknown:
         raise InputError(f"What is {unknown[0]!r}? The agent's command goes last, after ` -- `.")
     return arguments

@@ -13,7 +13,7 @@ import orjson
 
 from lightning_rl.config import Settings
 from lightning_rl.credit import Credit
-from lightning_rl.engine.launch import chat_flags, lora_flags
+from lightning_rl.engine.launch import lora_flags, model_flags
 from lightning_rl.engine.template import TEMPLATE_FILE
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import Json, Status
@@ -34,8 +34,16 @@ def export(arguments: Namespace) -> int:
     return 0
 
 
+def _encoded(lines: Iterator[Json]) -> Iterator[bytes]:
+    line = None
+    for line in lines:
+        yield orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE)
+    if line is None:
+        print("Nothing in the run fits this format and these flags.", file=sys.stderr)
+
+
 def _write_lines(lines: Iterator[Json], out: Path | None, run_dir: Path) -> None:
-    encoded = (orjson.dumps(line, option=orjson.OPT_APPEND_NEWLINE) for line in lines)
+    encoded = _encoded(lines)
     if out is None:
         sys.stdout.buffer.writelines(encoded)
         return
@@ -152,16 +160,7 @@ def _write_model(store: Store, settings: Settings, arguments: Namespace) -> None
             str(settings.model), run_dir / version.weights if version.weights else None, adapter, template, out
         )
         served = [str(out), "--served-model-name", "policy"]
-    command = [
-        "vllm",
-        "serve",
-        *served,
-        "--host",
-        "127.0.0.1",
-        "--generation-config",
-        "vllm",
-        *chat_flags(template, out / TEMPLATE_FILE),
-    ]
+    command = ["vllm", "serve", *served, "--host", "127.0.0.1", *model_flags(settings, out / TEMPLATE_FILE)]
     print(
         f"Wrote version {version.number} to {out}. To serve it as the model `policy`, without lightning-rl:",
         file=sys.stderr,

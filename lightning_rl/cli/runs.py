@@ -128,10 +128,12 @@ def doctor(arguments: Namespace) -> int:
     beside.mkdir(parents=True, exist_ok=True)
     settings.run_dir = Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))
     settings.run_dir.chmod(0o755)
-    with result_channel(arguments.json) as show:
-        show(result := interruptible(doctor_command.doctor(settings, report), report))
-    if result["ok"] and not any(
-        engine["tools"] for engine in result["engines"]
-    ):  # otherwise its logs and template are of use
+    try:
+        with result_channel(arguments.json) as show:
+            show(result := interruptible(doctor_command.doctor(settings, report), report))
+    except InputError:
         shutil.rmtree(settings.run_dir)
+        raise
+    if result["ok"] and not any(engine["tools"] for engine in result["engines"]):
+        shutil.rmtree(settings.run_dir)  # otherwise its logs and template are of use
     return 0 if result["ok"] else 1

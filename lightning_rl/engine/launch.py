@@ -1,5 +1,6 @@
 """Decides which engine to start and on which GPUs, and writes vLLM's command line."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -47,6 +48,10 @@ class Placement:
 
 
 def chosen_gpus(settings: Settings, available: list[str]) -> list[str]:
+    if settings.gpus == "0" and available:
+        raise InputError("--gpus 0 would be no GPU. For the first write `0,`; for none, --set learner.device=cpu.")
+    if settings.learner.device == "cpu" and settings.engine[0] != "vllm":
+        return []
     if settings.gpus and "," in settings.gpus:
         chosen = settings.gpus.strip(",").split(",")
         enough = set(chosen) <= set(available)
@@ -86,13 +91,17 @@ def gpu_environment(devices: list[str]) -> dict[str, str]:
     return order | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
 
 
-def chat_flags(template: str, template_file: Path) -> list[str]:
-    """The flags with which vLLM renders and parses messages as the run did."""
-    tools, reasoning = parsers(template)
+def model_flags(settings: Settings, template_file: Path) -> list[str]:
+    """The flags with which vLLM reads and answers messages as the run does. The user's own come last, and so win."""
+    tools, reasoning = parsers(template_file.read_text())
+    variables = settings.chat_template_kwargs
     return [
+        *("--generation-config", "vllm", "--max-model-len", str(settings.max_context or "auto")),
         *("--chat-template", str(template_file), "--chat-template-content-format", "string"),
         *(("--enable-auto-tool-choice", "--tool-call-parser", tools) if tools else ()),
         *(("--reasoning-parser", reasoning) if reasoning else ()),
+        *(("--default-chat-template-kwargs", json.dumps(variables)) if variables else ()),
+        *settings.vllm.args,
     ]
 
 
@@ -102,21 +111,17 @@ def lora_flags(rank: int) -> list[str]:
 
 def vllm_command(settings: Settings, placement: Placement, template_file: Path, port: int) -> list[str]:
     flags = [
-        *("--dtype", settings.dtype, "--generation-config", "vllm", "--logprobs-mode", "processed_logprobs"),
+        *("--dtype", settings.dtype, "--logprobs-mode", "processed_logprobs"),
         *("--tensor-parallel-size", str(settings.vllm.tensor_parallel), "--enable-prefix-caching"),
         *("--allowed-origins", "[]", "--disable-uvicorn-access-log"),
-        *chat_flags(template_file.read_text(), template_file),
     ]
     if settings.learner.weights == "lora":
         versions = settings.staleness + 2  # those that episodes still use, the newest, and one being loaded
         flags += [*lora_flags(settings.learner.lora_rank), "--max-loras", str(versions * len(settings.roles))]
-    if settings.max_context:
-        flags += ["--max-model-len", str(settings.max_context)]
     if placement.shared:
         flags += ["--gpu-memory-utilization", str(settings.vllm.shared_memory_fraction)]
-    # The last of a repeated flag wins, so the user's can change anything but the address.
-    address = ["--host", "127.0.0.1", "--port", str(port)]
-    return [str(vllm_program(settings)), "serve", str(settings.model), *flags, *settings.vllm.args, *address]
+    flags += [*model_flags(settings, template_file), "--host", "127.0.0.1", "--port", str(port)]
+    return [str(vllm_program(settings)), "serve", str(settings.model), *flags]
 
 
 def vllm_environment(settings: Settings, key: str) -> dict[str, str]:

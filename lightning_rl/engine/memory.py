@@ -19,10 +19,12 @@ class Estimate:
     learner: float
     device: float  # the size of one GPU, or of the machine's memory
     shared: bool
+    engine_share: float  # of the device
 
     @property
     def fits(self) -> bool:
-        return (self.engine + self.learner if self.shared else max(self.engine, self.learner)) <= self.device
+        together = self.engine + self.learner if self.shared else max(self.engine, self.learner)
+        return together <= self.device and self.engine <= self.engine_share * self.device
 
     def __str__(self) -> str:
         where = "of the same" if self.shared else "each, on devices of"
@@ -62,4 +64,6 @@ def estimate(
     layer = size * (10 * width + 5 * inner)
     learner = (weights + tokens * (layer + layers * (size * width if used else layer)) + GIB) * learns
     device = min(gpus[gpu] for gpu in used) if used else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
-    return Estimate(parameters, engine / GIB, learner / GIB, device, placement.shared or not used) if device else None
+    share = settings.vllm.shared_memory_fraction if placement.shared and placement.kind == "vllm" else 1
+    shared = placement.shared or not used
+    return Estimate(parameters, engine / GIB, learner / GIB, device, shared, share) if device else None

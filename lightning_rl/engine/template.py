@@ -15,7 +15,7 @@ _TOOL_PARSERS = [
     ("<arg_key>", "glm45"),
     ("<tool_call>", "hermes"),
     ("[TOOL_CALLS]", "mistral"),
-    ("<|python_tag|>", "llama3_json"),
+    ('"parameters": dictionary of argument name', "llama3_json"),
     ("<|channel|>", "openai"),
     ("<|tool_call>", "gemma4"),
     ("<|tool_call_start|>", "lfm2"),

@@ -81,12 +81,17 @@ def begun(episode: Episode, request: web.Request, messages: list[Json], version:
     return replace(episode, task_id=task, group_id=f"live/{task}", policy_version=version, trace_id=trace_id)
 
 
-def agent_name(request: web.Request, messages: list[Json]) -> str | None:
-    """From the header that users and adapters set, else the calling span's baggage, else the system prompt."""
+def stated_agent(request: web.Request) -> str | None:
+    """From the header that users and adapters set, else the calling span's baggage."""
     if name := _header(request, "x-lightning-agent"):
         return checked_name(unquote(name), "x-lightning-agent")
     if baggage := _BAGGAGE.search(request.headers.get("baggage", "")):
         return checked_name(unquote(baggage[1].strip()), "gen_ai.agent.name")
+    return None
+
+
+def prompts_agent(messages: list[Json]) -> str | None:
+    """The name that the system prompt gives."""
     if messages[0]["role"] not in ("system", "developer"):
         return None
     prompt = message_text(messages[0]).strip()[:200]

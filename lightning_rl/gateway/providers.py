@@ -1,15 +1,16 @@
 """Sends calls to hosted providers through litellm. They are recorded, and never give a policy gradient."""
 
+import asyncio
 import os
-import re
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.errors import ApiError, outage
 from lightning_rl.records import Json, Skip
+from lightning_rl.text import without_keys
 
 EMBEDDINGS = "embeddings"
 # A whitelist: litellm would also take a key or an address from the agent's request.
@@ -22,7 +23,9 @@ _CHAT_FIELDS = (
 class Providers:
     def __init__(self, settings: Settings) -> None:
         self._routes, self._max_cost, self._timeout = settings.route, settings.max_cost, settings.engine_timeout
-        self.cost = 0.0
+        self.cost, self._in_flight = 0.0, 0
+        self._dearest: float | None = None
+        self.refusal: str | None = None  # one that trying again cannot mend
         if not self._routes:
             return
         os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
@@ -60,19 +63,28 @@ class Providers:
     def charge(self, target: str, usage: Json) -> float | None:
         price = self.price(target, usage)
         self.cost += price or 0.0
+        self._dearest = max(self._dearest or 0.0, price or 0.0)
         return price
 
-    def check_budget(self) -> None:
+    @asynccontextmanager
+    async def _spending(self, target: str) -> AsyncIterator[None]:
+        """A call waits while those under way could reach --max-cost, at the price of the dearest so far."""
+        while (limit := self._max_cost) is not None and self._in_flight:
+            if self._dearest is not None and self.cost + self._in_flight * self._dearest < limit:
+                break
+            await asyncio.sleep(0.02)
         if self.exhausted:
-            raise ApiError(
-                402,
-                f"Hosted calls have cost ${self.cost:.4f}, which reaches --max-cost.",
-                "max_cost",
-                Skip.ENGINE_ERROR,
-            )
+            message = f"Hosted calls have cost ${self.cost:.4f}, which reaches --max-cost."
+            raise ApiError(402, message, "max_cost", Skip.ENGINE_ERROR)
+        self._in_flight += 1
+        try:
+            yield
+        except Exception as error:
+            raise self._failure(target, error) from None
+        finally:
+            self._in_flight -= 1
 
     async def chat(self, target: str, chat: Json, limit: Json) -> AsyncGenerator[Json]:
-        self.check_budget()
         request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) not in (None, [])} | limit
         # Providers refuse a message with a field that they do not know, and options about tools without tools.
         request["messages"] = [{k: v for k, v in each.items() if k != "reasoning"} for each in chat["messages"]]
@@ -80,7 +92,7 @@ class Providers:
             request.pop(name, None)
         if chat.get("stream"):
             request["stream_options"] = {"include_usage": True}
-        try:
+        async with self._spending(target):
             reply = await self._litellm.acompletion(model=target, **request, **self._options())
             if chat.get("stream"):
                 async with aclosing(reply):  # an abandoned stream would go on costing money
@@ -88,30 +100,26 @@ class Providers:
                         yield chunk.model_dump(mode="json", warnings=False)
             else:
                 yield reply.model_dump(mode="json", warnings=False)
-        except Exception as error:
-            raise self._failure(target, error) from None
 
     async def embeddings(self, body: Json) -> tuple[str, Json]:
         """The provider's model, and its reply."""
         target = self._routes.get(str(body.get("model"))) or self._routes.get(EMBEDDINGS)
         if target is None:
             raise ApiError(404, f"No provider serves embeddings. Name one with --route {EMBEDDINGS}=PROVIDER/MODEL.")
-        self.check_budget()
         request = {name: body[name] for name in ("input", "dimensions", "encoding_format") if name in body}
-        try:
+        async with self._spending(target):
             reply = await self._litellm.aembedding(model=target, **request, **self._options())
-        except Exception as error:
-            raise self._failure(target, error) from None
         return target, reply.model_dump(mode="json", warnings=False)
 
     def _options(self) -> dict[str, Any]:
         return {"drop_params": True, "timeout": self._timeout, "max_retries": 0}
 
     def _failure(self, target: str, error: Exception) -> ApiError:
-        message = f"{target} failed: {error}"
-        for name, value in os.environ.items():  # providers quote a wrong key back
-            if re.search("KEY|TOKEN|SECRET", name) and len(value) >= 8:
-                message = message.replace(value, "[key]")
+        message = without_keys(f"{target} failed: {error}")
+        if getattr(error, "status_code", None) in (401, 403, 404):
+            self.refusal = (
+                f"{message[:2000]}\nCheck the model's name in --route, and the provider's key in the environment."
+            )
         if isinstance(error, self._litellm.ContextWindowExceededError):
             return ApiError(400, message[:2000], "context_length_exceeded", Skip.CONTEXT_OVERFLOW)
         if getattr(error, "status_code", None) in (400, 413, 422):

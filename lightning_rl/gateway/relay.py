@@ -25,6 +25,8 @@ from lightning_rl.tracing.exporter import Exporter
 from lightning_rl.tracing.spans import call_span
 from lightning_rl.wire import Assembler, json_response
 
+MAX_PROMPTS = 1000
+
 
 def store_failure(error: StoreError) -> ApiError:
     return outage(
@@ -63,6 +65,7 @@ class Relay:
         self.providers = Providers(settings)
         self.activity = Activity()
         self._run_id = store.get("run_id")
+        self._agents: dict[str, str | None] = store.get("agents_by_prompt", {})
 
     def read(self, protocol: Protocol, own: Episode | None) -> Json:
         """The request in chat form. `own` is the episode that the caller's key is confined to."""
@@ -78,14 +81,16 @@ class Relay:
         except (TypeError, AttributeError) as error:
             raise ApiError(400, f"The request is not valid: a field has the wrong type ({error}).") from None
         requests.check(chat)
-        return chat
+        variables = self._settings.chat_template_kwargs | (chat.get("chat_template_kwargs") or {})
+        return chat | {"chat_template_kwargs": variables or None}
 
     async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:
         """The engine's count of the prompt. Where none can be had, an estimate that errs high and says what it is."""
         chat, serving = self.read(protocol, own), self._store.serving()
         body = requests.for_counting(chat, serving.base)
-        if not self.providers.route(attribution.agent_name(request, chat["messages"]), chat.get("model") or ""):
-            parts = self.engines.send("/tokenize", body, own or self.live_episode(""), serving)
+        episode = own or self.live_episode("")
+        if not self.providers.route(await self._agent(request, chat["messages"], episode), chat.get("model") or ""):
+            parts = self.engines.send("/tokenize", body, episode, serving)
             with suppress(ApiError):
                 if counts := [part["count"] async for part in parts if isinstance(part.get("count"), int)]:
                     return json_response({"input_tokens": counts[0]})
@@ -102,7 +107,7 @@ class Relay:
             response_id=protocol.id_prefix + secrets.token_hex(16),
             messages=chat["messages"],
             tools=chat.get("tools") or None,
-            agent=attribution.agent_name(request, chat["messages"]),
+            agent=await self._agent(request, chat["messages"], episode),
             model=chat.get("model") or serving.base,
         )
         stream = Stream(request, protocol, headers) if chat.get("stream") else None
@@ -142,6 +147,20 @@ class Relay:
             raise ApiError(400, f"The episode {episode_id} has ended.")
         return known or attribution.begun(self.live_episode(episode_id), request, chat["messages"], serving.version)
 
+    async def _agent(self, request: web.Request, messages: list[Json], episode: Episode) -> str | None:
+        """No adapter names the agents that call `serve`, so training notes whose each system prompt is."""
+        stated, by_prompt = attribution.stated_agent(request), attribution.prompts_agent(messages)
+        key = by_prompt or ""
+        if episode.phase == Phase.LIVE:
+            return stated or self._agents.get(key) or by_prompt
+        name = stated or by_prompt
+        known = self._agents.get(key, name)
+        owner = name if known == name else None  # a prompt that two agents share tells nothing
+        if self._settings.train_agents and self._agents.get(key, "") != owner and len(self._agents) < MAX_PROMPTS:
+            noted = self._agents = self._agents | {key: owner}
+            await self._writer.write(lambda store: store.put("agents_by_prompt", noted))
+        return name
+
     async def _check_length(self, episode: Episode) -> None:
         limit = self._settings.max_calls
         if limit and episode.turns + self.activity.calls(episode.id) >= limit:
@@ -157,7 +176,8 @@ class Relay:
         hosted = self.providers.route(call.agent, call.model)
         if hosted:
             call.skipped, call.sampling = Skip.HOSTED, {"route": hosted}
-            parts = self.providers.chat(hosted, chat, requests.token_limit(chat, self._settings))
+            stated = {} if episode.phase == Phase.LIVE else {"temperature": self._settings.evaluation.temperature}
+            parts = self.providers.chat(hosted, chat | stated, requests.token_limit(chat, self._settings))
         else:
             parts = self._sample(call, chat, episode, turn, serving)
         calls: list[Call] = []
@@ -187,6 +207,8 @@ class Relay:
         version = episode.policy_version if episode.policy_version in serving.adapters else serving.version
         call.policy_version = version if role else 0
         call.sampling = requests.sampling(chat, self._settings, episode, turn, learns=role is not None)
+        if serving.max_context and call.sampling.get("max_tokens", 0) > serving.max_context:
+            call.sampling["max_tokens"] = serving.max_context  # vLLM would refuse it
         call.constrained = requests.is_constrained(chat)
         call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
         model = serving.adapters.get(version, {}).get(role or "", serving.base)

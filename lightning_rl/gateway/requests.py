@@ -61,6 +61,7 @@ class _Request(Struct):
     response_format: Json | None = None
     stream: bool | None = None
     stream_options: Json | None = None
+    chat_template_kwargs: Json | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
@@ -147,14 +148,10 @@ def object_text(arguments: Any) -> str:
 def is_constrained(chat: Json) -> bool:
     """Whether the engine may mask tokens with a grammar."""
     tools, choice = chat.get("tools") or [], chat.get("tool_choice") or "auto"
-    calls = (
-        bool(tools) and choice != "none" and (choice != "auto" or any(tool["function"].get("strict") for tool in tools))
-    )
-    return (
-        calls
-        or (chat.get("response_format") or {}).get("type", "text") != "text"
-        or bool(chat.get("structured_outputs"))
-    )
+    strict = any(tool["function"].get("strict") for tool in tools) or chat.get("parallel_tool_calls") is False
+    calls = bool(tools) and choice != "none" and (choice != "auto" or strict)
+    form = (chat.get("response_format") or {}).get("type", "text")
+    return calls or form != "text" or bool(chat.get("structured_outputs"))
 
 
 def is_text(chat: Json) -> bool:

@@ -30,7 +30,7 @@ from lightning_rl.gateway.protocols.chat import ChatCompletions
 from lightning_rl.gateway.protocols.messages import Messages
 from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.gateway.relay import Relay, store_failure
-from lightning_rl.records import Episode, Phase, Reward, Span, Status
+from lightning_rl.records import MAX_REWARD, Episode, Phase, Reward, Span, Status
 from lightning_rl.service import Channel
 from lightning_rl.store import Store, StoreError
 from lightning_rl.store.writer import Writer
@@ -40,7 +40,6 @@ from lightning_rl.tracing.spans import episode_span
 from lightning_rl.wire import json_response
 
 MAX_REQUESTS = 10_000
-MAX_REWARD = 1e100
 PROTOCOLS: dict[str, type[Protocol]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/responses": Responses,
@@ -246,7 +245,12 @@ class Gateway:
     async def load(self, request: web.Request, own: Episode | None) -> web.Response:
         providers = self._relay.providers
         return json_response(
-            {"calls": self._relay.engines.in_flight, "cost": providers.cost, "exhausted": providers.exhausted}
+            {
+                "calls": self._relay.engines.in_flight,
+                "cost": providers.cost,
+                "exhausted": providers.exhausted,
+                "refusal": providers.refusal,
+            }
         )
 
     async def waited(self, request: web.Request, own: Episode | None) -> web.Response:

@@ -22,7 +22,7 @@ from lightning_rl.records import Json
 from lightning_rl.text import parse_json
 
 
-def encoded(tokenizer: Any, template: str, example: Json) -> Json:
+def encoded(tokenizer: Any, template: str, example: Json, **variables: Any) -> Json:
     """The ids of the prompt as an engine renders it, then of the reply up to the token that ends it."""
 
     def text(messages: list[Json], **options: Any) -> str:
@@ -32,8 +32,8 @@ def encoded(tokenizer: Any, template: str, example: Json) -> Json:
         except jinja2.TemplateError as error:
             raise InputError(f"The model's chat template refuses an example: {error}") from None
 
-    prompt = text(example["prompt"], add_generation_prompt=True)
-    whole = text(example["prompt"] + example["completion"])
+    prompt = text(example["prompt"], add_generation_prompt=True, **variables)
+    whole = text(example["prompt"] + example["completion"], **variables)
     reply = whole[len(os.path.commonprefix([prompt, whole])) :].rstrip()  # noqa: RUF071
     prompt_ids, reply_ids = (tokenizer.encode(part, add_special_tokens=False) for part in (prompt, reply))
     return {"input_ids": prompt_ids + reply_ids, "labels": [-100] * len(prompt_ids) + reply_ids}
@@ -45,7 +45,7 @@ def warm_start(settings: Settings, template: str, examples: list[Json], out: Pat
     transformers.set_seed(settings.seed % 2**32)
     model = load_model(str(settings.model), device, dtype)
     tokenizer = transformers.AutoTokenizer.from_pretrained(settings.model)
-    rows = [encoded(tokenizer, template, example) for example in examples]
+    rows = [encoded(tokenizer, template, example, **settings.chat_template_kwargs) for example in examples]
     config = model.config.get_text_config()
     limit = settings.max_context or getattr(config, "max_position_embeddings", None) or 2**31
     if too_long := [number for number, row in enumerate(rows, 1) if len(row["input_ids"]) > limit]:

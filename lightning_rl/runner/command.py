@@ -48,13 +48,18 @@ class Command:
         if self._script and not _PLACEHOLDER.search(str(self._script)) and not self._script.is_file():
             raise InputError(f"There is no Python file at {self._script}.")
 
+    @property
+    def source(self) -> bytes:
+        """The agent's script, if it has a known one."""
+        return self._script.read_bytes() if self._script and self._script.is_file() else b""
+
     def _program(self, name: str) -> str:
         if "/" in name:
             places = [folder / name for folder in (self._settings.workspace, self.directory) if folder]
             found = self._reachable(name) if any(map(shutil.which, places)) else None
         else:
             found = shutil.which(name) or (sys.executable if name in ("python", "python3") else None)
-        if found is None and not _PLACEHOLDER.search(name):
+        if found is None and (" " in name or not _PLACEHOLDER.search(name)):
             hint = (
                 "Give each argument separately, not as one quoted string."
                 if " " in name

@@ -12,9 +12,10 @@ from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
 from lightning_rl.records import Episode, Fault, Json, Phase, Reward, Skip, Status, Task
 from lightning_rl.runner.agent import Agent, Outcome
-from lightning_rl.runner.scoring import Scorer, Unscorable
+from lightning_rl.runner.reward_worker import Unscorable
+from lightning_rl.runner.scoring import Scorer
 from lightning_rl.store import Store, StoreError
-from lightning_rl.text import message_text, well_formed
+from lightning_rl.text import message_text, without_keys
 from lightning_rl.tracing.exporter import Exporter
 from lightning_rl.tracing.spans import episode_span
 
@@ -39,6 +40,7 @@ class Runner:
         self._agent, self._scorer = agent, scorer
         self._slots = asyncio.Semaphore(settings.concurrency)
         self.exporter = Exporter()
+        self.reusable_since = 0.0
         self.running: dict[str, Episode] = {}
         self.on_finished: Callable[[Episode], None] = lambda _: None
 
@@ -57,7 +59,7 @@ class Runner:
                 episode = self._store.whole(finished[place], self._settings.reward_weights)
             else:
                 for superseded in (each for each in earlier if each.member == place):
-                    self._store.skip_episode(superseded.id, Skip.NO_REWARD)
+                    self._store.skip_episode(superseded.id, Skip.NO_REWARD if superseded.error else Skip.STALE)
                 first = sum(each.member == place for each in earlier)
                 for attempt in range(first, first + ATTEMPTS):
                     await asyncio.sleep(0.5 * (attempt - first))
@@ -78,7 +80,10 @@ class Runner:
     def _is_verdict(self, episode: Episode) -> bool:
         """Whether the episode says something about the policy. Others may go better now that the user has acted."""
         failed = episode.status in (Status.FAILED, Status.TIMED_OUT)
-        return bool(episode.turns) and (failed or (episode.status == Status.COMPLETED and not episode.error))
+        current = episode.started >= self.reusable_since
+        return (
+            current and bool(episode.turns) and (failed or (episode.status == Status.COMPLETED and not episode.error))
+        )
 
     def _reward_failures(self, group: list[Episode]) -> None:
         """By default a failure never ranks above an episode that finished, even where scores are negative."""
@@ -116,17 +121,15 @@ class Runner:
                 recorded = (await self._services.control("POST", f"{route}/close"))["recorded"]
                 episode = self._store.whole(self._store.episode(episode.id) or episode, {})
                 self._judge(episode, outcome, recorded)
-                episode.stderr, episode.answer = (
-                    outcome.stderr.replace(key, "[key]"),
-                    outcome.answer.replace(key, "[key]"),
-                )
+                episode.stderr = without_keys(outcome.stderr.replace(key, "[key]"))
+                episode.answer = outcome.answer.replace(key, "[key]")
                 if episode.status == Status.COMPLETED:
                     try:
                         episode.rewards = await self._scorer.score(
                             task, episode, folders[1], self._store.spans(episode.trace_id)
                         )
                     except Unscorable as error:
-                        episode.error = well_formed(str(error))
+                        episode.error = without_keys(str(error))
                 return self._finish(episode)
             except BaseException:
                 with contextlib.suppress(StoreError):  # the next start does it, if the store cannot now

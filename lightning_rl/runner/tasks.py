@@ -102,15 +102,17 @@ def _rows(path: Path, wanted: list[str]) -> _Rows:
 
 
 def _json_rows(path: Path, text: str) -> _Rows:
-    """Objects one after another, an array of them, or an object that holds only such an array."""
+    """Objects one after another, an array of them, or an object that wraps a whole table."""
     text = re.sub("\r\n?", "\n", text)
-    decoder, gap = json.JSONDecoder(), re.compile(r"[\s,\ufeff]*")
+    # A whole number past 64 bits stays exact, as text.
+    decoder = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 19 else digits)
+    gap = re.compile(r"[\s,\ufeff]*")
     end, line = 0, 1
     while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", end, start)
         try:
-            end = decoder.raw_decode(text, start)[1]
-            value = parse_json(text[start:end])
+            value, end = decoder.raw_decode(text, start)
+            value = parse_json(json.dumps(value))
         except json.JSONDecodeError as error:
             # A line that was cut short is only noticed on the next one.
             cut_short = error.lineno > line and text[start : text.find("\n", start)].strip() not in ("{", "[")
@@ -118,14 +120,26 @@ def _json_rows(path: Path, text: str) -> _Rows:
                 f"{path}, line {line if cut_short else error.lineno}: this is not valid JSON: {error.msg}."
             ) from None
         except (ValueError, RecursionError):
-            raise InputError(f"{path}, line {line}: the task is nested too deeply, or has too long a number.") from None
-        if isinstance(value, dict) and len(value) == 1 and not text[end:].strip() and line == 1:
-            value = next((value[key] for key in ("tasks", "data", "rows") if isinstance(value.get(key), list)), value)
+            raise InputError(f"{path}, line {line}: the task is nested too deeply.") from None
+        if isinstance(value, dict) and not (text[:start].strip() or text[end:].strip()):
+            value = _unwrapped(value)
         if isinstance(value, list):
             yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
         else:
             yield f"line {line}", value
         line += text.count("\n", start, end)
+
+
+def _unwrapped(whole: dict[str, Any]) -> Any:
+    """The rows of {"data": [...]}, or of a table written by columns as pandas does. Anything else is one task."""
+    if len(whole) == 1 and isinstance(rows := whole.get("tasks") or whole.get("data") or whole.get("rows"), list):
+        return rows
+    columns = [dict(enumerate(each)) if isinstance(each, list) else each for each in whole.values()]
+    if columns and all(
+        isinstance(each, dict) and len(each) > 1 and each.keys() == columns[0].keys() for each in columns
+    ):
+        return [{name: column[row] for name, column in zip(whole, columns, strict=True)} for row in columns[0]]
+    return whole
 
 
 def _table_rows(path: Path, text: str, wanted: list[str]) -> _Rows:
@@ -139,6 +153,12 @@ def _table_rows(path: Path, text: str, wanted: list[str]) -> _Rows:
         if delimiter != "\t":
             raise InputError(f"{path}, {error}") from None
         rows = list(_cells(text, delimiter, csv.QUOTE_NONE))  # many programs write tabs with no quoting at all
+    if delimiter == "\t":
+        plain = dict(_cells(text, delimiter, csv.QUOTE_NONE))
+        if (joined := plain.keys() - dict(rows).keys()) and len(set(map(len, plain.values()))) == 1 and "\t" in text:
+            raise InputError(
+                f"{path}, line {min(joined)}: this may be a task, or part of a quoted cell. Save it as CSV."
+            )
     for line, cells in rows:
         if line == header_line:
             header = cells

@@ -1,15 +1,19 @@
 """Watches a training run for the ways of going on while learning nothing, and says so or stops it."""
 
+import math
+
 from lightning_rl.config import Settings
 from lightning_rl.credit import Credited
 from lightning_rl.errors import RunError, suggest
 from lightning_rl.records import Call, Episode, Fault, Json, Skip, Task
+from lightning_rl.runner.reward_worker import RAISED
 from lightning_rl.trainer.evaluate import NO_CALLS, note_episode
 from lightning_rl.trainer.preflight import MISSING_IDS, Findings
 from lightning_rl.trainer.report import Report, what_happened
 
 BARREN_STEPS = 3
 """This many steps in a row without a trainable call end the run."""
+BROKEN_REWARDS = 8
 
 
 class Checks:
@@ -20,6 +24,7 @@ class Checks:
         self._alarm = max((each.alarm for each in findings), default=0.1)
         self._tools_problem = next((each.tools_problem for each in findings if each.tools_problem), None)
         self._barren = self._without_signal = 0
+        self._raising = 0.0
 
     def start(self, step: int, tasks: list[Task], held_out: list[Task]) -> None:
         settings = self._settings
@@ -47,6 +52,9 @@ class Checks:
         if self._tools_problem and any(call.tools and call.skipped != Skip.HOSTED for call in episode.calls):
             raise RunError(self._tools_problem)
         note_episode(self._report, episode)
+        self._raising = self._raising + 1 if (episode.error or "").startswith(RAISED) else -math.inf
+        if self._raising == BROKEN_REWARDS:
+            raise RunError(f"In each of the first {BROKEN_REWARDS} episodes, {episode.error}")
 
     def first_episode(self, episode: Episode) -> None:
         if not episode.calls:
@@ -101,6 +109,8 @@ class Checks:
                 f"  The engine and the learner differ by {gap:.2g} per token in log-probability, where rounding "
                 f"explains {self._alarm:.2g} at most. It may have other weights or sampling: run `lightning-rl doctor`."
             )
+        if record["staleness"] and record["tokens_packed"] and gap is record["drift"] is None:
+            report.warn("  Every call is under a grammar, so none is corrected for its staleness.", once="grammar")
         if credited.ignored_call_rewards:
             report.warn(
                 f"  The credit method {self._credit!r} ignores rewards given to single calls.", once="call rewards"

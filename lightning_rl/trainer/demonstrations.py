@@ -39,14 +39,15 @@ def _row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -
 
 
 def best_calls(store: Store, min_reward: float | None, agent: str | None = None) -> Iterator[Json]:
-    """By default, the calls of episodes that are their task's best and scored above 0, or that have no reward."""
+    """By default, the calls of episodes that are their task's best and scored above 0, or all if none was scored."""
+    rated = any(store.rewards(episode.id) for group in store.groups() for episode in group)
     for group in _groups(store):
         best = max((episode.reward for episode in group if episode.reward is not None), default=None)
         for episode in group:
             if min_reward is not None:
                 good = episode.reward is not None and episode.reward >= min_reward
             else:
-                good = best is None or episode.reward == best > 0
+                good = not rated or (best is not None and episode.reward == best > 0)
             if good and not episode.error:
                 whole = (call for call in _replies(episode, agent) if call.finish_reason != "length")
                 yield from (_row(call.messages, call.tools, completion=call.response) for call in whole)

@@ -50,12 +50,12 @@ def opened(run_dir: Path) -> Iterator[Store]:
             yield store
 
 
-def stored_settings(run_dir: Path) -> Json:
-    """The settings that the run last trained with, or else last ran with. Empty for a new directory."""
+def stored_value(run_dir: Path, key: str) -> Json:
+    """One of the things that `remember` saved. Empty for a new directory."""
     if not (run_dir / "store.sqlite").is_file():
         return {}
     with closing(Store(run_dir)) as store:
-        return store.get("settings", {})
+        return store.get(key) or {}
 
 
 def remember(store: Store, run_dir: Path, settings: Settings, training: Json | None) -> None:
@@ -90,7 +90,7 @@ def whole_groups(store: Store) -> Iterator[list[Episode]]:
 
 def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:
     versions = store.versions()
-    if number is not None and number >= len(versions):
+    if number is not None and not 0 <= number < len(versions):
         raise InputError(f"There is no version {number}: the latest in {run_dir} is {len(versions) - 1}.")
     version = versions[-1 if number is None else number]
     if missing := [

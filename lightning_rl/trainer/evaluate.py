@@ -16,6 +16,7 @@ from lightning_rl.runner.scoring import Scorer
 from lightning_rl.runner.tasks import read_tasks
 from lightning_rl.trainer import directory, run
 from lightning_rl.trainer.report import Report, score, what_happened
+from lightning_rl.trainer.schedule import split
 
 NO_CALLS = """The likely causes:
   - The agent does not read OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and so it called a hosted provider, at your cost.
@@ -73,6 +74,20 @@ def load_tasks(path: Path | None, command: Command, scorer: Scorer) -> list[Task
     return tasks
 
 
+def both_sides(settings: Settings, command: Command, scorer: Scorer) -> tuple[list[Task], list[Task]]:
+    """A training run's tasks, and its held-out tasks."""
+    tasks = load_tasks(settings.tasks, command, scorer)
+    return (tasks, load_tasks(settings.eval_tasks, command, scorer)) if settings.eval_tasks else split(tasks, settings)
+
+
+def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer, report: Report) -> list[Task]:
+    assert settings.run_dir
+    if settings.tasks or settings.eval_tasks or not directory.stored_value(settings.run_dir, "training"):
+        return load_tasks(settings.tasks or settings.eval_tasks, command, scorer)
+    report.say("Using the tasks that this run held out. --tasks names others.")
+    return both_sides(Settings.model_validate(directory.stored_value(settings.run_dir, "settings")), command, scorer)[1]
+
+
 def note_episode(report: Report, episode: Episode) -> None:
     """Shows the first episode that goes wrong in each way. The rest are counted, and are in the store."""
     report.advance()
@@ -97,13 +112,14 @@ async def measure(
 
 async def evaluate(settings: Settings, report: Report) -> Json:
     command, scorer = Command(settings), Scorer(settings)
-    tasks = load_tasks(settings.tasks or settings.eval_tasks, command, scorer)
+    tasks = _chosen_tasks(settings, command, scorer, report)
     size, tally, stopped = settings.group_size or 1, Tally(), False
-    async with run.opened(settings, report, runs_agents=True) as current:
+    async with scorer.started(), run.opened(settings, report, runs_agents=True) as current:
         version = directory.chosen_version(current.store, current.dir, settings.version)
         runner = await current.runner(command, scorer, tasks)
         runner.on_finished = lambda episode: note_episode(report, episode)
         await current.fleet.start(version)
+        report.say(f"Evaluating {current.fleet.description}")
         before = current.store.tallies()
         try:
             with report.bar("Evaluating", len(tasks) * size):

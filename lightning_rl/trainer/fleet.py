@@ -72,7 +72,7 @@ class Fleet:
         self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
         # Servers cache by name, so a copy of a run directory must not share its original's names.
         self.prefix = "lightning-" + digest(f"{store.get('run_id')} {run_dir}")[:10]
-        self.base = ""
+        self.base, self._max_context = "", None
         self._wanted: dict[int, PolicyVersion] = {}
         self._served = PolicyVersion(0)
         self._holding = False
@@ -92,15 +92,19 @@ class Fleet:
     def ready(self) -> list[Replica]:
         return [replica for replica in self.replicas if replica.problem is None]
 
+    @property
+    def description(self) -> str:
+        trained = f"version {self._served.number}" if self._served.adapters or self._served.weights else "untrained"
+        return f"{self.base} ({trained})" if self.base else "hosted routes"
+
     def announce(self) -> None:
         full = self._settings.learner.weights == "full"
         loaded = {} if full else {n: self._names(each) for n, each in self._wanted.items() if n <= self._served.number}
         standby = (
             [] if self._served.weights else [each.client.url for each in self.replicas if each.problem and self.base]
         )
-        serving = Serving(
-            self.base, self._served.number, loaded, [each.client.url for each in self.ready], standby, self._holding
-        )
+        urls = [each.client.url for each in self.ready]
+        serving = Serving(self.base, self._served.number, loaded, urls, standby, self._holding, self._max_context)
         if serving != self._announced:
             self._store.put("serving", serving)
             self._announced = serving
@@ -173,7 +177,11 @@ class Fleet:
         client = replica.client
         models = await client.models()
         present = {model["id"] for model in models}
-        self.base = self.base or base_model(client.url, models, self._settings.model)["id"]
+        if not self.base:
+            base, named = base_model(client.url, models, self._settings.model), self._settings.model
+            self.base, self._max_context = base["id"], base.get("max_model_len")
+            if named and named not in (base["id"], base.get("root")):
+                self._report.warn(f"The model is {named}, but {client.url} serves {base.get('root') or self.base}.")
         if self.base not in present:
             raise RunError(
                 f"The engine at {client.url} does not serve {self.base}. Give all servers one --served-model-name."
@@ -184,9 +192,11 @@ class Fleet:
                 await client.unload_adapter(name)
         for name in wanted.keys() - present:
             await client.load_adapter(name, self.remote_path(wanted[name]))
-        for version in versions:
-            label = f"{self.prefix}-v{version.number}"
-            if version.weights and await client.weight_version() != label:
+        for version in versions if self._settings.learner.weights == "full" else []:
+            label, held = f"{self.prefix}-v{version.number}", await client.weight_version()
+            if not version.weights and held.startswith("lightning-"):
+                raise RunError(f"The engine at {client.url} holds trained weights, not the base model. Restart it.")
+            if version.weights and held != label:
                 if not self._holding:  # it restarted between two checks, and has the base model again
                     replica.problem = f"The engine at {client.url} is loading the current weights."
                     self.announce()

@@ -63,8 +63,7 @@ class Preflight:
         await self._check_logprobs(sample)
         await self._check_tools()
         if self._run.settings.learner.weights == "full":
-            await self._client.weight_version()
-            self.findings.passed.append("offers the routes that replace its weights")
+            self.findings.passed.append("offers the routes that replace its weights")  # or it would not be ready
         else:
             await self._check_adapters(sample)
         return self.findings
@@ -122,7 +121,8 @@ class Preflight:
     async def _check_tools(self) -> None:
         file = self._run.dir / TEMPLATE_FILE
         parser = parsers(file.read_text())[0] or "NAME"
-        fix = f"Start it with --chat-template {file} --enable-auto-tool-choice --tool-call-parser {parser}."
+        how = "Start it with" if self._run.settings.attached else "Add to vllm.args:"
+        fix = f"{how} --chat-template {file} --enable-auto-tool-choice --tool-call-parser {parser}"
         try:
             reply = await self._ask(self._run.fleet.base, tools=[TOOL], max_tokens=1)
         except EngineRefused:

@@ -125,7 +125,7 @@ class Run:
             )
         if self.memory and not self.memory.fits:
             message = f"{model} may not fit: {self.memory}. "
-            message += "Use a smaller model, --dtype bfloat16 or a lower learner.token_budget."
+            message += "Use a smaller model, --dtype bfloat16, a lower learner.token_budget, or more GPUs."
             if max(self.memory.engine, self.memory.learner) > 1.5 * self.memory.device:
                 raise InputError(message)
             self.report.warn(message)
@@ -169,6 +169,8 @@ class Run:
     async def ready(self) -> None:
         await self.fleet.wait_until_ready()
         await self._check_cost()
+        if self.settings.route and (refusal := (await self.control("GET", "/control/load"))["refusal"]):
+            raise RunError(refusal)
 
     async def _drained(self) -> None:
         while (await self.control("GET", "/control/load"))["calls"]:

@@ -15,9 +15,17 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
         version = directory.chosen_version(current.store, current.dir, settings.version)
         await current.fleet.start(version)
         current.fleet.announce()
-        what = f"{current.fleet.base}, version {version.number}," if current.fleet.base else "hosted routes"
+        what = current.fleet.description
         report.say(f"Serving {what} and recording into {settings.run_dir}. Point the agent at it with:", "bold")
         report.say(f"  export OPENAI_BASE_URL={current.url}/v1")
+        if learners := settings.train_agents:
+            report.say(f"Only {', '.join(learners)} get the trained policy. Other callers get the base model.")
+            known = current.store.get("agents_by_prompt", {}).values()
+            if version.number and (unknown := [name for name in learners if name not in known]):
+                report.warn(
+                    f"{', '.join(unknown)} cannot be told by a system prompt. Send the header x-lightning-agent, "
+                    "or call from inside `with lightning_rl.episode()`."
+                )
         on_ready({"url": f"{current.url}/v1", "policy_version": version.number, "run_dir": str(settings.run_dir)})
         try:
             await current.supervised(asyncio.Event().wait())

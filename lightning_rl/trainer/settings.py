@@ -7,7 +7,7 @@ from pathlib import Path
 from lightning_rl import config
 from lightning_rl.hooks import check_configured
 from lightning_rl.records import Json
-from lightning_rl.trainer.directory import stored_settings
+from lightning_rl.trainer.directory import stored_value
 
 _DEFAULTS: dict[str, Json] = {
     "train": {"group_size": 8, "max_tokens": 1024, "max_calls": 100},
@@ -16,11 +16,11 @@ _DEFAULTS: dict[str, Json] = {
 }
 _ABOUT_THE_POLICY = (
     *("model", "engine", "dtype", "max_context", "train_agents"),
-    *("learner", "vllm", "adapter_dir", "reward_weights"),
+    *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs"),
 )
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer"),
-    *("reward", "expected_field", "max_tokens", "max_calls", "route"),
+    *("reward", "expected_field", "max_tokens", "max_calls", "route", "max_cost"),
 )
 
 
@@ -34,7 +34,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     usual = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
     run_dir = values.setdefault("run_dir", str(Path.cwd() / "runs" / usual))
 
-    stored = stored_settings(Path(str(run_dir)))
+    stored = stored_value(Path(str(run_dir)), "settings")
+    if command == "eval" and "tasks" not in given and stored_value(Path(str(run_dir)), "training"):
+        values.pop("tasks", None)  # the run's own held-out tasks, and not those that it learnt from
     names_agent = bool(values.get("command") or values.get("agent"))
     if command != "train" or names_agent:
         inherited = _ABOUT_THE_POLICY * (command != "train") + _ABOUT_THE_EPISODES * (

@@ -1,7 +1,6 @@
 """The training loop: episodes, credit, a learner's step, one commit, a new version."""
 
 import asyncio
-import hashlib
 import shlex
 import shutil
 import time
@@ -20,12 +19,12 @@ from lightning_rl.records import Episode, Json, PolicyVersion, Skip, Task
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.episodes import Runner
 from lightning_rl.runner.scoring import Scorer
-from lightning_rl.trainer import directory, plot, preflight, run
+from lightning_rl.trainer import conditions, directory, plot, preflight, run
 from lightning_rl.trainer.checks import Checks
-from lightning_rl.trainer.evaluate import Tally, load_tasks, measure
+from lightning_rl.trainer.evaluate import Tally, both_sides, measure
 from lightning_rl.trainer.processes import Service
 from lightning_rl.trainer.report import Report, duration, score
-from lightning_rl.trainer.schedule import Progress, Schedule, split
+from lightning_rl.trainer.schedule import Progress, Schedule
 
 _NOT_MEASURED = {"tokens_packed": 0, "logprob_gap": None, "drift": None, "entropy": None}
 
@@ -43,7 +42,7 @@ class Trainer:
     ) -> None:
         self._run, self._runner, self._learner, self._credit, self._checks = current, runner, learner, credit, checks
         self._settings, self._store, self._report = current.settings, current.store, current.report
-        self._held_out = held_out
+        self._held_out, self._conditions = held_out, current.store.get("conditions")["name"]
         self._version = current.store.versions()[-1]
         self._progress = msgspec.convert(current.store.get("progress", {}), Progress, str_keys=True)
         self._schedule = Schedule(self._settings, self._store, runner, tasks, self._progress)
@@ -55,9 +54,14 @@ class Trainer:
         try:
             if progress.step < settings.steps:
                 self._checks.first_episode(await self._schedule.first_episode())
+            if self._store.history("eval") and not self._evals():
+                self._report.warn(
+                    "The agent, the reward or the held-out tasks have changed, so earlier held-out scores cannot be "
+                    "compared with later ones. The comparison starts again here. For a new run, change --run-dir."
+                )
             while True:
                 every = settings.evaluation.every
-                if progress.step in (0, settings.steps) or (every and progress.step % every == 0):
+                if not self._evals() or progress.step >= settings.steps or (every and progress.step % every == 0):
                     await self._evaluate()
                 if progress.step >= settings.steps:
                     return
@@ -146,23 +150,22 @@ class Trainer:
         recent = range(version.number - self._settings.learner.keep_versions + 1, version.number)
         await asyncio.to_thread(directory.prune, self._run.dir, version.number, {*in_use, *recent})
 
+    def _evals(self) -> list[Json]:
+        return conditions.comparable(self._store.history("eval"), self._conditions)
+
     async def _evaluate(self) -> None:
         step, version = self._progress.step, self._version.number
-        if not self._held_out or any(entry["step"] == step for entry in self._store.history("eval")):
+        if not self._held_out or any(entry["step"] == step for entry in self._evals()):
             return
-        tally = Tally()
-        name = _fingerprint([version, self._held_out, self._settings.evaluation.temperature, self._settings.reward])
+        tally, name = Tally(), f"{self._conditions}-v{version}"
         with self._report.bar("Evaluating", len(self._held_out)):
             await measure(self._runner, self._settings, self._held_out, name, 1, version, tally)
         with self._store.transaction():
-            self._store.append("eval", {"step": step, "policy_version": version, **tally.summary()})
+            entry = {"step": step, "policy_version": version, **tally.summary(), "conditions": self._conditions}
+            self._store.append("eval", entry)
             self._store.put("progress", self._store.get("progress", Progress()))
         result = f"{score(tally.summary()['reward'])} on {tally.episodes} tasks{tally.troubles()}"
         self._report.say(f"Held-out reward at step {step}: {result}", "bold")
-
-
-def _fingerprint(value: object) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]
 
 
 async def start_learning(current: run.Run, version: PolicyVersion) -> tuple[Service, Json]:
@@ -215,24 +218,25 @@ def _adopt_start(settings: Settings) -> None:
 
 async def train(settings: Settings, report: Report) -> Json:
     command, scorer, credit = Command(settings), Scorer(settings), Credit(settings)
-    tasks = load_tasks(settings.tasks, command, scorer)
+    tasks, held_out = both_sides(settings, command, scorer)
     if not settings.reward:
         raise InputError(
             "Say how episodes are scored, with --reward exact, contains, numeric, f1, exit-code or FILE.py:FUNCTION."
         )
     if "*" in settings.route:
         raise InputError("With --route '*=...' every call goes to a provider, which leaves nothing to train.")
-    if settings.eval_tasks:
-        held_out = load_tasks(settings.eval_tasks, command, scorer)
-    else:
-        tasks, held_out = split(tasks, settings)
     _adopt_start(settings)
-    training = {"seed": settings.seed, "the tasks' checksum": _fingerprint(tasks)}
+    training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
 
-    async with run.opened(settings, report, runs_agents=True, learns=True, training=training) as current:
+    async with (
+        scorer.started(),
+        run.opened(settings, report, runs_agents=True, learns=True, training=training) as current,
+    ):
         store = current.store
         _begin_history(current)
         runner = await current.runner(command, scorer, tasks + held_out)
+        scoring = conditions.note(store, settings, command, scorer, held_out)
+        runner.reusable_since = scoring.since
         learner, description = await start_learning(current, directory.chosen_version(store, current.dir, None))
         findings = (
             await preflight.check_engines(current, learner, description["vocabulary"]) if settings.preflight else []
@@ -243,11 +247,18 @@ async def train(settings: Settings, report: Report) -> Json:
         await current.supervised(watched(trainer.train(), [learner.watch()]))
         result: Json = store.status() | {"run_dir": str(settings.run_dir)}
 
-    plot.save(result, current.dir / "reward.png")
-    if evals := result["evals"]:
-        report.say(
-            f"Held-out reward: {score(evals[0]['reward'])} before, {score(evals[-1]['reward'])} after.", "bold green"
-        )
-    report.say(f"The curve: {current.dir / 'reward.png'}")
-    report.say(f"Serve the result: lightning-rl serve --run-dir {shlex.quote(str(settings.run_dir))}")
+    _conclude(current, result | {"evals": conditions.comparable(result["evals"], scoring.name)})
     return result
+
+
+def _conclude(current: run.Run, status: Json) -> None:
+    report = current.report
+    plot.save(status, current.dir / "reward.png")
+    if evals := status["evals"]:
+        start = f"at step {evals[0]['step']}" if evals[0]["policy_version"] else "before"
+        before, after = score(evals[0]["reward"]), score(evals[-1]["reward"])
+        report.say(f"Held-out reward: {before} {start}, {after} after.", "bold green")
+    report.say(f"The curve: {current.dir / 'reward.png'}")
+    if not status["policy_version"]:
+        report.warn("No step had any signal, so the model is as it was.")
+    report.say(f"Serve the result: lightning-rl serve --run-dir {shlex.quote(str(current.dir))}")

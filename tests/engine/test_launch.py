@@ -42,6 +42,8 @@ def test_gpus_are_shared_out(settings, gpus, kind, replicas, learner):
 def test_what_the_machine_lacks_is_refused():
     with pytest.raises(InputError, match="more than this machine has"):
         launch.place(with_vllm(gpus="2"), True, ["0"])
+    with pytest.raises(InputError, match="would be no GPU"):
+        launch.place(with_vllm(gpus="0"), True, ["0"])
     with pytest.raises(InputError, match="`vllm` extra"):
         launch.place(Settings(engine="vllm", vllm={"command": "not-installed"}), True, [])
 
@@ -68,6 +70,7 @@ def test_the_users_flags_override_ours_but_not_the_address(tmp_path):
         "--host": "127.0.0.1",
         "--max-lora-rank": "32",
         "--max-loras": "4",
+        "--max-model-len": "auto",
         "--gpu-memory-utilization": "0.4",
         "--tool-call-parser": "hermes",
         "--reasoning-parser": "qwen3",
@@ -82,6 +85,7 @@ def test_the_users_flags_override_ours_but_not_the_address(tmp_path):
         ("qwen3", ("hermes", "qwen3")),
         ("qwen3_5_think", ("qwen3_xml", "qwen3")),
         ("llama3_1", ("llama3_json", None)),
+        ("llama3_2", ("llama3_json", None)),
         ("gptoss", ("openai", "openai_gptoss")),
     ],
 )

@@ -148,3 +148,18 @@ def test_with_everything_routed_serve_needs_no_engine_and_stops_at_max_cost(proj
         assert served.process.wait(60) == 0
     assert len(provider.requests) - before == 2 and "--max-cost" in served.process.log.read_text()
     assert project.status()["calls"]["trainable"] == 0
+
+
+def test_eval_keeps_to_its_budget_with_many_episodes_at_once_and_stops_at_a_wrong_key(project, provider):
+    provider.script, before = lambda _: Say("42", delay=0.2), len(provider.requests)
+    project.tasks(12)
+    command = ["eval", "--route", "*=openai/gpt-4o", "--tasks", "tasks.jsonl", "--reward", "exact", "--json"]
+    agent = project.agent("print(ask(sys.argv[1], temperature=0.9))")
+    result = project.run(*command, "--max-cost", 0.0002, *agent, env=provider.env).json
+    assert (result["stopped_at_max_cost"], len(provider.requests) - before) == (True, 2)
+    assert provider.requests[-1]["temperature"] == 0
+
+    provider.script = lambda _: refusal(401, f"Incorrect API key provided: {PROVIDER_KEY}")
+    before, project.run_dir = len(provider.requests), project.folder / "refused"
+    stderr = project.run(*command, "--concurrency", 1, *agent, env=provider.env, code=1).stderr
+    assert ("provider's key" in stderr, PROVIDER_KEY in stderr, len(provider.requests) - before) == (True, False, 1)

@@ -2,16 +2,28 @@ import asyncio
 
 import pytest
 
-from lightning_rl import Episode, Reward
+from lightning_rl import Call, Episode, Reward
 from lightning_rl.config import Settings
 from lightning_rl.records import Phase, Task
-from lightning_rl.runner.scoring import Scorer, Unscorable
+from lightning_rl.runner.reward_worker import Unscorable
+from lightning_rl.runner.scoring import Scorer
 
 
-def score(reward, answer, expected=None, **settings):
-    episode = Episode(task_id="t", phase=Phase.EVAL, answer=answer, exit_code=0)
-    scorer = Scorer(Settings(reward=reward, **settings))
-    return asyncio.run(scorer.score(Task("t", {"answer": expected}), episode, None, []))
+def scores(reward, answers, expected=None, workdir=None, **settings):
+    """All at once. An episode without a reward gives the reason."""
+
+    async def run():
+        scorer, call = Scorer(Settings(reward=reward, **settings)), Call(episode_id="e", response_id="r", messages=[])
+        episodes = [Episode(task_id="t", phase=Phase.EVAL, answer=each, exit_code=0, calls=[call]) for each in answers]
+        async with scorer.started():
+            jobs = (scorer.score(Task("t", {"answer": expected}), episode, workdir, []) for episode in episodes)
+            return await asyncio.gather(*jobs, return_exceptions=True)
+
+    return asyncio.run(run())
+
+
+def score(reward, answer, *rest, **settings):
+    return scores(reward, [answer], *rest, **settings)[0]
 
 
 @pytest.mark.parametrize(
@@ -49,14 +61,33 @@ def test_a_function_may_be_async_import_its_neighbours_and_name_its_parts(tmp_pa
     assert score(function(tmp_path, source), "1", "1") == [Reward(1, "a"), Reward(2, "b", agent="x")]
 
 
-def test_a_function_that_needs_the_main_thread_gets_it(tmp_path):
-    source = "import signal\ndef score(): signal.signal(signal.SIGUSR2, signal.SIG_DFL); return 1"
-    assert score(function(tmp_path, source), "") == [Reward(1)]
-
-
 @pytest.mark.parametrize(
-    "body", ["return None", "return '1'", "return 1e999", "return 10**999", "exit()", "time.sleep(9)"]
+    "body",
+    [
+        "signal.signal(signal.SIGALRM, signal.SIG_DFL); return 1",
+        "return db.execute('SELECT 1').fetchone()[0]",
+        "os.chdir(workdir); os.mkdir(answer); os.chdir(answer); time.sleep(0.01); return os.getcwd().endswith(answer)",
+        "time.sleep(0.6); return 1",
+    ],
 )
-def test_row_22_what_is_not_a_number_is_no_reward(tmp_path, body):
-    with pytest.raises(Unscorable):
-        score(function(tmp_path, f"import time\ndef score(): {body}"), "", timeout=0.3)
+def test_a_function_has_its_process_to_itself(tmp_path, body):
+    source = f"import os, signal, sqlite3, time\ndb = sqlite3.connect(':memory:')\ndef score(answer, workdir): {body}"
+    assert scores(function(tmp_path, source), "abcdef", workdir=tmp_path) == [[Reward(1)]] * 6
+
+
+def test_row_22_what_is_not_a_number_is_no_reward_and_harms_no_other_episode(tmp_path):
+    reasons = {
+        "None": "returned None",
+        "'1'": "returned '1'",
+        "1e999": "returned inf",
+        "10**999": "OverflowError",
+        "sys.exit()": "SystemExit",
+        "os._exit(0)": "process died",
+        "re.match('(a*)*b', 'a' * 99)": "nothing within 2 s",
+        "{'right@writter': 1}": "'writter', which made no call",
+    }
+    target = function(tmp_path, "import os, re, sys\ndef score(answer): return eval(answer)")
+    *failures, last = scores(target, [*reasons, "1"], timeout=2)
+    assert last == [Reward(1)]
+    for failure, reason in zip(failures, reasons.values(), strict=True):
+        assert (type(failure), reason in str(failure)) == (Unscorable, True), failure

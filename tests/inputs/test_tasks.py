@@ -35,12 +35,19 @@ def read(folder, name, content):
         "names": ("t.csv", CSV.replace("question,answer", " Question , ANSWER")),
         "jsonl": ("t.jsonl", "\n" + JSONL.replace("}\n", "}\n\n").replace("question", "Question")),
         "array": ("t.jsonl", json.dumps(ROWS, indent=2)),
+        "columns": ("t.json", json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]})),
+        "pandas": ("t.json", json.dumps({name: {i: row[name] for i, row in enumerate(ROWS)} for name in ROWS[0]})),
         "wrapped": ("t.json", json.dumps({"data": ROWS})),
     }.values(),
 )
 def test_row_43_row_44_the_same_tasks_however_they_were_saved(tmp_path, name, text, encoding, line_end):
     tasks = read(tmp_path, name, text.replace("\n", line_end).encode(encoding))
     assert [(task.id, task.fields) for task in tasks] == [("0", ROWS[0]), ("1", ROWS[1])]
+
+
+def test_a_long_whole_number_stays_exact(tmp_path):
+    (task,) = read(tmp_path, "t.jsonl", '{"question": 1, "answer": 12345678901234567890123}')
+    assert task.fields == {"question": 1, "answer": "12345678901234567890123"}
 
 
 def test_parquet_and_hugging_face_folders(tmp_path):
@@ -69,6 +76,8 @@ def test_parquet_and_hugging_face_folders(tmp_path):
         ("t.jsonl", JSONL + "[" * 100_000, "line 3: the task is nested too deeply"),
         ("t.jsonl", JSONL + '"text"', "line 3: a task must be an object"),
         ("t.jsonl", codecs.BOM_UTF8, "has no tasks"),
+        ("t.csv", "question,answer\nЖизнь,1\n".encode("cp1251"), "line 2: this is not valid text"),
+        ("t.tsv", 'question\tanswer\n"Hi\t1\nb\t2\nsize 5"\t3\n', "line 3: this may be a task"),
         ("t.xlsx", b"PK", "Save the tasks as CSV"),
         ("t.parquet", b"not one", "not a readable Parquet file"),
     ],

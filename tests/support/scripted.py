@@ -110,7 +110,9 @@ class ScriptedEngine:
                 return await self._chat(request, body)
             case "/v1/models":
                 loaded = [{"id": name, "parent": "scripted"} for name in self.adapters]
-                return web.json_response({"data": [{"id": "scripted", "root": self.model}, *loaded]})
+                return web.json_response(
+                    {"data": [{"id": "scripted", "root": self.model, "max_model_len": 4608}, *loaded]}
+                )
             case "/tokenize":
                 return web.json_response({"count": len(prompt_ids(body)), "tokens": prompt_ids(body)})
             case "/v1/load_lora_adapter":

@@ -192,3 +192,16 @@ def test_doctor_names_the_fix_for_each_fault(project, tiny_model, in_front_of_a_
     assert "--engine-key" in project.run(*healthy, code=1).stderr
     unseen = project.run(*healthy, "--engine-key", KEY, "--adapter-dir", f"{project.folder}=/elsewhere", code=1)
     assert "It cannot see /elsewhere/" in unseen.stderr
+
+
+def test_a_token_limit_above_the_context_is_lowered_to_it(gateway, engine):
+    assert gateway.chat(max_tokens=8192).status == 200
+    assert engine.requests[0]["max_tokens"] == 4608
+
+
+def test_a_server_with_other_weights_is_never_taken_for_the_base_model(project, engine):
+    project.tasks(1)
+    command = ["eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--model", "Qwen/Qwen3-8B"]
+    assert "serves scripted" in project.run(*command, *project.agent()).stderr
+    engine.weight_version = "lightning-0123-v3"
+    assert "Restart it" in project.run(*command, "--set", "learner.weights=full", *project.agent(), code=1).stderr

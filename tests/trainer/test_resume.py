@@ -44,8 +44,10 @@ def test_row_37_a_killed_run_goes_on_as_a_straight_one_does(project, engine, scr
     assert [entry["step"] for entry in project.status()["evals"]] == [0, 5]
 
 
-def test_row_33_an_episode_that_met_an_outage_is_tried_again_and_counts_once(project, engine):
-    engine.script = in_turn(refusal(500, "out of memory"), "42")
+@pytest.mark.parametrize("first", [lambda: refusal(500, "out of memory"), lambda: Say("late", delay=30)])
+def test_row_33_an_attempt_that_met_an_outage_or_silence_is_tried_again_and_counts_once(project, engine, first):
+    engine.script = in_turn(first(), "42")
+    project.write("lightning-rl.toml", "engine_timeout = 2")
     project.tasks(1)
     result = project.run(
         "eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--reward", "exact", "--json", *project.agent()
@@ -100,3 +102,22 @@ def test_row_37_row_38_a_short_chaos_run(project, tiny_model):
     figures = Chaos(project, tiny_model(), seed=0).run(kills=5)
     assert figures["kills"] == {"trainer": 1, "gateway": 1, "engine": 1, "learner": 1, "agent": 1}
     assert min(figures["answered_calls"], figures["acknowledged_rewards"], figures["steps"]) > 0
+
+
+def test_a_mended_agent_is_measured_again_and_never_passes_for_learning(project, engine, scripted_training):
+    project.tasks(10)
+    command = [*scripted_training, "--json", "--set", "chat_template_kwargs.mood=calm"]
+    assert (
+        project.run(*command, *project.agent("print(ask(sys.argv[1])); print('Done.')")).json["evals"][-1]["reward"]
+        == 0
+    )
+    result = project.run(*command, "--steps", 2, *project.agent())
+    assert "have changed" in result.stderr
+    assert "1.000 before, 1.000 after" in result.stderr
+    assert [(entry["step"], entry["reward"]) for entry in result.json["evals"]] == [(0, 0), (1, 0), (1, 1), (2, 1)]
+
+    held_out = {f"q{line['task_id']}" for line in project.export("episodes") if line["phase"] == "eval"}
+    engine.requests.clear()
+    assert project.run("eval", "--json").json["episodes"] == 2
+    assert {body["messages"][0]["content"] for body in engine.requests} == held_out
+    assert engine.requests[0]["chat_template_kwargs"] == {"mood": "calm"}

@@ -162,3 +162,39 @@ def test_a_frozen_agent_gives_no_gradient_and_keeps_the_base_model(project, engi
     }
     # The learner computed the writer's prompt and its two replies, and nothing else.
     assert {step["tokens_packed"] for step in result.json["steps"]} == {len(lines["writer"][0]["prompt_ids"]) + 4}
+
+
+def test_a_reward_function_that_always_raises_stops_the_run_before_any_step(project, scripted_training):
+    project.tasks(50)
+    project.write("reward.py", "def score(task):\n    return task['Answr']")
+    result = project.run(*scripted_training, "--reward", "reward.py:score", *project.agent(), code=1)
+    assert "KeyError: 'Answr' (reward.py, line 2)" in result.stderr
+    assert (project.status()["step"], project.status()["evals"]) == (0, [])
+
+
+def test_row_16_replies_under_a_grammar_are_trained_and_stay_out_of_the_gap(project, engine, scripted_training):
+    engine.script = in_turn("42", "no")
+    project.tasks(1)
+    agent = project.agent("print(ask(sys.argv[1], response_format={'type': 'json_object'}))")
+    (step,) = project.run(*scripted_training, *ONE_TASK, "--json", *agent).json["steps"]
+    assert (step["logprob_gap"], step["grad_norm"] > 0) == (None, True)
+
+
+def test_a_served_team_is_recognised_by_the_prompts_that_it_had_in_training(project, engine, scripted_training):
+    engine.script = in_turn("42", "no")
+    project.tasks(1)
+    project.write(
+        "agent.py",
+        """
+        import openai
+        for name, prompt in (("checker", "Check it."), ("writer", "Write it.")):
+            messages, headers = [{"role": "system", "content": prompt}], {"x-lightning-agent": name}
+            reply = openai.OpenAI().chat.completions.create(model="m", messages=messages, extra_headers=headers)
+            print(reply.choices[0].message.content)
+        """,
+    )
+    project.run(*scripted_training, *ONE_TASK, "--train-agents", "writer", "--", "python", "agent.py")
+    with project.serve() as served:
+        for prompt in ("Check it.", "Write it."):
+            served.chat(messages=[{"role": "system", "content": prompt}])
+    assert ["-v1-" in body["model"] for body in engine.requests[-2:]] == [False, True]

@@ -61,6 +61,15 @@ def test_trl_loads_the_sft_and_dpo_exports(project, engine, tiny_model):
         assert '42<tool_call>\n{"name": "f", "arguments": {"a": 1}}' in tokenizer.decode(prepared[0][column])
 
 
+def test_where_some_episodes_were_rated_the_unrated_are_not_imitated(project, gateway):
+    for episode in ("good", "bad", "unrated"):
+        gateway.chat(episode, episode)
+    assert len(project.export("sft")) == 3
+    for episode, value in (("good", 1), ("bad", 0)):
+        gateway.post("/v1/rewards", {"episode_id": episode, "value": value})
+    assert [row["prompt"][0]["content"] for row in project.export("sft")] == ["good"]
+
+
 def test_a_file_gives_an_example_per_assistant_turn_and_only_replies_are_labels(project, tiny_model):
     turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
     examples = demonstrations.read(project.tasks([{"messages": turns}, {"prompt": "e", "completion": "f"}]), None)

@@ -122,6 +122,8 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
         return await pending
 
     result = function(**arguments)
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        raise TypeError("The agent yields its answer. Give a function that collects the pieces and returns them.")
     if inspect.isawaitable(result):
         result = asyncio.run(awaited(result))
     if hasattr(result, "model_dump_json"):
