@@ -20,15 +20,23 @@ answerer = Agent(
 )
 
 
-def ask(agent, example, reply, request):
-    turns = [("user", example), ("assistant", reply), ("user", request)]
-    return Runner.run_sync(agent, [{"role": role, "content": text} for role, text in turns]).final_output
+QUERIES = ["Where does Tom Hill study?", "Tom Hill study"]
+ANSWERS = [
+    "Passage: Tom Hill studies history at Yale.\nQuestion: Where does Tom Hill study?",
+    "Yale",
+    "Passage: Sue Park owns a parrot and drives a truck.\nQuestion: Which pet does Sue Park own?",
+    "parrot",
+]
+
+
+def ask(agent, *turns):
+    messages = [{"role": ("user", "assistant")[place % 2], "content": text} for place, text in enumerate(turns)]
+    return Runner.run_sync(agent, messages).final_output
 
 
 def answer(question):
-    query = ask(writer, "Where does Tom Hill study?", "Tom Hill study", question)
-    example = "Passage: Tom Hill studies history at Yale.\nQuestion: Where does Tom Hill study?"
-    return ask(answerer, example, "Yale", f"Passage: {search(query)}\nQuestion: {question}")
+    passage = search(ask(writer, *QUERIES, question))
+    return ask(answerer, *ANSWERS, f"Passage: {passage}\nQuestion: {question}")
 
 
 if __name__ == "__main__":
