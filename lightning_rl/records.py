@@ -250,3 +250,4 @@ class Serving(Struct):
     standby: list[str] = []  # last seen down, but they cannot answer with the wrong weights
     hold: bool = False  # weights are being replaced: calls wait
     max_context: int | None = None
+    seeded: bool = True  # whether the run's calls carry seeds

@@ -209,6 +209,8 @@ class Relay:
         call.sampling = requests.sampling(chat, self._settings, episode, turn, learns=role is not None)
         if serving.max_context and call.sampling.get("max_tokens", 0) > serving.max_context:
             call.sampling["max_tokens"] = serving.max_context  # vLLM would refuse it
+        if not serving.seeded and episode.phase != Phase.LIVE:
+            del call.sampling["seed"]
         call.constrained = requests.is_constrained(chat)
         call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
         model = serving.adapters.get(version, {}).get(role or "", serving.base)

@@ -97,7 +97,8 @@ class Checks:
                 f"No call could be trained on for {self._barren} steps. In the last, skipped: {reasons}.{example}"
             )
 
-        self._without_signal = 0 if record["groups_with_signal"] or self._barren else self._without_signal + 1
+        explained = record["groups_with_signal"] or record["outages"] or self._barren
+        self._without_signal = 0 if explained else self._without_signal + 1
         if self._without_signal % 5 == 1:
             report.warn(
                 "  No signal: within every group the rewards were equal, so there is nothing to prefer. If they are "

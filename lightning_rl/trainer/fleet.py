@@ -72,7 +72,8 @@ class Fleet:
         self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
         # Servers cache by name, so a copy of a run directory must not share its original's names.
         self.prefix = "lightning-" + digest(f"{store.get('run_id')} {run_dir}")[:10]
-        self.base, self._max_context = "", None
+        self.base = ""
+        self._listing: Json = {}
         self._wanted: dict[int, PolicyVersion] = {}
         self._served = PolicyVersion(0)
         self._holding = False
@@ -104,7 +105,10 @@ class Fleet:
             [] if self._served.weights else [each.client.url for each in self.replicas if each.problem and self.base]
         )
         urls = [each.client.url for each in self.ready]
-        serving = Serving(self.base, self._served.number, loaded, urls, standby, self._holding, self._max_context)
+        serving = Serving(self.base, self._served.number, loaded, urls, standby, self._holding)
+        serving.max_context = self._listing.get("max_model_len")
+        # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
+        serving.seeded = self._listing.get("owned_by") != "vllm"
         if serving != self._announced:
             self._store.put("serving", serving)
             self._announced = serving
@@ -179,7 +183,7 @@ class Fleet:
         present = {model["id"] for model in models}
         if not self.base:
             base, named = base_model(client.url, models, self._settings.model), self._settings.model
-            self.base, self._max_context = base["id"], base.get("max_model_len")
+            self.base, self._listing = base["id"], base
             if named and named not in (base["id"], base.get("root")):
                 self._report.warn(f"The model is {named}, but {client.url} serves {base.get('root') or self.base}.")
         if self.base not in present:

@@ -1,16 +1,20 @@
 """The picture of a run's reward."""
 
 from pathlib import Path
+from typing import Any
 
 from lightning_rl.records import Json
 
 
 def save(status: Json, path: Path) -> None:
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
 
     figure = Figure(figsize=(7, 4), layout="constrained")
-    axes = figure.subplots()
+    draw(status, figure.subplots())
+    figure.savefig(path, dpi=120)
+
+
+def draw(status: Json, axes: Any) -> None:
     # A step's episodes were sampled before its update.
     series = [("steps", 1, "training, sampled", "#94a3b8", "."), ("evals", 0, "held out", "#2563eb", "o")]
     for key, lag, label, colour, marker in series:
@@ -19,8 +23,7 @@ def save(status: Json, path: Path) -> None:
             [p["step"] - lag for p in points], [p["reward"] for p in points], label=label, color=colour, marker=marker
         )
     axes.set(xlabel="steps trained", ylabel="mean reward")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(axis="y", alpha=0.3)
-    axes.legend(frameon=False)
-    figure.savefig(path, dpi=120)
+    axes.legend(frameon=False, loc="lower right")

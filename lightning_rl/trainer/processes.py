@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -32,8 +33,10 @@ class Child:
 
     def failure(self) -> RunError:
         with self.log.open("rb") as file:
-            file.seek(max(0, self.log.stat().st_size - 4000))
-            ending = "\n".join(file.read().decode(errors="replace").splitlines()[-15:])
+            file.seek(max(0, self.log.stat().st_size - 2**16))
+            lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
+        causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
+        ending = "\n".join([*causes[:1], *["..."] * bool(causes), *lines[-12:]])
         how = describe_exit(self.process.exit.result())
         return RunError(f"The {self.name} {how}. The same command resumes the run. {self.log} ends with:\n{ending}")
 

@@ -50,6 +50,7 @@ def test_row_14_updates_reach_the_engine_and_the_gap_stays_near_zero(
     assert [(entry["step"], entry["policy_version"]) for entry in evals] == [(0, 0), (10, 10)]
     assert (project.run_dir / "reward.png").read_bytes().startswith(b"\x89PNG")
     assert not project.processes()
+    assert ("seed" in project.export()[0]["sampling"]) == (engine_kind == "embedded")
 
     # What is exported is the model that the engine last answered with, and that is no longer the base model.
     last = project.export()[-1]
