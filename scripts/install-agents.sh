@@ -9,7 +9,7 @@ environment() {
     shift
     if [[ "$(cat "$venv/.installed" 2>/dev/null)" != "$*" ]]; then
         "${PYTHON:-python3}" -m venv "$venv"
-        "$venv/bin/pip" install --quiet "$@"
+        "$venv/bin/pip" install --quiet --no-compile "$@"
         echo "$*" > "$venv/.installed"
     fi
 }

@@ -47,8 +47,13 @@ class Policy:
         for role, name in self._adapters.items():
             saved = run_dir / version.adapters[role] if version.adapters else None
             self._add_adapter(name, lora_config(settings), saved)
+        embeddings = self.model.get_input_embeddings().weight
+        if embeddings is self.model.get_output_embeddings().weight:
+            embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head
         self.parameters = {
-            name: parameter for name, parameter in self.model.named_parameters() if full or ".lora_" in name
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if ".lora_" in name or (full and parameter.requires_grad)
         }
 
     def _add_adapter(self, name: str, config: Any, saved: Path | None) -> None:

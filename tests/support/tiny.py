@@ -9,6 +9,7 @@ TEMPLATE = (
 )
 FAMILIES = {
     "llama": ("llama", {}),
+    "tied": ("llama", {"tie_word_embeddings": True}),
     "qwen": ("qwen3", {}),
     "sliding": ("mistral", {"sliding_window": 5}),
     "mixed": ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),

@@ -23,7 +23,7 @@ def gap(model, line):
 def test_row_14_updates_reach_the_engine_and_the_gap_stays_near_zero(
     project, tiny_model, engine_kind, weights, temperature
 ):
-    model = shutil.copytree(tiny_model(), project.folder / "model")
+    model = shutil.copytree(tiny_model("tied"), project.folder / "model")
     shipped = {"do_sample": True, "top_k": 2, "temperature": 0.3, "repetition_penalty": 1.3, "eos_token_id": 257}
     (model / "generation_config.json").write_text(json.dumps(shipped))
     project.tasks(40)
