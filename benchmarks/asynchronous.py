@@ -19,8 +19,10 @@ BATCH, GROUP = 4, 4
 AGENT = """
 import json, os, random, sys, time, urllib.request
 
-question = {"role": "user", "content": f"Name something that costs about {sys.argv[1]} dollars."}
-body = json.dumps({"messages": [question], "max_tokens": 16}).encode()
+# A long question and a short reply, or on a CPU sampling alone would take as long as learning.
+lines = [f"Shop {shop} asks {int(sys.argv[1]) + shop} dollars." for shop in range(5)]
+question = {"role": "user", "content": " ".join(lines) + " Guess what they sell."}
+body = json.dumps({"messages": [question], "max_tokens": 3}).encode()
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
 request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
 urllib.request.urlopen(request).read()
@@ -69,7 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--staleness", type=int, default=2)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
@@ -78,11 +80,13 @@ def main():
         (folder / "reward.py").write_text(REWARD)
         (folder / "tasks.jsonl").write_text("".join(json.dumps({"price": price}) + "\n" for price in range(10, 1000)))
 
-        bare = train(folder, options, 0, 6, 0)
+        bare = train(folder, options, 0, 4, 0)
         spare = bare["seconds_per_step"] * (2 * bare["learning_share"] - 1)
+        if spare <= 0:
+            sys.exit("Even without tools, a step spends less than half its time learning.")
         rng = random.Random(0)
         slowest = fmean(math.exp(max(rng.gauss(0, 1) for _ in range(BATCH * GROUP))) for _ in range(10_000))
-        median = max(spare, 0) / slowest
+        median = spare / slowest
         synchronous, asynchronous = (
             train(folder, options, bound, options.steps, median) for bound in (0, options.staleness)
         )

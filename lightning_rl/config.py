@@ -49,7 +49,7 @@ class LearnerSettings(Section):
     start_from: Path | None = Field(None, description="a PEFT adapter to start from")
     max_grad_norm: float = Field(1.0, gt=0, description="gradient clipping")
     kl: float = Field(0.0, ge=0, description="weight of a KL term against the base model")
-    token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,536 on a CPU and 16,384 on a GPU")
+    token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,024 on a CPU and 16,384 on a GPU")
     gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
     keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")

@@ -31,7 +31,7 @@ class Learner:
         self.policy = Policy(settings, run_dir, version)
         self._branching = self.policy.unpacked_reason is None
         self._on_gpu = self.policy.device.type == "cuda"
-        self._budget = self._settings.token_budget or (16384 if self._on_gpu else 1536)
+        self._budget = self._settings.token_budget or (16384 if self._on_gpu else 1024)
         width = self.policy.model.config.get_text_config().hidden_size
         self._rate = self._settings.learning_rate or default_learning_rate(self._settings.weights, width)
         self._optimiser = torch.optim.AdamW(self.policy.parameters.values(), self._rate, weight_decay=0.0, fused=True)
