@@ -7,7 +7,7 @@ change; it is saved with each step, so it must hold JSON.
 
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
@@ -56,6 +56,10 @@ class Hooks:
 
         Calls without advantage are left out, unless the module sets `NEEDS_ALL_CALLS = True`.
         """
+
+    @hookspec(firstresult=True)
+    def sink(self, run_dir: Path, run_settings: Json, settings: Any) -> Generator[None, tuple[int, Json], None]:  # type: ignore[empty-body]
+        """A generator that is sent `(step, numbers by name)` after each step and evaluation, and closed at the end."""
 
 
 class Method:

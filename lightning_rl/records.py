@@ -68,6 +68,9 @@ class Skip(StrEnum):
     INTERRUPTED = "interrupted"
     STALE = "stale"
     NOT_SELECTED = "not_selected"
+    REPLAYED = "replayed"
+    NOT_SAMPLED = "not_sampled"
+    REDACTED = "redacted"
 
 
 class Task(Struct, frozen=True):
@@ -106,6 +109,8 @@ class Call(Struct, kw_only=True):
     skipped: str | None = None
     error: str | None = None
     advantage: float | None = None
+    reward: float | None = None  # its own; filled when its episode is read whole
+    replay_of: str | None = None  # the `response_id` of the recorded call that answered it
     span_id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: float = field(default_factory=time.time)
     ended: float = 0.0
@@ -118,6 +123,8 @@ class Reward(Struct, frozen=True):
     name: str = "reward"
     response_id: str | None = None
     agent: str | None = None
+    reason: str | None = None
+    judge: str | None = None  # the model that gave it, if it is model-labelled
 
 
 class Span(Struct, kw_only=True):
@@ -140,6 +147,11 @@ class Episode(Struct, kw_only=True):
     group_id: str = ""  # episodes that are compared with each other
     member: int = 0  # its place in the group
     attempt: int = 0
+    parent_id: str | None = None  # the episode that it branched from
+    branch_point: int | None = None  # the parent's calls before this index were replayed
+    by_surprise: bool = False  # the point was chosen because the parent's reply there was unlikely
+    diverged: bool = False  # its requests left the record too early, so it is no sibling of its parent
+    call_limit: int | None = None  # set by a schedule: it is cut off there, and scored as it stands
     policy_version: int = 0
     seed: int | None = None
     status: Status = Status.RUNNING
@@ -238,6 +250,17 @@ class PolicyVersion(Struct, frozen=True):
     number: int
     adapters: dict[str, str] = {}  # by role
     weights: str | None = None
+    parent: int | None = None  # what it was trained from, where that is not the version before it
+
+
+class Release(Struct):
+    """Which version is in service. Until something has been promoted, that is the latest."""
+
+    promoted: list[int] = []  # those not rolled back, oldest first
+    candidate: int | None = None  # on trial with a share of the live episodes
+    since: float = 0.0  # when either of those changed
+    tries: int = 0  # candidates since the last promotion
+    behind: float = 0.0  # how far the served version is thought to be below the best, from live trials
 
 
 class Serving(Struct):
@@ -245,6 +268,7 @@ class Serving(Struct):
 
     base: str = ""  # the engines' name for the base model
     version: int = 0
+    candidate: int | None = None
     adapters: dict[int, dict[str, str]] = {}  # the engines' names for them, by version and role
     replicas: list[str] = []
     standby: list[str] = []  # last seen down, but they cannot answer with the wrong weights

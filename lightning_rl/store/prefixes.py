@@ -9,8 +9,8 @@ BLOCK_BYTES = 512
 """128 token ids."""
 
 
-def put(db: sqlite3.Connection, pieces: list[bytes]) -> int | None:
-    """The node that ends this sequence. Only the pieces past the longest stored prefix are written."""
+def put(db: sqlite3.Connection, pieces: list[bytes], uses: int = 1) -> int | None:
+    """The node that ends this sequence, held for `uses` calls. Only what follows the stored prefix is written."""
     hashes = list(
         accumulate(pieces, lambda before, piece: hashlib.sha256(before + piece).digest()[:16], initial=bytes(16))
     )
@@ -18,11 +18,22 @@ def put(db: sqlite3.Connection, pieces: list[bytes]) -> int | None:
     while known and not (node := db.execute("SELECT id FROM nodes WHERE hash = ?", (hashes[known],)).fetchone()):
         known -= 1
     parent = node[0] if node else None
-    for digest, piece in zip(hashes[known + 1 :], pieces[known:], strict=True):
-        parent = db.execute(
-            "INSERT INTO nodes (hash, parent, data) VALUES (?, ?, ?)", (digest, parent, piece)
-        ).lastrowid
+    if parent:
+        db.execute("UPDATE nodes SET uses = uses + ? WHERE id = ?", (uses if known == len(pieces) else 1, parent))
+    for place in range(known, len(pieces)):
+        row = (hashes[place + 1], parent, pieces[place], uses if place + 1 == len(pieces) else 1)
+        parent = db.execute("INSERT INTO nodes (hash, parent, data, uses) VALUES (?, ?, ?, ?)", row).lastrowid
     return parent
+
+
+def release(db: sqlite3.Connection, node: int | None) -> None:
+    """Gives up one use of a sequence, and deletes the part of it that nothing else uses."""
+    while node:
+        ((uses, parent),) = db.execute("UPDATE nodes SET uses = uses - 1 WHERE id = ? RETURNING uses, parent", (node,))
+        if uses:
+            return
+        db.execute("DELETE FROM nodes WHERE id = ?", (node,))
+        node = parent
 
 
 def get(db: sqlite3.Connection, node: int | None) -> list[bytes]:
@@ -36,9 +47,9 @@ def get(db: sqlite3.Connection, node: int | None) -> list[bytes]:
     return [data for (data,) in rows][::-1]
 
 
-def put_ids(db: sqlite3.Connection, ids: list[int]) -> int | None:
+def put_ids(db: sqlite3.Connection, ids: list[int], uses: int) -> int | None:
     packed = array("i", ids).tobytes()
-    return put(db, [packed[start : start + BLOCK_BYTES] for start in range(0, len(packed), BLOCK_BYTES)])
+    return put(db, [packed[start : start + BLOCK_BYTES] for start in range(0, len(packed), BLOCK_BYTES)], uses)
 
 
 def get_ids(db: sqlite3.Connection, node: int | None) -> list[int]:

@@ -49,6 +49,37 @@ MIGRATIONS = [
             ON CONFLICT DO UPDATE SET calls = calls + 1;
         END""",
     ],
+    [
+        # Branches
+        "ALTER TABLE episodes ADD parent_id TEXT",
+        "ALTER TABLE episodes ADD branch_point INTEGER",
+        "ALTER TABLE episodes ADD by_surprise INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE episodes ADD diverged INTEGER NOT NULL DEFAULT 0",
+        "ALTER TABLE episodes ADD call_limit INTEGER",
+        # Live learning. `due` is when an episode that still awaits its step was last rewarded.
+        "ALTER TABLE episodes ADD due REAL",
+        "CREATE INDEX episodes_due ON episodes (due) WHERE due IS NOT NULL",
+        """UPDATE episodes SET due = started
+        WHERE phase = 'live' AND EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id)""",
+        "CREATE INDEX episodes_by_time ON episodes (phase, started)",
+        # Judges
+        "ALTER TABLE rewards ADD reason TEXT",
+        "ALTER TABLE rewards ADD judge TEXT",
+        """CREATE TABLE verdicts (
+            key TEXT NOT NULL, episode_id TEXT NOT NULL, body BLOB NOT NULL, PRIMARY KEY (key, episode_id))""",
+        "CREATE INDEX verdicts_by_episode ON verdicts (episode_id)",
+        # Deletion. `uses` counts a node's children and the calls that end at it.
+        "ALTER TABLE nodes ADD uses INTEGER NOT NULL DEFAULT 1",
+        """UPDATE nodes SET uses = counted.uses FROM (
+            SELECT node, count(*) AS uses FROM (
+                SELECT parent AS node FROM nodes UNION ALL SELECT messages FROM calls
+                UNION ALL SELECT tools FROM calls UNION ALL SELECT prompt_ids FROM calls)
+            GROUP BY node) AS counted WHERE id = counted.node""",
+        "CREATE INDEX marks_by_episode ON marks (episode_id)",
+        """CREATE TRIGGER tally_gone AFTER DELETE ON calls BEGIN
+            UPDATE tallies SET calls = calls - 1 WHERE reason = coalesce(old.skipped, '');
+        END""",
+    ],
 ]
 
 

@@ -1,25 +1,17 @@
-"""Reads and writes a run's records, in SQLite."""
+"""Reads and writes a run's episodes, with their calls, rewards and spans."""
 
-import sqlite3
 import time
 from array import array
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import msgspec
 import orjson
 
-from lightning_rl.errors import InputError
-from lightning_rl.records import Call, Episode, Json, Phase, PolicyVersion, Reward, Serving, Skip, Span, Status
+from lightning_rl.records import Call, Episode, Json, Phase, Reward, Skip, Span, Status
 from lightning_rl.store import prefixes
-from lightning_rl.store.schema import migrate
+from lightning_rl.store.database import Database
 
-StoreError = sqlite3.OperationalError
-"""The store cannot be used just now: the disk is full, or another writer holds it too long."""
-
-FILE = "store.sqlite"
 _EPISODE = [name for name in Episode.__struct_fields__ if name not in ("calls", "rewards", "reward")]
 _CALL_COLUMNS = [
     "episode_id",
@@ -31,118 +23,20 @@ _CALL_COLUMNS = [
     "output_tokens",
     "cost",
 ]
-_CALL_DETAIL = [
-    name
-    for name in Call.__struct_fields__
-    if name not in (*_CALL_COLUMNS, "id", "index", "messages", "tools", "prompt_ids", "response_ids", "logprobs")
-]
+_STORED_OTHERWISE = ("id", "index", "messages", "tools", "prompt_ids", "response_ids", "logprobs", "reward")
+_CALL_DETAIL = [name for name in Call.__struct_fields__ if name not in (*_CALL_COLUMNS, *_STORED_OTHERWISE)]
+_INSERT_EPISODE = f"INSERT OR IGNORE INTO episodes ({', '.join(_EPISODE)}) VALUES ({', '.join('?' * len(_EPISODE))})"
 _INSERT_CALL = f"""INSERT INTO calls
     (place, messages, tools, prompt_ids, response_ids, logprobs, detail, {", ".join(_CALL_COLUMNS)})
     VALUES ({", ".join("?" * (7 + len(_CALL_COLUMNS)))})"""
 
 
-class Store:
-    """One connection. Any number of processes may each have their own."""
-
-    def __init__(self, run_dir: Path, create: bool = False) -> None:
-        if not create and not (run_dir / FILE).is_file():
-            raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
-        try:
-            self._db = sqlite3.connect(run_dir / FILE, timeout=20, isolation_level=None, check_same_thread=False)
-            self._db.row_factory = sqlite3.Row
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            migrate(self._db)
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"Cannot open {run_dir / FILE}: {error}.") from None
-
-    def close(self) -> None:
-        self._db.close()
-
-    @contextmanager
-    def transaction(self, durable: bool = False) -> Iterator[None]:
-        """All or nothing; it may be nested. Any commit survives a crash, and a durable one a power cut too."""
-        nested = self._db.in_transaction
-        durable = durable and not nested  # only the outermost one commits
-        if durable:
-            self._db.execute("PRAGMA synchronous = FULL")
-        self._db.execute("SAVEPOINT part" if nested else "BEGIN IMMEDIATE")
-        try:
-            yield
-            self._db.execute("RELEASE part" if nested else "COMMIT")
-        except BaseException:
-            if self._db.in_transaction:  # after a full disk, SQLite has already rolled back
-                self._db.execute("ROLLBACK TO part" if nested else "ROLLBACK")
-                if nested:  # or the transaction around it would roll back only to here
-                    self._db.execute("RELEASE part")
-            raise
-        finally:
-            if durable:
-                self._db.execute("PRAGMA synchronous = NORMAL")
-
-    # The run as a whole
-
-    def get(self, key: str, default: Any = None) -> Any:
-        row = self._db.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
-        return orjson.loads(row[0]) if row else default
-
-    def put(self, key: str, value: Any) -> None:
-        self._db.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (key, msgspec.json.encode(value)))
-
-    def append(self, kind: str, entry: Any) -> None:
-        """Adds to the run's history of a kind: step, eval or version."""
-        self._db.execute("INSERT INTO history (kind, body) VALUES (?, ?)", (kind, msgspec.json.encode(entry)))
-
-    def clear(self, *kinds: str) -> None:
-        self._db.executemany("DELETE FROM history WHERE kind = ?", [(kind,) for kind in kinds])
-
-    def history(self, kind: str) -> list[Json]:
-        rows = self._db.execute("SELECT body FROM history WHERE kind = ? ORDER BY seq", (kind,))
-        return [orjson.loads(body) for (body,) in rows]
-
-    def versions(self) -> list[PolicyVersion]:
-        """Every version so far. A version's number is its place."""
-        return msgspec.convert(self.history("version"), list[PolicyVersion]) or [PolicyVersion(0)]
-
-    def serving(self) -> Serving:
-        return msgspec.convert(self.get("serving", {}), Serving, str_keys=True)
-
-    def tallies(self) -> Json:
-        rows = self._db.execute("SELECT * FROM tallies").fetchall()
-        skipped = {row["reason"]: row["calls"] for row in rows if row["calls"]}
-        return {
-            "calls": {"recorded": sum(skipped.values()), "trainable": skipped.pop("", 0), "skipped": skipped},
-            "usage": {name: sum(row[name] for row in rows) for name in ("input_tokens", "output_tokens", "cost")},
-        }
-
-    def add_usage(self, input_tokens: int, cost: float) -> None:
-        """Counts what was spent on embeddings, which are not calls."""
-        self._db.execute(
-            """INSERT INTO tallies VALUES ('embeddings', 0, ?1, 0, ?2)
-            ON CONFLICT DO UPDATE SET input_tokens = input_tokens + ?1, cost = cost + ?2""",
-            (input_tokens, cost),
-        )
-
-    def status(self) -> Json:
-        self._db.execute("BEGIN")  # one moment's view of a run that is going on
-        with self._db:
-            steps, evals = self.history("step"), self.history("eval")
-            return {
-                "step": len(steps),
-                "policy_version": self.versions()[-1].number,
-                **self.tallies(),
-                "evals": evals,
-                "steps": steps,
-            }
-
+class Store(Database):
     # Episodes
 
     def add_episode(self, episode: Episode) -> None:
         """Does nothing if it is already there."""
-        self._db.execute(
-            f"INSERT OR IGNORE INTO episodes ({', '.join(_EPISODE)}) VALUES ({', '.join('?' * len(_EPISODE))})",
-            [getattr(episode, name) for name in _EPISODE],
-        )
+        self._db.execute(_INSERT_EPISODE, [getattr(episode, name) for name in _EPISODE])
 
     def update_episode(self, episode_id: str, **values: Any) -> None:
         assignments = ", ".join(f"{name} = ?" for name in values)
@@ -171,6 +65,11 @@ class Store:
         idle = "status = 'running' AND phase = ? AND coalesce(last_call, started) < ?"
         return list(self._episodes(idle, phase, idle_since))
 
+    def due(self, limit: int, before: float) -> list[Episode]:
+        """Live episodes that have ended and await their step, and whose last reward came before then. Oldest first."""
+        first = "SELECT seq FROM episodes WHERE due < ? AND status != 'running' ORDER BY due LIMIT ?"
+        return list(self._episodes(f"seq IN ({first})", before, limit))
+
     def groups(self) -> Iterator[list[Episode]]:
         """Every group, in the order in which they began, without holding the store while the caller works."""
         after = 0
@@ -182,14 +81,33 @@ class Store:
 
     def _episodes(self, condition: str, *values: Any) -> Iterator[Episode]:
         rows = self._db.execute(f"SELECT {', '.join(_EPISODE)} FROM episodes WHERE {condition} ORDER BY seq", values)
-        return (msgspec.convert(dict(row), Episode) for row in rows.fetchall())
+        return (msgspec.convert(dict(row), Episode, strict=False) for row in rows.fetchall())
 
     def whole(self, episode: Episode, weights: dict[str, float]) -> Episode:
         """The episode with its calls and rewards."""
         calls = list(self._calls("episode_id = ? ORDER BY place", episode.id))
         episode = msgspec.structs.replace(episode, calls=calls, rewards=self.rewards(episode.id))
         episode.reward = episode.total(weights)
+        for call in calls if any(each.response_id for each in episode.rewards) else ():
+            call.reward = episode.total(weights, call.agent, call.response_id)
         return episode
+
+    def delete_episodes(self, ids: Iterable[str]) -> None:
+        """Removes them with all that only they used, and overwrites it in the file. Tokens and cost stay counted."""
+        self._db.execute("PRAGMA secure_delete = ON")
+        with self.transaction():
+            for episode in filter(None, map(self.episode, ids)):
+                deleted = "DELETE FROM calls WHERE episode_id = ? RETURNING messages, tools, prompt_ids"
+                for node in (node for row in self.query(deleted, episode.id) for node in row):
+                    prefixes.release(self._db, node)
+                for table in ("rewards", "marks", "verdicts"):
+                    self._db.execute(f"DELETE FROM {table} WHERE episode_id = ?", (episode.id,))
+                self._db.execute("DELETE FROM spans WHERE trace_id = ?", (episode.trace_id,))
+                self._db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
+
+    def empty_log(self) -> None:
+        """Copies the write-ahead log into the file and cuts it, so that what was deleted is in neither."""
+        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     # Calls
 
@@ -203,9 +121,9 @@ class Store:
                 (len(calls), first.response is not None, first.ended, first.episode_id),
             ).fetchall()
             shared = [
-                prefixes.put(self._db, [orjson.dumps(message) for message in first.messages]),
-                prefixes.put(self._db, [orjson.dumps(first.tools)] if first.tools else []),
-                prefixes.put_ids(self._db, first.prompt_ids),
+                prefixes.put(self._db, [orjson.dumps(message) for message in first.messages], len(calls)),
+                prefixes.put(self._db, [orjson.dumps(first.tools)] if first.tools else [], len(calls)),
+                prefixes.put_ids(self._db, first.prompt_ids, len(calls)),
             ]
             for index, call in enumerate(calls, recorded - len(calls)):
                 row = [
@@ -264,14 +182,26 @@ class Store:
 
     def put_rewards(self, episode_id: str, rewards: Iterable[Reward]) -> None:
         """The same target and name again replaces the value."""
-        rows = [(episode_id, each.response_id or "", each.agent or "", each.name, each.value) for each in rewards]
-        self._db.executemany("INSERT OR REPLACE INTO rewards VALUES (?, ?, ?, ?, ?)", rows)
+        rows = [
+            (episode_id, each.response_id or "", each.agent or "", each.name, each.value, each.reason, each.judge)
+            for each in rewards
+        ]
+        self._db.executemany("INSERT OR REPLACE INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        if rows:
+            waiting = "id = ? AND phase = 'live' AND trained_step IS NULL"
+            self._db.execute(f"UPDATE episodes SET due = ? WHERE {waiting}", (time.time(), episode_id))
 
     def rewards(self, episode_id: str) -> list[Reward]:
-        rows = self._db.execute(
-            "SELECT value, name, response_id, agent FROM rewards WHERE episode_id = ?", (episode_id,)
-        )
-        return [Reward(value, name, response_id or None, agent or None) for value, name, response_id, agent in rows]
+        columns = "value, name, nullif(response_id, ''), nullif(agent, ''), reason, judge"
+        return [Reward(*row) for row in self.query(f"SELECT {columns} FROM rewards WHERE episode_id = ?", episode_id)]
+
+    def verdict(self, key: str) -> Json | None:
+        rows = self.query("SELECT body FROM verdicts WHERE key = ? LIMIT 1", key)
+        return orjson.loads(rows[0][0]) if rows else None
+
+    def put_verdict(self, key: str, episode_id: str, verdict: Json) -> None:
+        """It is kept for as long as one of the episodes that it was put for."""
+        self._db.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", (key, episode_id, orjson.dumps(verdict)))
 
     def put_spans(self, spans: Iterable[Span]) -> None:
         rows = [(span.trace_id, span.span_id, msgspec.json.encode(span)) for span in spans]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lightning_rl.store.store import Store, StoreError
+from lightning_rl.store import Store, StoreError
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Store], Any], asyncio.Future[Any]]

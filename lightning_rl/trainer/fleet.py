@@ -105,7 +105,7 @@ class Fleet:
             [] if self._served.weights else [each.client.url for each in self.replicas if each.problem and self.base]
         )
         urls = [each.client.url for each in self.ready]
-        serving = Serving(self.base, self._served.number, loaded, urls, standby, self._holding)
+        serving = Serving(self.base, self._served.number, None, loaded, urls, standby, self._holding)
         serving.max_context = self._listing.get("max_model_len")
         # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
         serving.seeded = self._listing.get("owned_by") != "vllm"

@@ -1,0 +1,42 @@
+"""Confidence intervals for mean rewards, and for their differences."""
+
+from math import fsum, sqrt
+from statistics import NormalDist, fmean
+
+
+def _error(values: list[float], low: float, high: float, z: float) -> tuple[float, float]:
+    """The centre and the squared standard error.
+
+    As in Agresti and Coull's interval, z² imagined values, half at each end of the range, are added. Otherwise a few
+    equal rewards would look like certainty.
+    """
+    count = len(values) + z * z
+    centre = (fsum(values) + z * z * (low + high) / 2) / count
+    squares = fsum((value - centre) ** 2 for value in values) + z * z * ((low - centre) ** 2 + (high - centre) ** 2) / 2
+    return centre, squares / count**2
+
+
+def _range(values: list[float]) -> tuple[float, float]:
+    """Rewards that have not varied are taken to be able to cover 0 to 1."""
+    low, high = min(values), max(values)
+    return (low, high) if low < high else (min(low, 0.0), max(high, 1.0))
+
+
+def of_mean(values: list[float]) -> list[float] | None:
+    """With 95% confidence. The values must be independent, so give one per task."""
+    if len(values) < 2:
+        return None
+    (low, high), z = _range(values), NormalDist().inv_cdf(0.975)
+    centre, variance = _error(values, low, high, z)
+    return [max(low, centre - z * sqrt(variance)), min(high, centre + z * sqrt(variance))]
+
+
+def of_difference(new: list[float], old: list[float], risk: float, paired: bool) -> tuple[float, float, float]:
+    """The mean of `new` less that of `old`, then a lower and an upper bound that are each wrong at most `risk`."""
+    (low, high), z = _range(new + old), -NormalDist().inv_cdf(risk)
+    if paired:  # after Agresti and Min, one imagined pair in all
+        centre, variance = _error([a - b for a, b in zip(new, old, strict=True)], low - high, high - low, 1.0)
+    else:  # after Agresti and Caffo, two imagined values on each side
+        (first, one), (second, other) = (_error(values, low, high, sqrt(2)) for values in (new, old))
+        centre, variance = first - second, one + other
+    return fmean(new) - fmean(old), centre - z * sqrt(variance), centre + z * sqrt(variance)

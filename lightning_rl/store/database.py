@@ -1,0 +1,120 @@
+"""The connection to a run's SQLite file, and what is stored about the run as a whole."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import orjson
+
+from lightning_rl.errors import InputError
+from lightning_rl.records import Json, PolicyVersion, Release, Serving
+from lightning_rl.store.schema import migrate
+
+StoreError = sqlite3.OperationalError
+"""The store cannot be used just now: the disk is full, or another writer holds it too long."""
+
+FILE = "store.sqlite"
+
+
+class Database:
+    """One connection. Any number of processes may each have their own."""
+
+    def __init__(self, run_dir: Path, create: bool = False) -> None:
+        if not create and not (run_dir / FILE).is_file():
+            raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
+        try:
+            self._db = sqlite3.connect(run_dir / FILE, timeout=20, isolation_level=None, check_same_thread=False)
+            self._db.row_factory = sqlite3.Row
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            migrate(self._db)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"Cannot open {run_dir / FILE}: {error}.") from None
+
+    def close(self) -> None:
+        self._db.close()
+
+    @contextmanager
+    def transaction(self, durable: bool = False) -> Iterator[None]:
+        """All or nothing; it may be nested. Any commit survives a crash, and a durable one a power cut too."""
+        nested = self._db.in_transaction
+        durable = durable and not nested  # only the outermost one commits
+        if durable:
+            self._db.execute("PRAGMA synchronous = FULL")
+        self._db.execute("SAVEPOINT part" if nested else "BEGIN IMMEDIATE")
+        try:
+            yield
+            self._db.execute("RELEASE part" if nested else "COMMIT")
+        except BaseException:
+            if self._db.in_transaction:  # after a full disk, SQLite has already rolled back
+                self._db.execute("ROLLBACK TO part" if nested else "ROLLBACK")
+                if nested:  # or the transaction around it would roll back only to here
+                    self._db.execute("RELEASE part")
+            raise
+        finally:
+            if durable:
+                self._db.execute("PRAGMA synchronous = NORMAL")
+
+    def query(self, statement: str, *values: Any) -> list[sqlite3.Row]:
+        return self._db.execute(statement, values).fetchall()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        row = self._db.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
+        return orjson.loads(row[0]) if row else default
+
+    def put(self, key: str, value: Any) -> None:
+        self._db.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (key, msgspec.json.encode(value)))
+
+    def append(self, kind: str, entry: Any) -> None:
+        """Adds to the run's history of a kind: step, eval, version or decision."""
+        self._db.execute("INSERT INTO history (kind, body) VALUES (?, ?)", (kind, msgspec.json.encode(entry)))
+
+    def clear(self, *kinds: str) -> None:
+        self._db.executemany("DELETE FROM history WHERE kind = ?", [(kind,) for kind in kinds])
+
+    def history(self, kind: str) -> list[Json]:
+        rows = self._db.execute("SELECT body FROM history WHERE kind = ? ORDER BY seq", (kind,))
+        return [orjson.loads(body) for (body,) in rows]
+
+    def versions(self) -> list[PolicyVersion]:
+        """Every version so far. A version's number is its place."""
+        return msgspec.convert(self.history("version"), list[PolicyVersion]) or [PolicyVersion(0)]
+
+    def serving(self) -> Serving:
+        return msgspec.convert(self.get("serving", {}), Serving, str_keys=True)
+
+    def release(self) -> Release:
+        return msgspec.convert(self.get("release", {}), Release)
+
+    def tallies(self) -> Json:
+        rows = self._db.execute("SELECT * FROM tallies").fetchall()
+        skipped = {row["reason"]: row["calls"] for row in rows if row["calls"]}
+        return {
+            "calls": {"recorded": sum(skipped.values()), "trainable": skipped.pop("", 0), "skipped": skipped},
+            "usage": {name: sum(row[name] for row in rows) for name in ("input_tokens", "output_tokens", "cost")},
+        }
+
+    def add_usage(self, input_tokens: int, cost: float) -> None:
+        """Counts what was spent on embeddings, which are not calls."""
+        self._db.execute(
+            """INSERT INTO tallies VALUES ('embeddings', 0, ?1, 0, ?2)
+            ON CONFLICT DO UPDATE SET input_tokens = input_tokens + ?1, cost = cost + ?2""",
+            (input_tokens, cost),
+        )
+
+    def status(self) -> Json:
+        self._db.execute("BEGIN")  # one moment's view of a run that is going on
+        with self._db:
+            steps, evals = self.history("step"), self.history("eval")
+            return {
+                "step": len(steps),
+                "policy_version": self.versions()[-1].number,
+                **self.tallies(),
+                "evals": evals,
+                "steps": steps,
+                "served_version": [self.versions()[-1].number, *self.release().promoted][-1],
+                "decisions": self.history("decision"),
+            }
