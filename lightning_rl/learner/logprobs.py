@@ -16,8 +16,13 @@ TILE_LOGITS = 2**26
 """The most logits that exist at once: 256 MB."""
 
 
-def sampled_logprobs(model: Any, tree: Tree, samples: list[Sample], branching: bool) -> tuple[Tensor, Tensor]:
-    """Log-probabilities and (detached) entropies, one per sampled token, in the order of `tree.samples`."""
+def sampled_logprobs(
+    model: Any, tree: Tree, samples: list[Sample], branching: bool, entropy_gradient: bool = False
+) -> tuple[Tensor, Tensor]:
+    """Log-probabilities and entropies, one per sampled token, in the order of `tree.samples`.
+
+    The entropies carry gradient only if asked to, since that keeps a second tensor the size of the logits.
+    """
     device = model.device
     tokens, depths = torch.tensor(tree.tokens, device=device), torch.tensor(tree.depths, device=device)
     if branching:
@@ -37,8 +42,8 @@ def sampled_logprobs(model: Any, tree: Tree, samples: list[Sample], branching: b
 
     def tile(part: slice, own_rows: Tensor, own_targets: Tensor) -> tuple[Tensor, Tensor]:
         distribution = (output_logits(model, hidden[part]) / divisors[part, None]).log_softmax(-1)
-        with torch.no_grad():
-            entropy = -distribution.exp().mul_(distribution).sum(-1)
+        measured = distribution if entropy_gradient else distribution.detach()
+        entropy = -(measured.exp() * measured).sum(-1)
         return distribution[own_rows, own_targets], entropy[own_rows]
 
     size = max(1, TILE_LOGITS // model.get_output_embeddings().weight.shape[0])
@@ -51,7 +56,7 @@ def sampled_logprobs(model: Any, tree: Tree, samples: list[Sample], branching: b
         logprobs[inside], entropies[inside] = (
             tile(*arguments) if last else checkpoint(tile, *arguments, use_reentrant=False)
         )
-    return logprobs, entropies.detach()
+    return logprobs, entropies if entropy_gradient else entropies.detach()
 
 
 def _ancestors_only(tree: Tree, depths: Tensor) -> Attend:
