@@ -80,6 +80,12 @@ MIGRATIONS = [
             UPDATE tallies SET calls = calls - 1 WHERE reason = coalesce(old.skipped, '');
         END""",
     ],
+    [
+        # The dashboard's filters. None of these is touched when a call is stored.
+        "CREATE INDEX episodes_by_task ON episodes (task_id)",
+        "CREATE INDEX episodes_by_step ON episodes (trained_step) WHERE trained_step IS NOT NULL",
+        "CREATE INDEX episodes_evaluated ON episodes (policy_version) WHERE phase = 'eval'",
+    ],
 ]
 
 

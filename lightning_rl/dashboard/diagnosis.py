@@ -1,0 +1,212 @@
+"""Why a run is not learning: plain findings from its status, each with its evidence and the setting to try."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import hypot
+from statistics import fmean, median
+
+from msgspec import Struct
+
+from lightning_rl.records import Json, Skip
+
+WINDOW = 5
+"""A finding describes this many of the latest steps, so it goes away when its cause does."""
+
+_INTENDED = {Skip.FROZEN, Skip.HOSTED, Skip.NOT_SELECTED, Skip.REPLAYED}
+_INEXACT = {Skip.NO_TOKEN_IDS, Skip.INCOMPLETE_IDS, Skip.BAD_LOGPROBS, Skip.OUT_OF_VOCABULARY}
+_DOCTOR = "Run `lightning-rl doctor` against the engine."
+_ENGINE = "See the engine's log, and try a lower --concurrency."
+SKIPS: dict[str, tuple[str, str]] = {
+    **dict.fromkeys(_INEXACT, ("came back without an exact record of their tokens", _DOCTOR)),
+    Skip.NOT_TEXT: ("hold images, and the learner is text-only", "Leave those agents out of --train-agents."),
+    Skip.CONTEXT_OVERFLOW: ("outgrew the context", "Raise --max-context, or lower --max-tokens or --max-calls."),
+    Skip.REFUSED: ("were refused by the engine", "Open one of their episodes to read the refusal."),
+    Skip.ENGINE_ERROR: ("failed at the engine", _ENGINE),
+    Skip.OUTAGE: ("are in episodes lost to an outage", _ENGINE),
+    Skip.HUNG_UP: ("never reached the agent", "Raise the agent's own timeout, or lower --concurrency."),
+    Skip.NO_REWARD: ("are in episodes without a score", "Check that --reward returns a number for them."),
+    Skip.INTERRUPTED: ("are in episodes that were under way when the run stopped", "Let the run go on."),
+    Skip.STALE: ("were sampled too many versions ago", "Raise --staleness."),
+    Skip.NOT_SAMPLED: ("were not sampled in a way that can be trained", "Check how live calls are sampled."),
+    Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
+    Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
+    Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
+    Skip.NOT_SELECTED: ("were passed over by a selection plugin", "Check the setting `selection`."),
+    Skip.REPLAYED: ("were replayed from the episode that theirs branched from", "Check --branches."),
+}
+"""For each reason: what is true of such calls, and what to try."""
+
+
+class Finding(Struct, frozen=True):
+    name: str
+    message: str
+    evidence: str
+    setting: str  # what to try
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.evidence} {self.setting}"
+
+
+def findings(status: Json) -> list[Finding]:
+    """`status` is `Store.status()`. A check whose figures an older run lacks finds nothing."""
+    steps = status["steps"]
+    found = list(_skipped(status))
+    for check in (_no_signal, _cut_off, _entropy, _gap, _length, _slow) if steps else ():
+        found += check(steps)
+    return found + list(_overfit(steps, status["evals"]))
+
+
+def _values(steps: list[Json], key: str) -> list[float]:
+    return [step[key] for step in steps if step.get(key) is not None]
+
+
+def _total(steps: list[Json], key: str) -> float:
+    return sum(_values(steps, key))
+
+
+def _ends(values: list[float]) -> tuple[float, float]:
+    """The medians of the first few and of the last few. With too few to show a trend, they are equal."""
+    count = min(WINDOW, len(values) // 3)
+    return (median(values[:count]), median(values[-count:])) if count > 1 else (0.0, 0.0)
+
+
+def _during(steps: list[Json]) -> str:
+    first, last = steps[0]["step"], steps[-1]["step"]
+    return f"step {last}" if first == last else f"steps {first} to {last}"
+
+
+def _skipped(status: Json) -> Iterator[Finding]:
+    steps = status["steps"][-WINDOW:]
+    tallies = [step["calls"] for step in steps] or [status["calls"]]
+    recorded, trainable = (sum(each[key] for each in tallies) for key in ("recorded", "trainable"))
+    for reason, count in sum((Counter(each["skipped"]) for each in tallies), Counter[str]()).most_common():
+        if reason in _INTENDED:
+            matters = bool(steps) and not trainable and reason != Skip.NOT_SELECTED
+        else:
+            matters = reason in _INEXACT or count >= 0.05 * recorded
+        if matters:
+            why, setting = SKIPS.get(reason, ("were set aside", "Open one of their episodes."))
+            where = f" in {_during(steps)}" if steps else ""
+            evidence = f"Of {recorded:,} calls{where}, {trainable:,} were trainable. Skipped: {count:,} {reason}."
+            yield Finding(f"skipped_{reason}", f"Calls are not trained because they {why}.", evidence, setting)
+
+
+def _no_signal(steps: list[Json]) -> Iterator[Finding]:
+    # Outages and skipped calls take the signal away too, and have findings of their own.
+    steps = [
+        step
+        for step in steps[-WINDOW:]
+        if not step.get("outages") and (step["calls"]["trainable"] or Skip.NOT_SELECTED in step["calls"]["skipped"])
+    ]
+    groups, signal, low, high = (_total(steps, key) for key in ("groups", "groups_with_signal", "all_low", "all_high"))
+    if signal >= 0.1 * groups:
+        return
+    evidence = f"In {_during(steps)}, {signal} of {groups} groups had rewards that differed"
+    evidence += f"; in {low} they were all 0 or less, and in {high} all above 0." if low or high else "."
+    easier = "easier tasks, partial credit, a larger --group-size or a warm start, and check --answer and --reward"
+    if _total(steps, "episodes") == groups:
+        name, cause, setting = "no_signal", "each group has one episode", "Raise --group-size."
+    elif low > 2 * high:
+        name, cause, setting = "all_fail", "a task's episodes all fail", f"Try {easier} against an episode."
+    elif high > 2 * low:
+        name, cause, setting = "all_pass", "a task's episodes all pass", "Try harder tasks or a stricter --reward."
+    else:
+        name, cause = "no_signal", "a task's episodes all score the same"
+        setting = f"Try a higher temperature. If the scores are low, try {easier}."
+    yield Finding(name, f"No signal: {cause}, so there is nothing to prefer.", evidence, setting)
+
+
+def _cut_off(steps: list[Json]) -> Iterator[Finding]:
+    steps = steps[-WINDOW:]
+    cut, sampled = _total(steps, "cut_off"), _total(steps, "sampled_calls")
+    if cut > 0.25 * sampled:
+        yield Finding(
+            "cut_off",
+            "Replies end before the model has finished.",
+            f"In {_during(steps)}, {cut:,} of {sampled:,} replies were cut off by a token limit.",
+            "Raise --max-tokens, or the agent's own limit.",
+        )
+
+
+def _entropy(steps: list[Json]) -> Iterator[Finding]:
+    """Entropy also falls when the tasks have been learnt, so it counts only while the reward is stuck."""
+    (early, late), rewards, recent = _ends(_values(steps, "entropy")), _values(steps, "reward"), steps[-WINDOW:]
+    first, last = _ends(rewards)
+    unsolved = _total(recent, "all_low") >= 0.25 * _total(recent, "groups")
+    if late < 0.25 * early and (last <= first or (unsolved and last <= median(rewards[-2 * WINDOW :]))):
+        yield Finding(
+            "entropy_collapse",
+            "Entropy has collapsed: the model has stopped exploring, and the reward has stopped rising.",
+            f"Entropy went from {early:.2g} to {late:.2g} per token, and the reward from {first:.3g} to {last:.3g}.",
+            "Try a lower learner.learning_rate, a higher temperature, or learner.kl = 0.01.",
+        )
+
+
+def _gap(steps: list[Json]) -> Iterator[Finding]:
+    gaps, alarm = _values(steps, "logprob_gap"), steps[-1].get("gap_alarm") or 0.1
+    early, late = _ends(gaps)
+    if gaps and gaps[-1] > alarm:
+        yield Finding(
+            "gap",
+            "The engine may have other weights or sampling than the learner.",
+            f"The engine and the learner differ by {gaps[-1]:.2g} per token in log-probability, where rounding "
+            f"explains {alarm:.2g} at most.",
+            _DOCTOR,
+        )
+    elif late > max(4 * early, alarm / 2):
+        yield Finding(
+            "gap_growing",
+            "The engine and the learner are drifting apart.",
+            f"Their gap in log-probability grew from {early:.2g} to {late:.2g} per token. The alarm is at {alarm:.2g}.",
+            "Try --dtype float32, or a lower learner.learning_rate.",
+        )
+
+
+def _length(steps: list[Json]) -> Iterator[Finding]:
+    correlations = _values(steps[-WINDOW:], "length_correlation")
+    short, long = _ends([step["tokens_sampled"] / max(step["episodes"], 1) for step in steps])
+    first, last = _ends(_values(steps, "reward"))
+    if len(correlations) > 2 and fmean(correlations) > 0.7 and long > 1.3 * short and last > first:
+        yield Finding(
+            "length",
+            "The reward is rising with length alone: the model may be learning to write more, not better.",
+            f"Episodes grew from {short:,.0f} to {long:,.0f} sampled tokens as the reward went from {first:.3g} to "
+            f"{last:.3g}. Within groups, the two correlate by {fmean(correlations):.2f}.",
+            "Read the longest episodes, then tighten --reward, lower --max-tokens or set shaping = overlong.",
+        )
+
+
+def _overfit(steps: list[Json], evals: list[Json]) -> Iterator[Finding]:
+    evals = [each for each in evals if each.get("interval") and each.get("conditions") == evals[-1].get("conditions")]
+    if not evals:
+        return
+    best, last = max(evals, key=lambda each: each["reward"]), evals[-1]
+    noise = hypot(*((each["interval"][1] - each["interval"][0]) / 2 for each in (best, last)))
+    since = [step for step in steps if best["step"] <= step["step"] <= last["step"]]
+    before, after = _ends(_values(since, "reward"))
+    if best["reward"] - last["reward"] > noise and after > before:
+        yield Finding(
+            "overfit",
+            "The training reward is rising while the held-out reward falls.",
+            f"From step {best['step']} to step {last['step']}, training went from {before:.3g} to {after:.3g}, and "
+            f"held-out from {best['reward']:.3g} to {last['reward']:.3g}, which is more than chance explains.",
+            "Try more varied --tasks, fewer --steps or learner.kl = 0.01, and look for a loophole in --reward.",
+        )
+
+
+def _slow(steps: list[Json]) -> Iterator[Finding]:
+    steps = [step for step in steps[-WINDOW:] if step.get("episode_seconds")]
+    lost = 0.0
+    for step in steps:
+        usual, longest = step["episode_seconds"]["median"], step["episode_seconds"]["longest"]
+        if longest > max(4 * usual, 10):  # an asynchronous step may not have waited for it
+            lost += max(0, min(longest, step["seconds"] - step["learner_seconds"]) - usual)
+    if lost > 0.4 * _total(steps, "seconds"):
+        worst = max((step["episode_seconds"] for step in steps), key=lambda each: each["longest"])
+        yield Finding(
+            "slow_episodes",
+            "Steps spend their time waiting for a few slow episodes.",
+            f"In {_during(steps)} that took up to {lost:,.0f} of {_total(steps, 'seconds'):,.0f} s. The longest "
+            f"episode ran for {worst['longest']:,.0f} s, against a median of {worst['median']:,.1f} s.",
+            "Raise --staleness, so that steps overtake them, or lower --timeout.",
+        )

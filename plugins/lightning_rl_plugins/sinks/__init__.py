@@ -1,0 +1,1 @@
+"""Sinks: where else a run's figures go."""
