@@ -28,7 +28,7 @@ from lightning_rl.wire import json_response
 
 
 def ui(arguments: Namespace) -> int:
-    runs, host, key = arguments.run_dirs, arguments.host, os.environ.get(KEY_VARIABLE)
+    runs, host, key = arguments.run_dirs, arguments.host, os.environ.get(KEY_VARIABLE, "").strip()
     if not (key or is_loopback(host)):
         raise InputError(f"On {host}, other machines could read these runs. Set {KEY_VARIABLE}, or leave out --host.")
     for run in runs:

@@ -23,13 +23,13 @@ REWARD = """(SELECT sum(rewards.value * coalesce((SELECT value FROM json_each(:w
     FROM rewards WHERE episode_id = episodes.id AND response_id = '' AND agent = '')"""
 """`Episode.total`, for a row of `episodes`."""
 
-_CALLS = "FROM calls WHERE episode_id = episodes.id"
+_SLICE, _CALLS = "seq >= :low AND seq < :high", "FROM calls WHERE episode_id = episodes.id"
 # A quick look at the stored JSON first. Then a true one, at its strings and not at its keys.
 _SAYS = """CAST({0} AS TEXT) LIKE :quoted ESCAPE '^' AND EXISTS (SELECT 1 FROM json_tree(CAST({0} AS TEXT), '{1}')
     WHERE atom LIKE :text ESCAPE '^' AND key NOT IN ('role', 'type'))"""
 _FILTERS = {
-    "step": """seq IN (SELECT seq FROM episodes WHERE trained_step = :step AND seq >= :low AND seq < :high UNION ALL
-        SELECT seq FROM episodes WHERE phase = 'eval' AND policy_version = :evaluated AND seq >= :low AND seq < :high)""",
+    "step": f"""seq IN (SELECT seq FROM episodes WHERE trained_step = :step AND {_SLICE} UNION ALL
+        SELECT seq FROM episodes WHERE phase = 'eval' AND policy_version = :evaluated AND {_SLICE})""",
     "task": "task_id = :task",
     "phase": "+phase = :phase",  # the plus keeps SQLite from an index that is not in our order
     "status": "+status = :status",
@@ -87,16 +87,17 @@ def episodes(store: Store, query: Mapping[str, str]) -> Json:
     values["evaluated"] = evaluated.get(values["step"])
     statement = f"""SELECT seq, id, task_id, phase, status, fault, trained_step, policy_version, parent_id, started,
             ended, recorded AS calls, substr(coalesce(answer, error), 1, 200) AS answer, {REWARD} AS reward
-        FROM episodes WHERE seq >= :low AND seq < :high {"".join(f" AND {_FILTERS[n]}" for n in _FILTERS if n in query)}
+        FROM episodes WHERE {" AND ".join([_SLICE, *(_FILTERS[name] for name in _FILTERS if name in query)])}
         ORDER BY seq DESC LIMIT :limit"""
 
     ((oldest, newest),) = store.query("SELECT (SELECT min(seq) FROM episodes), (SELECT max(seq) FROM episodes)")
     oldest, newest = oldest or 1, newest or 0
     high, deadline = max(oldest, int(min(number(query, "before", newest + 1), newest + 1))), time.monotonic() + SECONDS
     found: list[Json] = []
-    while high > oldest and len(found) < PAGE:
-        found += select(store, statement, **values | {"low": high - SLICE, "high": high, "limit": PAGE - len(found)})
-        high = found[-1]["seq"] if len(found) == PAGE else max(oldest, high - SLICE)
+    room = PAGE - int(min(max(number(query, "found", 0), 0), PAGE - 1))  # earlier requests found the rest of this page
+    while high > oldest and len(found) < room:
+        found += select(store, statement, **values | {"low": high - SLICE, "high": high, "limit": room - len(found)})
+        high = found[-1]["seq"] if len(found) == room else max(oldest, high - SLICE)
         if time.monotonic() > deadline:
             break
     for row in found:

@@ -1,0 +1,112 @@
+// The overview: how the run stands, what is wrong with it, and its curves, with other runs laid over them.
+
+import { chart } from "./charts.js";
+import { api, card, chip, count, empty, h, number, percent, redraw, run, seconds, sum, table, tile, url, when, words } from "./dom.js";
+
+const hidden = new Set();
+const colour = (place) => `var(--series-${place % 6})`;
+const bounds = (entry) => entry?.interval?.map(number).join(" to ");
+const comparable = ({ evals }) => evals.filter((each) => each.conditions === evals.at(-1).conditions);
+
+export const load = () => api("/api/overview");
+
+function tiles(status) {
+  const { steps, calls, usage, settings } = status;
+  const [evals, latest] = [comparable(status), steps.at(-1)];
+  const learnt = steps.filter((step) => step.tokens_packed);
+  const [flat, packed] = ["tokens_flat", "tokens_packed"].map((name) => sum(learnt.map((step) => step[name])));
+  return h("dl.tiles",
+    evals.length > 0 && tile("Held-out reward",
+      [evals.length > 1 && h("span.muted", `${number(evals[0].reward)} → `), number(evals.at(-1).reward)],
+      `on ${count(evals.at(-1).episodes, "task")}, at step ${evals.at(-1).step}`),
+    latest && tile("Training reward", number(latest.reward), `over ${count(latest.episodes, "episode")}`),
+    latest && tile("Steps", [latest.step, settings.steps >= latest.step && h("span.muted", ` of ${settings.steps}`)],
+      `${seconds(sum(steps.map((step) => step.seconds)) / steps.length)} each`),
+    tile("Policy version", status.policy_version, `version ${status.served_version} is served`),
+    tile("Calls", number(calls.recorded), `${number(calls.trainable)} trainable`),
+    flat > 0 ? tile("Saved by packing", percent(1 - packed / flat), `${number(flat - packed)} tokens`)
+      : tile("Tokens", number(usage.input_tokens + usage.output_tokens), `${number(usage.output_tokens)} of them sampled`),
+    usage.cost > 0 && tile("Hosted cost", `$${usage.cost.toFixed(2)}`, "at list prices"));
+}
+
+function diagnosis({ findings, steps }) {
+  if (!findings.length) return steps.length > 0 && h("p.healthy", h("b", "✓ No findings. "), "The latest steps pass every check.");
+  return findings.map(({ name, message, evidence, setting }) => {
+    const skipped = name.match(/^skipped_(.+)/)?.[1];
+    return h("section.finding", h("h2", message),
+      h("p", evidence, " ", skipped && h("a", { href: url("/episodes", { skipped }) }, "See the episodes")),
+      h("p", h("b", setting)));
+  });
+}
+
+function charts(runs, names) {
+  const shown = runs.map((status, place) => ({ status, place })).filter(({ place }) => !hidden.has(place));
+  const last = Math.max(0, ...shown.map(({ status }) => status.steps.at(-1)?.step ?? 0));
+  const series = (label, entries, value, kind = "line", alone = 0) => shown.map(({ status, place }) => ({
+    name: runs.length > 1 ? `${names[place]} ${label}` : label,
+    colour: colour(runs.length > 1 ? place : alone),
+    kind,
+    points: entries(status).map((entry) => ({ step: entry.step, ...value(entry) })),
+  }));
+  const simple = (title, note, value, options) =>
+    chart(title, series("", (status) => status.steps, (step) => ({ value: value(step) })), { note, last, ...options });
+  const reward = ({ reward, interval }) => ({ value: reward, interval });
+  const stacked = (title, parts, options) => chart(title, parts.map(([name, value], place) => ({
+    name, colour: `var(--part-${place})`, kind: "bars",
+    points: runs[run].steps.map((step) =>
+      ({ step: step.step, value: value(step), base: sum(parts.slice(0, place).map(([, below]) => below(step))) })),
+  })), { last: runs[run].steps.at(-1)?.step, note: runs.length > 1 && names[run], ...options });
+  const toggle = (place) => () => (hidden.delete(place) || hidden.add(place)) && redraw();
+  return [
+    runs.length > 1 && h("div.row", { role: "group", "aria-label": "Runs in the charts" }, names.map((name, place) =>
+      h("button", { "aria-pressed": String(!hidden.has(place)), onclick: toggle(place) },
+        h("i.marks", { style: `color:${colour(place)}` }), name))),
+    h("div.charts",
+      chart("Reward", [...series("training", (status) => status.steps, reward), ...series("held-out", comparable, reward, "marks", 1)],
+        { note: "by step, with 95% intervals", range: [], last }),
+      simple("Groups with signal", "their rewards differ", (step) => step.groups_with_signal / step.groups, { format: percent, range: [0, 1] }),
+      simple("Entropy", "nats per token", (step) => step.entropy),
+      simple("Reply length", "tokens per call", (step) => step.reply_tokens ?? step.tokens_sampled / step.calls.recorded),
+      simple("Log-probability gap", "engine against learner", (step) => step.logprob_gap),
+      stacked("Time", [["episodes", (step) => step.seconds - step.learner_seconds], ["learner", (step) => step.learner_seconds],
+        ["publishing", (step) => step.publish_seconds]], { format: (value) => `${number(value)} s` }),
+      simple("Saved by packing", "of the learner's tokens", (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null,
+        { format: percent, range: [0, 1] })),
+  ];
+}
+
+function tables(status, skips) {
+  const { evals, decisions, calls, best } = status;
+  const marks = (entry) => [" ", entry.policy_version === status.served_version && chip("served", "busy"),
+    " ", entry.policy_version === best?.policy_version && chip("best", "good"),
+    entry.conditions !== evals.at(-1).conditions && chip("other conditions")];
+  return h("div.tables",
+    evals.length > 0 && card("Evaluated versions", table([
+      ["Version", (entry) => [entry.policy_version, marks(entry)]],
+      ["Step", (entry) => h("a", { href: url("/episodes", { step: entry.step, phase: "eval" }) }, entry.step), "figure"],
+      ["Held-out reward", (entry) => h("b", number(entry.reward)), "figure"],
+      ["95% interval", bounds, "figure"],
+    ], evals.toReversed())),
+    calls.recorded > calls.trainable && card("Calls that are not trained", table([
+      ["Reason", ([skipped]) => h("a", { href: url("/episodes", { skipped }) }, words(skipped))],
+      ["Calls", ([, amount]) => number(amount), "figure"],
+      ["They", ([reason]) => skips[reason], "prose"],
+    ], Object.entries(calls.skipped).sort((one, other) => other[1] - one[1]))),
+    decisions.length > 0 && card("The gate's decisions", table([
+      ["Version", (each) => each.version],
+      ["Decision", ({ action }) => chip(words(action), { promoted: "good", rejected: "bad", rolled_back: "bad" }[action])],
+      ["Why", (each) => [each.reason, h("small", ` By the ${each.by}, ${when(each.time)}.`)], "prose"],
+    ], decisions.toReversed())));
+}
+
+export function view({ runs, names, skips }) {
+  const status = runs[run];
+  const trained = runs.some(({ steps, evals }) => steps.length + evals.length);
+  return [
+    h("h1", names[run], h("small", [status.settings.model, status.steps.length && status.settings.credit].filter(Boolean).join(" · "))),
+    tiles(status),
+    diagnosis(status),
+    trained ? charts(runs, names) : empty("The curves begin with the first training step. ", h("a", { href: url("/episodes") }, "See the episodes")),
+    tables(status, skips),
+  ];
+}
