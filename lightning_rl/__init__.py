@@ -4,7 +4,7 @@ from lightning_rl.api.episodes import episode
 from lightning_rl.api.runs import evaluate, train, wrap
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import hookimpl
-from lightning_rl.records import Advantages, Batch, Call, Episode, Reward, Span, Tokens
+from lightning_rl.records import Advantages, Batch, Call, Episode, Plan, Reward, Span, Tokens
 
 __all__ = [
     "Advantages",
@@ -12,6 +12,7 @@ __all__ = [
     "Call",
     "Episode",
     "InputError",
+    "Plan",
     "Reward",
     "RunError",
     "Span",

@@ -48,11 +48,32 @@ class LearnerSettings(Section):
     adapter_per_agent: bool = Field(False, description="give each of train_agents its own adapter")
     start_from: Path | None = Field(None, description="a PEFT adapter to start from")
     max_grad_norm: float = Field(1.0, gt=0, description="gradient clipping")
+    epochs: int | None = Field(None, ge=1, description="passes over each batch; 1 unless the loss has its own")
+    minibatches: int | None = Field(None, ge=1, description="updates per pass; 1 unless the loss has its own")
     kl: float = Field(0.0, ge=0, description="weight of a KL term against the base model")
     token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,024 on a CPU and 16,384 on a GPU")
     gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
     keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")
+
+    def budget(self, on_gpu: bool) -> int:
+        return self.token_budget or (16384 if on_gpu else 1024)
+
+
+class LiveSettings(Section):
+    batch_episodes: int = Field(64, ge=2, description="rewarded episodes per step")
+    explore: float = Field(
+        0.25, ge=0, le=1, description="share of episodes sampled even if they ask for greedy replies"
+    )
+    settle_seconds: float = Field(5, ge=0, description="wait after an episode's reward, in case another follows")
+
+
+class GateSettings(Section):
+    every: int = Field(2, ge=1, description="steps between candidates")
+    margin: float = Field(0.05, ge=0, description="how far below the best version's reward a promoted one may be")
+    risk: float = Field(0.05, gt=0, lt=0.5, description="chance, per promotion, that it is further below than that")
+    share: float = Field(0.2, gt=0, lt=1, description="of live episodes for a candidate, when there is no eval_tasks")
+    collapse: float = Field(0.25, gt=0, description="the fall in live reward that rolls a promotion back")
 
 
 class SftSettings(Section):
@@ -84,19 +105,30 @@ class Settings(Section):
     workspace: Path | None = Field(None, description="a folder copied afresh as each episode's working directory")
     fork: bool = Field(True, description="start Python agents from a process that has already imported their libraries")
     answer: str = Field("last-line", description="last-line, stdout, last-reply or file:PATH")
-    reward: str | None = Field(
-        None, description="exact, contains, numeric, f1, exit-code, a plugin or FILE.py:FUNCTION"
+    reward: str | list[str] | None = Field(
+        None, description="exact, contains, numeric, f1, exit-code, judge, a plugin or FILE.py:FUNCTION; repeatable"
     )
     expected_field: str = Field("answer", description="the task field that built-in rewards compare with")
     reward_weights: dict[str, float] = Field({}, description="weights of named rewards; 1 by default")
     failure_reward: float | None = Field(None, description="by default the lower of 0 and the group's lowest score")
     shaping: Names = Field([], description="plugins that add rewards from an episode's trace")
     selection: Names = Field([], description="plugins that choose what a step trains on")
-    credit: str = Field("grpo", description="grpo, lightning, rloo or another plugin")
+    schedule: Names = Field([], description="plugins that choose each group's task and its cap on calls")
+    credit: str = Field("grpo", description="a method from `lightning-rl plugins`, or FILE.py")
     loss: str = Field("clipped", description="the loss plugin")
+    average: Literal["episode", "call", "token", "constant"] | None = Field(
+        None, description="what weighs equally in the loss; episodes, unless the loss or the credit has its own"
+    )
+    branches: int = Field(0, ge=0, description="more episodes per task, which replay the start of another; tools rerun")
+    branch_at: Literal["uniform", "uncertain"] = Field("uniform", description="how branch points are chosen")
+    branch_width: int = Field(2, ge=1, description="new replies at each branch point")
+    redaction: Names = Field([], description="plugins that remove text from what is stored")
+    sinks: Names = Field([], description="plugins that are sent each step's figures")
     methods: dict[str, dict[str, Any]] = Field({}, description="each plugin's own settings, by its name")
     run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
-    version: int | None = Field(None, ge=0, description="the policy version for eval and serve; the latest by default")
+    version: int | None = Field(
+        None, ge=0, description="the policy version for eval and serve; by default the promoted one, else the latest"
+    )
     steps: int = Field(20, ge=0, description="batches in all, with signal or without")
     batch_size: int = Field(8, ge=1, description="tasks per step")
     group_size: int | None = Field(None, ge=1, description="episodes per task: 8 for train, 1 for eval")
@@ -128,6 +160,10 @@ class Settings(Section):
     host: str = Field("127.0.0.1", description="the gateway's address")
     port: int | None = Field(None, ge=0, le=65535, description="the gateway's port: 8765 for serve, else a free one")
     idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
+    learn: bool = Field(False, description="whether serve learns from the rewards that it is sent")
+    keep_days: float | None = Field(None, gt=0, description="serve deletes episodes older than this; never by default")
+    live: LiveSettings = LiveSettings()
+    gate: GateSettings = GateSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
     learner: LearnerSettings = LearnerSettings()
     sft: SftSettings = SftSettings()
@@ -156,12 +192,24 @@ class Settings(Section):
             raise ValueError("give the agent either as a command or with --agent, not both")
         if learner.adapter_per_agent and not self.train_agents:
             raise ValueError("learner.adapter_per_agent needs --train-agents, to name the agents")
-        if learner.weights == "full" and (self.train_agents or learner.kl or learner.start_from):
+        if learner.weights == "full" and (self.train_agents or learner.kl or learner.start_from or self.learn):
             raise ValueError(
-                "train_agents, learner.kl and learner.start_from need the base model beside the policy, "
+                "train_agents, learner.kl, learner.start_from and --learn need a second model beside the policy, "
                 'so they need learner.weights = "lora"'
             )
+        least = 2 if self.branch_at == "uncertain" else 1
+        if self.branches and not least <= self.branch_width <= self.branches:
+            raise ValueError(f"branch_width must be from {least} to --branches, which is {self.branches}")
         return self
+
+    @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if self.reward and isinstance(self.reward, str) else list(self.reward or [])
+
+    @property
+    def plugins(self) -> list[str]:
+        lists = (self.rewards, self.shaping, self.selection, self.schedule, self.redaction, self.sinks)
+        return [self.credit, self.loss, *(name for names in lists for name in names)]
 
     @property
     def attached(self) -> bool:
@@ -201,6 +249,8 @@ def anchored(values: Json, folder: Path) -> Json:
         return place(name) if isinstance(name, str) and name and Path(place(name)).exists() else name
 
     def place_file(name: Any) -> Any:
+        if isinstance(name, list):
+            return list(map(place_file, name))
         return place(name) if isinstance(name, str) and re.search(r"\.py(:\w+)?$", name) else name
 
     def place_program(name: Any) -> Any:
@@ -210,6 +260,7 @@ def anchored(values: Json, folder: Path) -> Json:
         **dict.fromkeys(["directory", "workspace", "run_dir", "chat_template", "learner.start_from"], place),
         **dict.fromkeys(["model", "tasks", "eval_tasks", "sft.data"], place_if_there),
         **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
+        **dict.fromkeys(["shaping", "selection", "schedule", "redaction", "sinks"], lambda v: place_file(_names(v))),
         **dict.fromkeys(["python", "vllm.command"], place_program),
     }
 

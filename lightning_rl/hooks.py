@@ -10,13 +10,14 @@ import sys
 from collections.abc import Callable, Generator
 from importlib.metadata import entry_points
 from pathlib import Path
+from random import Random
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
 from lightning_rl.errors import InputError, suggest
-from lightning_rl.records import Advantages, Batch, Episode, Json, Reward, Span, Tokens
+from lightning_rl.records import Advantages, Batch, Episode, Json, Plan, Reward, Span, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,36 +26,66 @@ hookspec = pluggy.HookspecMarker("lightning_rl")
 hookimpl = pluggy.HookimplMarker("lightning_rl")
 
 
+class Cache(Protocol):
+    """Keeps JSON in the run's store, until the episodes that it is about are deleted."""
+
+    def get(self, key: str) -> Json | None: ...
+
+    def put(self, key: str, value: Json) -> None: ...
+
+
 class Hooks:
     """The specifications, in the order in which data meets them."""
 
     @hookspec(firstresult=True)
-    def reward(
-        self, task: Json, answer: str, expected: Any, episode: Episode, workdir: Path, settings: Any
-    ) -> "float | dict[str, float] | None":
-        """Scores a finished episode. `expected` is the task's answer field. None means "cannot score".
+    def schedule(  # type: ignore[empty-body]
+        self, plan: Plan, scores: dict[str, list[float]], step: int, random: Random, settings: Any
+    ) -> Plan:
+        """What a group runs in place of `plan`. `scores` has every task's latest rewards, by id. `random` is seeded."""
 
-        With `SCORES_CRASHES = True` the module also scores agents that exit with an error. With
-        `CHECKS_EXPECTED = True` it is first tried on every task with an empty answer, and may raise ValueError.
+    @hookspec(firstresult=True)
+    def redact(self, text: str, settings: Any) -> str:  # type: ignore[empty-body]
+        """The text as it may be stored. A call in which anything changes loses its ids, and is never trained."""
+
+    @hookspec(firstresult=True)
+    def reward(
+        self, task: Json, answer: str, expected: Any, episode: Episode, workdir: Path, cache: Cache, settings: Any
+    ) -> "float | dict[str, float] | list[Reward] | None":
+        """Scores a finished episode, and may be async. `expected` is the task's answer field. None is "cannot score".
+
+        With `SCORES_CRASHES = True` the module also scores agents that exit with an error, and with
+        `SCORES_LIVE = True` the episodes of `serve --learn`. With `CHECKS_EXPECTED = True` it is first tried on every
+        task with an empty answer, and may raise ValueError.
         """
+
+    @hookspec(firstresult=True)
+    def rank(self, group: list[Episode], cache: Cache, settings: Any) -> dict[str, Reward]:  # type: ignore[empty-body]
+        """A reward plugin's second hook, which may be async: rewards by episode id, for a whole training group."""
 
     @hookspec(firstresult=True)
     def shape(self, episode: Episode, spans: list[Span], settings: Any) -> list[Reward]:  # type: ignore[empty-body]
         """More rewards for a scored episode or its calls, from the spans that the agent sent."""
 
     @hookspec(firstresult=True)
-    def select(self, batch: Batch, settings: Any, state: Json) -> Batch:  # type: ignore[empty-body]
-        """The part of the batch to train on."""
+    def select(  # type: ignore[empty-body]
+        self, batch: Batch, step: int, size: int, round: int, settings: Any, state: Json
+    ) -> Batch:
+        """The part of the batch to train on. `step` counts finished steps, and `round` the runs of `size` groups."""
 
     @hookspec(firstresult=True)
     def credit(self, batch: Batch, settings: Any, state: Json) -> Advantages:  # type: ignore[empty-body]
-        """An advantage for every call. A method that reads call rewards sets `USES_CALL_REWARDS = True`."""
+        """An advantage for every call.
+
+        A method that reads `Call.reward` sets `USES_CALL_REWARDS = True`. It or the loss may set `AVERAGE`, the
+        default of that setting.
+        """
 
     @hookspec(firstresult=True)
     def loss(self, tokens: Tokens, settings: Any) -> "Tensor":  # type: ignore[empty-body]
         """These tokens' part of the batch's loss. The parts are summed.
 
-        Calls without advantage are left out, unless the module sets `NEEDS_ALL_CALLS = True`.
+        Calls without advantage are left out, unless the module sets `NEEDS_ALL_CALLS = True`. `tokens.entropy` has a
+        gradient with `NEEDS_ENTROPY = True`. `EPOCHS` and `MINIBATCHES` are the defaults of the learner's settings.
         """
 
     @hookspec(firstresult=True)
@@ -69,7 +100,7 @@ class Method:
         from lightning_rl.config import Section, validated  # pydantic is slow to import, and `status` never needs it
 
         self.name = Path(name).stem if name.endswith(".py") else name
-        self.module = import_file(Path(name)) if name.endswith(".py") else _installed(hook, name)
+        self.module = plugin_module(hook, name)
         manager = pluggy.PluginManager("lightning_rl")
         manager.add_hookspecs(Hooks)
         try:
@@ -77,6 +108,7 @@ class Method:
             manager.check_pending()
         except pluggy.PluginValidationError as error:
             raise InputError(f"The plugin {self.name!r} does not fit its hook: {error}") from None
+        self._hooks = manager.hook
         self._call: pluggy.HookCaller = getattr(manager.hook, hook)
         if not self._call.get_hookimpls():
             raise InputError(f'The plugin {self.name!r} has no function marked @hookimpl(specname="{hook}").')
@@ -87,22 +119,36 @@ class Method:
     def __call__(self, **arguments: Any) -> Any:
         return self._call(settings=self.settings, **arguments)
 
-    def declares(self, flag: str) -> bool:
-        return bool(getattr(self.module, flag, False))
+    def also(self, hook: str, **arguments: Any) -> Any:
+        """Calls another of the module's hooks. None if it has no such."""
+        return getattr(self._hooks, hook)(settings=self.settings, **arguments)
+
+    def declares(self, name: str) -> Any:
+        return getattr(self.module, name, None)
 
 
-def _installed(hook: str, name: str) -> ModuleType:
+def plugin_module(hook: str, name: str) -> ModuleType:
+    if name.endswith(".py"):
+        return import_file(Path(name))
     found = entry_points(group=f"lightning_rl.{hook}")
     if name not in found.names:
         raise InputError(f"There is no {hook} plugin named {name!r}. {suggest(name, found.names)}")
-    return found[name].load()
+    try:
+        return found[name].load()
+    except Exception as error:
+        raise InputError(f"The plugin {name!r} cannot be imported: {type(error).__name__}: {error}") from error
+
+
+def installed() -> dict[str, list[str]]:
+    """The plugins' names, by hook."""
+    entries = entry_points()
+    found = {hook: sorted(entries.select(group=f"lightning_rl.{hook}").names) for hook in vars(Hooks)}
+    return {hook: names for hook, names in found.items() if names}
 
 
 def check_configured(methods: dict[str, Json], in_use: list[str]) -> None:
     """Refuses settings for a plugin that does not exist, which would otherwise be ignored."""
-    installed = entry_points()
-    known = {name for hook in vars(Hooks) for name in installed.select(group=f"lightning_rl.{hook}").names}
-    known |= {Path(name).stem for name in in_use}
+    known = {name for names in installed().values() for name in names} | {Path(name).stem for name in in_use}
     for name in methods.keys() - known:
         raise InputError(f"There is no plugin {name!r} for the settings methods.{name}. {suggest(name, known)}")
 

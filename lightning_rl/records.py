@@ -71,6 +71,7 @@ class Skip(StrEnum):
     REPLAYED = "replayed"
     NOT_SAMPLED = "not_sampled"
     REDACTED = "redacted"
+    LEARNER_FAILED = "learner_failed"
 
 
 class Task(Struct, frozen=True):
@@ -111,9 +112,15 @@ class Call(Struct, kw_only=True):
     advantage: float | None = None
     reward: float | None = None  # its own; filled when its episode is read whole
     replay_of: str | None = None  # the `response_id` of the recorded call that answered it
+    sibling_of: str | None = None  # that of the recorded call whose request it answered afresh
     span_id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: float = field(default_factory=time.time)
     ended: float = 0.0
+
+    @property
+    def delivered(self) -> bool:
+        """Whether the agent got its reply."""
+        return self.response is not None and self.skipped != Skip.HUNG_UP
 
 
 class Reward(Struct, frozen=True):
@@ -187,6 +194,9 @@ class Batch(Struct):
     """Scored episodes with their trainable calls, grouped by task."""
 
     groups: list[list[Episode]]
+    tasks: dict[str, Json] = {}  # their fields by id, under `train`
+    wants_more: bool = False  # set by a selection: run another round of groups, and ask again with them all
+    recalled: dict[str, float] = {}  # set by a selection: earlier steps' episodes to train again, with advantages
 
     @property
     def episodes(self) -> Iterator[Episode]:
@@ -196,6 +206,13 @@ class Batch(Struct):
     def returns(group: list[Episode]) -> list[float]:
         """Each episode's reward. A batch holds no episode without one."""
         return [episode.reward for episode in group if episode.reward is not None]
+
+
+class Plan(Struct, frozen=True):
+    """What a group is to run."""
+
+    task_id: str
+    call_limit: int | None = None
 
 
 Advantages = dict[int, float]
@@ -215,6 +232,7 @@ class Sample(Struct, kw_only=True):
     fresh: bool = True  # sampled from the weights that the learner holds
     episode: int = 0
     role: str = SHARED_ROLE
+    old_logprobs: list[float] | None = None  # the learner's before the step, if the step has several updates
 
     @property
     def loss_mask(self) -> list[bool]:
@@ -238,10 +256,11 @@ class Tokens:
     old_logprobs: Tensor  # the learner's before this step
     sampler_logprobs: Tensor  # the engine's
     advantages: Tensor
-    weights: Tensor  # 1 / (the episode's tokens x the batch's episodes)
+    weights: Tensor  # each token's share of the update, by the setting `average`
     calls: Tensor
     episodes: Tensor
     totals: Totals
+    entropy: Tensor | None = None  # of the distribution that the token came from
 
 
 class PolicyVersion(Struct, frozen=True):
@@ -257,10 +276,15 @@ class Release(Struct):
     """Which version is in service. Until something has been promoted, that is the latest."""
 
     promoted: list[int] = []  # those not rolled back, oldest first
-    candidate: int | None = None  # on trial with a share of the live episodes
-    since: float = 0.0  # when either of those changed
+    since: float = 0.0  # when the last of them went into service
+    fallback: int | None = None  # what a collapse would return to
+    behind: float = 0.0  # how far live trials put the served version below the best
+    head: int | None = None  # what the learner goes on from
+    judged: int = 0  # no version up to this one becomes a candidate again
     tries: int = 0  # candidates since the last promotion
-    behind: float = 0.0  # how far the served version is thought to be below the best, from live trials
+    candidate: int | None = None  # on trial with a share of the live episodes
+    trial_since: float = 0.0
+    looks: int = 0  # at that trial's rewards
 
 
 class Serving(Struct):

@@ -14,14 +14,18 @@ _EPISODES = [
     *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
     *("group_size", "timeout", "concurrency", "seed"),
 ]
-_LEARNING = ["steps", "batch_size", "credit", "staleness", "learner.start_from"]
+_LEARNING = ["steps", "batch_size", "credit", "branches", "staleness", "learner.start_from"]
 _IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
 FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
-_REPEATABLE = ("engine", "route", "train_agents")
+_REPEATABLE = ("engine", "reward", "route", "train_agents")
 
 _EXAMPLE = """example:
   lightning-rl train --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks tasks.jsonl --reward exact \\
       -- python my_agent.py {question}"""
+
+
+_LEARNING_HELP = """With --learn it also takes train's --credit (discounted here), --staleness (16) and --start-from.
+For a gate on held-out tasks, give --eval-tasks, --reward and the agent's command."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,16 +75,45 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     summary = "run the agent on tasks and learn; resumes a run directory"
     command("train", "runs:train", summary, *running, "Learning").epilog = _EXAMPLE
     command("eval", "runs:evaluate", "run the agent on tasks, record and score, learn nothing", *running)
-    command("serve", "runs:serve", "run the gateway, for agents that run elsewhere", "Model", "Gateway")
+    summary = "run the gateway, for agents that run elsewhere; with --learn, learn from their rewards"
+    serve = command("serve", "runs:serve", summary, "Model", "Gateway")
+    serve.add_argument(
+        "--learn", action="store_true", help="train on rewarded episodes, and promote what the gate passes"
+    )
+    serve.epilog = _LEARNING_HELP
     command("doctor", "runs:doctor", "check that an engine can be trained against", "Model")
     sft = command(
         "sft", "sft:sft", "train an adapter to imitate replies, for `train` to start from", "Model", "Imitation"
     )
     sft.add_argument("--out", type=Path, help="the adapter's folder; by default learner.start_from, or runs/sft")
 
-    status = command("status", "inspect:status", "show how far a run has come")
-    status.add_argument("run_dir", type=Path)
-    status.add_argument("--json", action="store_true", help="print one JSON object")
+    def on_run(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+        added = command(name, handler, summary)
+        added.add_argument("run_dir", type=Path)
+        added.add_argument("--json", action="store_true", help="print one JSON object")
+        return added
+
+    on_run("status", "inspect:status", "show how far a run has come, and what is wrong with it")
+    ui = command("ui", "ui:ui", "show the dashboard of one run or several")
+    ui.add_argument("run_dirs", nargs="+", type=Path, metavar="run_dir")
+    ui.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    ui.add_argument("--port", type=int, default=8766, help="0 for a free one (default: 8766)")
+    replay = on_run("replay", "runs:replay", "run an episode again, with its first calls answered from the record")
+    replay.add_argument("episode", help="its id")
+    replay.add_argument("--from", dest="point", type=int, metavar="K", help="sample anew from call K, counted from 0")
+    replay.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change one of the run's settings"
+    )
+    plugins = command("plugins", "inspect:plugins", "list the installed methods and their settings")
+    plugins.add_argument("--json", action="store_true", help="print one JSON object")
+
+    on_run("versions", "manage:versions", "list a run's versions, and the decisions about them")
+    promote = on_run("promote", "manage:promote", "put a version into service, also while `serve` runs")
+    promote.add_argument("number", nargs="?", type=int, metavar="VERSION", help="the latest by default")
+    rollback = on_run("rollback", "manage:rollback", "return to an earlier version, also while `serve` runs")
+    rollback.add_argument("number", nargs="?", type=int, metavar="VERSION", help="by default the one promoted before")
+    delete = on_run("delete", "manage:delete", "remove episodes from the store for good")
+    delete.add_argument("episodes", nargs="+", metavar="episode", help="their ids")
 
     export = command("export", "export:export", "write out a run's calls or its trained model")
     export.add_argument("run_dir", type=Path)
@@ -91,7 +124,9 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         "--credit", metavar="NAME", help="compute advantages with this method, in place of those trained"
     )
     export.add_argument("--out", type=Path, metavar="PATH", help="a file in place of stdout, or the model's folder")
-    export.add_argument("--policy-version", type=int, metavar="N", help="of a model; the latest by default")
+    export.add_argument(
+        "--policy-version", type=int, metavar="N", help="of a model; by default the promoted one, else the latest"
+    )
     export.add_argument("--agent", metavar="NAME", help="only this agent's calls, or its own adapter")
     return parser, dict(commands.choices)
 

@@ -19,8 +19,10 @@ from lightning_rl import config
 from lightning_rl.cli.arguments import FLAGS
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
+from lightning_rl.store import Store
 from lightning_rl.trainer import doctor as doctor_command
 from lightning_rl.trainer import evaluate as evaluate_command
+from lightning_rl.trainer import replay as replay_command
 from lightning_rl.trainer import serve as serve_command
 from lightning_rl.trainer import train as train_command
 from lightning_rl.trainer.report import Report
@@ -34,6 +36,10 @@ def settings_from(arguments: Namespace) -> config.Settings:
     flags = config.merged(*(_nested(name, value) for name in names if (value := vars(arguments)[name]) is not None))
     if "route" in flags:
         flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
+    if len(flags.get("reward", [])) == 1:
+        (flags["reward"],) = flags["reward"]
+    if getattr(arguments, "learn", False):
+        flags["learn"] = True
     if arguments.command:
         flags["command"] = arguments.command
     given = config.anchored(config.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
@@ -117,6 +123,16 @@ def serve(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
         interruptible(serve_command.serve(settings, report, show), report)
+    return 0
+
+
+def replay(arguments: Namespace) -> int:
+    with contextlib.closing(Store(arguments.run_dir)) as store:
+        stored = store.get("settings", {}) | {"run_dir": str(arguments.run_dir), "learn": False}
+    given, report = config.anchored(config.merged(*map(_assignment, arguments.set)), Path.cwd()), Report()
+    settings = config.validated(config.Settings, config.merged(stored, given))
+    with result_channel(arguments.json) as show:
+        show(interruptible(replay_command.replay(settings, report, arguments.episode, arguments.point), report))
     return 0
 
 

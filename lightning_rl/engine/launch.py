@@ -116,7 +116,8 @@ def vllm_command(settings: Settings, placement: Placement, template_file: Path, 
         *("--allowed-origins", "[]", "--disable-uvicorn-access-log"),
     ]
     if settings.learner.weights == "lora":
-        versions = settings.staleness + 2  # those that episodes still use, the newest, and one being loaded
+        # Those that episodes still use, the newest, and one being loaded or tried.
+        versions = (settings.learner.keep_versions if settings.learn else settings.staleness) + 2
         flags += [*lora_flags(settings.learner.lora_rank), "--max-loras", str(versions * len(settings.roles))]
     if placement.shared:
         flags += ["--gpu-memory-utilization", str(settings.vllm.shared_memory_fraction)]

@@ -60,7 +60,7 @@ def estimate(
 
     # Full training holds float32 weights, gradients and two moments. A GPU keeps only each layer's input.
     weights = parameters * (16 if settings.learner.weights == "full" else size)
-    tokens = settings.learner.token_budget or (16384 if used else 1024)
+    tokens = settings.learner.budget(bool(used))
     layer = size * (10 * width + 5 * inner)
     learner = (weights + tokens * (layer + layers * (size * width if used else layer)) + GIB) * learns
     device = min(gpus[gpu] for gpu in used) if used else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB

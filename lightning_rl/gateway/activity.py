@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning_rl.gateway.replay import Replay
 from lightning_rl.records import Episode, Phase
+from lightning_rl.store import Store
 
 
 @dataclass
@@ -18,6 +20,7 @@ class _Entry:
     lost_call: bool = False
     waited: float = 0.0
     waiting_since: float = 0.0
+    replay: Replay | None = None
 
 
 class Activity:
@@ -54,6 +57,13 @@ class Activity:
                 entry.waited += time.monotonic() - entry.waiting_since
                 if episode.phase == Phase.LIVE:
                     self._entries.pop(episode.id, None)
+
+    def replay(self, episode: Episode, store: Store) -> Replay | None:
+        """For a branch with a call under way, what is left of its parent's record."""
+        entry = self._entries.get(episode.id)
+        if entry and episode.parent_id and not entry.replay and (parent := store.episode(episode.parent_id)):
+            entry.replay = Replay(store.whole(parent, {}), episode.branch_point or 0)
+        return entry.replay if entry else None
 
     def note_lost_call(self, episode_id: str) -> None:
         """The store failed, so it cannot itself say that the episode met an outage."""

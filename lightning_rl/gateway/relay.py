@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -15,11 +16,14 @@ from lightning_rl.gateway import attribution, requests
 from lightning_rl.gateway.activity import Activity
 from lightning_rl.gateway.engines import Engines
 from lightning_rl.gateway.errors import ApiError, outage
+from lightning_rl.gateway.metrics import Metrics
 from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.providers import Providers
+from lightning_rl.gateway.replay import recorded_reply
 from lightning_rl.gateway.replies import Cleaner, transitions
 from lightning_rl.records import Call, Episode, Fault, Json, Phase, Serving, Skip, Status
 from lightning_rl.store import Store, StoreError
+from lightning_rl.store.redaction import Redactor
 from lightning_rl.store.writer import Writer
 from lightning_rl.tracing.exporter import Exporter
 from lightning_rl.tracing.spans import call_span
@@ -64,6 +68,9 @@ class Relay:
         self.engines = Engines(engine_key, settings.engine_timeout)
         self.providers = Providers(settings)
         self.activity = Activity()
+        self.redact = Redactor(settings)
+        self.metrics = Metrics(store, self.engines)
+        self.versions: Counter[int | None] = Counter()  # of the calls at the engines
         self._run_id = store.get("run_id")
         self._agents: dict[str, str | None] = store.get("agents_by_prompt", {})
 
@@ -145,7 +152,11 @@ class Relay:
         known = self.episode(episode_id)
         if known and known.phase != Phase.LIVE and known.status != Status.RUNNING:
             raise ApiError(400, f"The episode {episode_id} has ended.")
-        return known or attribution.begun(self.live_episode(episode_id), request, chat["messages"], serving.version)
+        if known:
+            return known
+        tried = serving.candidate is not None and requests.lottery(episode_id, "trial") < self._settings.gate.share
+        version = serving.candidate if tried else serving.version
+        return attribution.begun(self.live_episode(episode_id), request, chat["messages"], version or 0)
 
     async def _agent(self, request: web.Request, messages: list[Json], episode: Episode) -> str | None:
         """No adapter names the agents that call `serve`, so training notes whose each system prompt is."""
@@ -162,7 +173,7 @@ class Relay:
         return name
 
     async def _check_length(self, episode: Episode) -> None:
-        limit = self._settings.max_calls
+        limit = episode.call_limit or self._settings.max_calls
         if limit and episode.turns + self.activity.calls(episode.id) >= limit:
             await self._writer.write(lambda store: store.update_episode(episode.id, fault=Fault.TOO_MANY_CALLS))
             raise ApiError(
@@ -173,14 +184,19 @@ class Relay:
         self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving, stream: Stream | None
     ) -> Json:
         """The completion, once it is stored. A call that fails, or that the agent abandons, is stored as skipped."""
-        hosted = self.providers.route(call.agent, call.model)
-        if hosted:
+        replay = self.activity.replay(episode, self._store)
+        recorded = replay.match(call, chat.get("n") or 1) if replay else None
+        hosted = None if recorded else self.providers.route(call.agent, call.model)
+        if recorded:
+            parts = recorded_reply(recorded, stream is not None)
+        elif hosted:
             call.skipped, call.sampling = Skip.HOSTED, {"route": hosted}
             stated = {} if episode.phase == Phase.LIVE else {"temperature": self._settings.evaluation.temperature}
             parts = self.providers.chat(hosted, chat | stated, requests.token_limit(chat, self._settings))
         else:
             parts = self._sample(call, chat, episode, turn, serving)
         calls: list[Call] = []
+        self.versions[call.policy_version] += 1
         try:
             try:
                 async with aclosing(parts):
@@ -191,6 +207,8 @@ class Relay:
                 raise
             call.cost = self.providers.charge(hosted, completion["usage"]) if hosted else None
             calls = transitions(call, completion)
+            for each in calls if recorded else ():
+                each.input_tokens = each.output_tokens = 0  # nothing was computed
             await self._record(episode, calls)
             return completion
         except (asyncio.CancelledError, ConnectionError):
@@ -199,6 +217,8 @@ class Relay:
             else:
                 await self._record(episode, [msgspec.structs.replace(call, skipped=Skip.HUNG_UP)])
             raise asyncio.CancelledError from None
+        finally:
+            self.versions -= Counter([call.policy_version])
 
     def _sample(self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving) -> AsyncGenerator[Json]:
         """Sends the call to the policy, and notes on it what will answer and how."""
@@ -213,6 +233,10 @@ class Relay:
             del call.sampling["seed"]
         call.constrained = requests.is_constrained(chat)
         call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
+        if self._settings.learn and episode.phase == Phase.LIVE and not requests.teaches(call.sampling):
+            call.skipped = call.skipped or Skip.NOT_SAMPLED
+        if episode.trained_step is not None:  # it has been opened again, and an episode is used once
+            call.skipped = call.skipped or Skip.STALE
         model = serving.adapters.get(version, {}).get(role or "", serving.base)
         body = requests.for_engine(chat, model, call.sampling)
         return self.engines.send("/v1/chat/completions", body, episode, serving)
@@ -240,6 +264,12 @@ class Relay:
             call.ended = time.time()
         live = episode.phase == Phase.LIVE
         marks = attribution.reply_marks(calls) if live else []
+        try:
+            for call in calls:
+                self.redact.call(call)
+        except Exception as error:
+            self.activity.note_lost_call(episode.id)
+            raise outage(f"The call could not be redacted, so it was not recorded: {type(error).__name__}") from None
 
         def write(store: Store) -> None:
             if live:
@@ -253,6 +283,7 @@ class Relay:
         except StoreError as error:
             self.activity.note_lost_call(episode.id)
             raise store_failure(error) from None
+        self.metrics.observe(calls[0])
         if self._exporter.enabled:
             for call in calls:
                 self._exporter.export(call_span(call, episode))

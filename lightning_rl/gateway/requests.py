@@ -86,6 +86,8 @@ def sampling(chat: Json, settings: Settings, episode: Episode, turn: int, learns
     """How the call is decoded. Only live traffic gets what the agent asked for."""
     if episode.phase == Phase.LIVE:
         chosen = {name: chat[name] for name in (*NEUTRAL, "seed", "logit_bias") if chat.get(name) is not None}
+        if settings.learn and learns and not teaches(chosen) and lottery(episode.id, "explore") < settings.live.explore:
+            chosen = {"temperature": settings.temperature}
     else:
         # Hashed, because vLLM's consecutive seeds overlap.
         seed = int.from_bytes(hashlib.sha256(f"{episode.seed}/{turn}".encode()).digest()[:6])
@@ -96,6 +98,20 @@ def sampling(chat: Json, settings: Settings, episode: Episode, turn: int, learns
     if chosen.get("temperature") == 0 and (chat.get("n") or 1) > 1:
         chosen |= {"temperature": 1.0, "top_k": 1}  # greedy in the one form that vLLM takes for several choices
     return NEUTRAL | chosen | token_limit(chat, settings)
+
+
+def teaches(decoding: Json) -> bool:
+    """Whether a reply is a fair draw from the policy at some temperature, which is all that the learner can follow."""
+    shaped = (
+        decoding.get(name, plain) != plain for name, plain in NEUTRAL.items() if name not in ("temperature", "top_k")
+    )
+    fixed = decoding.get("logit_bias") or "seed" in decoding or decoding.get("top_k", 0) not in (0, -1)
+    return decoding.get("temperature", 1.0) >= 0.01 and not fixed and not any(shaped)
+
+
+def lottery(episode_id: str, purpose: str) -> float:
+    """A number from 0 to 1 that is the same for all of an episode's calls."""
+    return int.from_bytes(hashlib.sha256(f"{purpose} {episode_id}".encode()).digest()[:6]) / 2**48
 
 
 def for_engine(chat: Json, model: str, decoding: Json) -> Json:

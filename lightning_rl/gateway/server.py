@@ -19,10 +19,11 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
+from lightning_rl import dashboard
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import attribution
-from lightning_rl.gateway.access import Access, offered_keys
+from lightning_rl.gateway.access import Access, let_in, offered_keys
 from lightning_rl.gateway.bodies import JSON_PARTS, OTLP_PARTS, Bodies, busy
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Protocol
@@ -32,7 +33,7 @@ from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.gateway.relay import Relay, store_failure
 from lightning_rl.records import MAX_REWARD, Episode, Phase, Reward, Span, Status
 from lightning_rl.service import Channel
-from lightning_rl.store import Store, StoreError
+from lightning_rl.store import Store, StoreError, erase
 from lightning_rl.store.writer import Writer
 from lightning_rl.tracing import otlp
 from lightning_rl.tracing.exporter import Exporter
@@ -61,6 +62,7 @@ class PostedReward(msgspec.Struct, forbid_unknown_fields=True):
 class Gateway:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.settings, run_dir = Settings.model_validate(spec["settings"]), Path(spec["run_dir"])
+        self._run_dir = run_dir
         self._store, self._writer, self.exporter = Store(run_dir), Writer(run_dir), Exporter()
         self._access = Access(self._store, spec["key"], spec["private"], spec["runs_agents"])
         self._relay = Relay(self.settings, self._store, self._writer, self.exporter, spec["engine_key"])
@@ -79,6 +81,7 @@ class Gateway:
         for_owner: list[tuple[str, str, Route]] = [
             ("POST", "/v1/rewards", self.rewards),
             ("POST", "/v1/episodes/{id}/end", self.end),
+            ("DELETE", "/v1/episodes/{id}", self.delete),
         ]
         for prefix in ("", "/e/{episode}"):
             for method, path, route in for_agents + for_owner:
@@ -86,6 +89,9 @@ class Gateway:
                 app.router.add_route(
                     method, prefix + path, self._guarded(route, (method, path, route) in for_agents, shape)
                 )
+        app.router.add_get("/metrics", self._guarded(self.metrics))
+        for path, page in dashboard.routes([self._run_dir]):
+            app.router.add_get(path, self._for_browsers(page))
         app.router.add_get("/control/load", self._guarded(self.load))
         app.router.add_get("/control/episodes/{id}/waited", self._guarded(self.waited))
         app.router.add_post("/control/episodes/{id}/close", self._guarded(self.close))
@@ -110,6 +116,19 @@ class Gateway:
 
         return handler
 
+    def _for_browsers(self, page: Handler) -> Handler:
+        guarded = self._guarded(lambda request, _: page(request))
+
+        async def handler(request: web.Request) -> web.StreamResponse:
+            response = await guarded(request)
+            if response.status == 401 and "key" in request.query and not self._access.private:
+                return let_in(request)
+            if response.status == 401:
+                response.headers["WWW-Authenticate"] = 'Basic realm="lightning-rl: the password is the key"'
+            return response
+
+        return handler
+
     @web.middleware
     async def _unknown_routes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if (missing := request.match_info.http_exception) is None:
@@ -125,6 +144,9 @@ class Gateway:
     async def health(self, _: web.Request) -> web.Response:
         ready = bool(self._store.serving().replicas) or "*" in self.settings.route
         return json_response({"ready": ready}, 200 if ready else 503)
+
+    async def metrics(self, request: web.Request, own: Episode | None) -> web.Response:
+        return web.Response(body=self._relay.metrics.text(), headers={"Content-Type": "text/plain; version=0.0.4"})
 
     async def model_call(
         self, protocol: type[Protocol], request: web.Request, own: Episode | None
@@ -185,6 +207,8 @@ class Gateway:
         return (self._relay.episode(episode_id) or self._relay.live_episode(episode_id)) if episode_id else None
 
     async def _keep(self, spans: list[Span]) -> None:
+        for span in spans:
+            span.name, span.attributes, span.error = self._relay.redact([span.name, span.attributes, span.error])
         await self._writer.write(lambda store: store.put_spans(spans))
         for span in spans:
             self.exporter.export(span)
@@ -210,7 +234,8 @@ class Gateway:
             store.put_rewards(episode.id, [reward])
 
         await self._writer.write(write)
-        return json_response({"episode_id": episode.id, **msgspec.to_builtins(reward)})
+        self._relay.metrics.rewards.inc()
+        return json_response(msgspec.to_builtins(posted) | {"episode_id": episode.id, "name": reward.name})
 
     def _known(self, episode_id: str) -> Episode:
         episode = self._relay.episode(episode_id)
@@ -226,8 +251,17 @@ class Gateway:
         await self._end(episode)
         return json_response({"episode_id": episode.id, "status": Status.COMPLETED})
 
+    async def delete(self, request: web.Request, own: Episode | None) -> web.Response:
+        episode = self._known(attribution.checked_name(request.match_info["id"], "An episode's id") or "")
+        if self._relay.activity.calls(episode.id) or (episode.phase != Phase.LIVE and episode.status == Status.RUNNING):
+            raise ApiError(409, "The episode is under way. Delete it once it has ended.")
+        await asyncio.to_thread(erase, self._run_dir, [episode.id])
+        return json_response({"episode_id": episode.id, "deleted": True})
+
     async def _end(self, episode: Episode) -> None:
-        if await self._writer.write(lambda store: store.end_episode(episode.id, Status.COMPLETED)):
+        # A judge scores what nobody has rewarded, so with one an episode is due as it ends.
+        due = {"due": time.time()} if self.settings.learn and self.settings.reward and not episode.trained_step else {}
+        if await self._writer.write(lambda store: store.end_episode(episode.id, Status.COMPLETED, **due)):
             episode = msgspec.structs.replace(episode, status=Status.COMPLETED, ended=time.time())
             episode.rewards = self._store.rewards(episode.id)
             episode.reward = episode.total(self.settings.reward_weights)
@@ -247,6 +281,7 @@ class Gateway:
         return json_response(
             {
                 "calls": self._relay.engines.in_flight,
+                "versions": list(self._relay.versions),
                 "cost": providers.cost,
                 "exhausted": providers.exhausted,
                 "refusal": providers.refusal,

@@ -43,6 +43,8 @@ def restore_optimiser(policy: Policy, optimiser: torch.optim.Optimizer, run_dir:
     folder = run_dir / "versions" / str(number)
     if json.loads((folder / "checkpoint.json").read_text())["format"] > FORMAT:
         raise InputError(f"{folder} was written by a newer lightning-rl. Upgrade to resume this run.")
+    if not (folder / "optimiser.safetensors").exists():  # an older version that the user put back into service
+        return
     places = {name: place for place, name in enumerate(policy.parameters)}
     state = optimiser.state_dict()
     for key, tensor in load_file(folder / "optimiser.safetensors").items():

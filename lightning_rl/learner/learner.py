@@ -1,12 +1,14 @@
-"""One optimiser step per batch."""
+"""Turns a batch of samples into the next version, by one update or several."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from random import Random
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from lightning_rl.config import Settings
@@ -17,6 +19,8 @@ from lightning_rl.learner.logprobs import sampled_logprobs
 from lightning_rl.learner.packing import Tree, pack
 from lightning_rl.learner.policy import Policy
 from lightning_rl.records import Json, PolicyVersion, Sample, Tokens, Totals
+
+T = TypeVar("T")
 
 
 def default_learning_rate(weights: str, width: int) -> float:
@@ -31,7 +35,7 @@ class Learner:
         self.policy = Policy(settings, run_dir, version)
         self._branching = self.policy.unpacked_reason is None
         self._on_gpu = self.policy.device.type == "cuda"
-        self._budget = self._settings.token_budget or (16384 if self._on_gpu else 1024)
+        self._budget = self._settings.budget(self._on_gpu)
         width = self.policy.model.config.get_text_config().hidden_size
         self._rate = self._settings.learning_rate or default_learning_rate(self._settings.weights, width)
         self._optimiser = torch.optim.AdamW(self.policy.parameters.values(), self._rate, weight_decay=0.0, fused=True)
@@ -47,13 +51,48 @@ class Learner:
             "unpacked_reason": self.policy.unpacked_reason,
         }
 
-    def step(self, samples: list[Sample], totals: Totals) -> tuple[PolicyVersion, Json]:
-        """Trains on the samples and saves the next version."""
+    def step(self, samples: list[Sample], totals: Totals, number: int | None = None) -> tuple[PolicyVersion, Json]:
+        """Trains on the samples and saves the next version, which has this number if one is given."""
+        parts = self._minibatches(samples)
+        before = self._fitting(samples, lambda: self._fix_old_logprobs(samples)) if len(parts) > 1 else {}
+        updates = [self._update(part, len(parts) / self._epochs, totals) for part in parts]
+        figures = updates[0] | before
+        figures |= {name: sum(update[name] for update in updates) for name in ("tokens_packed", "loss")}
+        figures |= {"loss": figures["loss"] / len(updates), "updates": len(updates), "token_budget": self._budget}
+        following = self._version.number + 1
+        saved = checkpoints.save(self.policy, self._optimiser, self._run_dir, number or following)
+        self._version = saved if saved.number == following else replace(saved, parent=self._version.number)
+        return self._version, figures
+
+    @property
+    def _epochs(self) -> int:
+        return self._settings.epochs or self._loss.declares("EPOCHS") or 1
+
+    def _minibatches(self, samples: list[Sample]) -> list[list[Sample]]:
+        """Runs of whole episodes, so that a group's calls still share their prefixes, in a new order each epoch."""
+        episodes = sorted({sample.episode for sample in samples})
+        count = min(self._settings.minibatches or self._loss.declares("MINIBATCHES") or 1, len(episodes))
+        home = {episode: place * count // len(episodes) for place, episode in enumerate(episodes)}
+        parts = [[sample for sample in samples if home[sample.episode] == part] for part in range(count)]
+        random = Random(self._version.number)
+        return [part for _ in range(self._epochs) for part in random.sample(parts, count)]
+
+    def _update(self, samples: list[Sample], scale: float, totals: Totals) -> Json:
+        samples = [replace(sample, weight=sample.weight * scale) for sample in samples]
+        figures = self._fitting(samples, lambda: self.accumulate(samples, totals))
+        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), self._settings.max_grad_norm)
+        if not norm.isfinite():
+            raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
+        self._optimiser.step()
+        self._optimiser.zero_grad()
+        return figures | {"grad_norm": norm.item()}
+
+    def _fitting(self, samples: list[Sample], work: Callable[[], T]) -> T:
+        """Does the work, with half the token budget each time that it runs out of memory."""
         while True:
             self._optimiser.zero_grad()
             try:
-                figures = self.accumulate(samples, totals)
-                break
+                return work()
             except torch.OutOfMemoryError:
                 pass  # leaving the handler frees the tensors that its traceback holds
             longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
@@ -64,24 +103,34 @@ class Learner:
                 )
             self._budget //= 2
             torch.cuda.empty_cache()
-        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), self._settings.max_grad_norm)
-        if not norm.isfinite():
-            raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
-        self._optimiser.step()
-        self._optimiser.zero_grad()
-        self._version = checkpoints.save(self.policy, self._optimiser, self._run_dir, self._version.number + 1)
-        return self._version, figures | {"grad_norm": norm.item(), "token_budget": self._budget}
+
+    def _trees(self, samples: list[Sample]) -> Iterator[tuple[str, Tree, list[Sample]]]:
+        for role in sorted({sample.role for sample in samples}):
+            own = [sample for sample in samples if sample.role == role]
+            yield from ((role, tree, own) for tree in pack(own, self._budget, self._branching))
+
+    @torch.no_grad()
+    def _fix_old_logprobs(self, samples: list[Sample]) -> Json:
+        """Later updates need the probabilities from before the first. Returns their distance from the engine's."""
+        for role, tree, own in self._trees(samples):
+            with self.policy.playing(role):
+                values = iter(sampled_logprobs(self.policy.model, tree, own, self._branching)[0].tolist())
+            for place in tree.samples:
+                own[place].old_logprobs = [next(values) for _ in own[place].response_ids]
+        seen: dict[str, list[float]] = {"logprob_gap": [], "drift": []}
+        for sample in (sample for sample in samples if not sample.constrained):
+            pairs = zip(sample.old_logprobs or [], sample.logprobs, strict=True)
+            seen["logprob_gap" if sample.fresh else "drift"] += [abs(ours - theirs) for ours, theirs in pairs]
+        return {name: fmean(gaps) if gaps else None for name, gaps in seen.items()}
 
     def accumulate(self, samples: list[Sample], totals: Totals) -> Json:
         """Adds the batch's gradient to the parameters, a tree at a time, and returns what it measured."""
         seen: dict[str, list[float]] = defaultdict(list)
-        for role in sorted({sample.role for sample in samples}):
-            own = [sample for sample in samples if sample.role == role]
-            for tree in pack(own, self._budget, self._branching):
-                loss = self._tree_loss(role, tree, own, totals, seen)
-                loss.backward()
-                seen["loss"].append(loss.item())
-                seen["packed"].append(len(tree.tokens))
+        for role, tree, own in self._trees(samples):
+            loss = self._tree_loss(role, tree, own, totals, seen)
+            loss.backward()
+            seen["loss"].append(loss.item())
+            seen["packed"].append(len(tree.tokens))
         means = {name: fmean(seen[name]) if seen[name] else None for name in ("logprob_gap", "drift", "entropy", "kl")}
         return means | {"loss": sum(seen["loss"]), "tokens_packed": sum(seen["packed"])}
 
@@ -92,7 +141,8 @@ class Learner:
         wanted = self._settings.gradient_checkpointing
         self.policy.checkpoint_layers(self._on_gpu or len(tree.tokens) > self._budget if wanted is None else wanted)
         with self.policy.playing(role):
-            logprobs, entropies = sampled_logprobs(self.policy.model, tree, samples, self._branching)
+            bonus = bool(self._loss.declares("NEEDS_ENTROPY"))
+            logprobs, entropies = sampled_logprobs(self.policy.model, tree, samples, self._branching, bonus)
 
         calls = [samples[place] for place in tree.samples]
         lengths = torch.tensor([len(call.response_ids) for call in calls])
@@ -100,7 +150,8 @@ class Learner:
         def per_token(read: Callable[[Sample], Any]) -> Tensor:
             return torch.tensor([read(call) for call in calls]).repeat_interleave(lengths).to(logprobs.device)
 
-        old = logprobs.detach()
+        fixed = [value for call in calls for value in call.old_logprobs or []]
+        old = logprobs.new_tensor(fixed) if fixed else logprobs.detach()
         recorded = old.new_tensor([value for call in calls for value in call.logprobs])
         free = old.new_tensor([chosen for call in calls for chosen in call.loss_mask])
         constrained, fresh = per_token(lambda call: call.constrained), per_token(lambda call: call.fresh)
@@ -119,6 +170,7 @@ class Learner:
             calls=torch.arange(len(calls)).repeat_interleave(lengths).to(logprobs.device),
             episodes=per_token(lambda call: call.episode),
             totals=totals,
+            entropy=entropies,
         )
         loss = self._loss(tokens=tokens)
         if self._settings.kl:

@@ -1,5 +1,6 @@
 """The learner's process: one JSON request per line in, one JSON reply per line out."""
 
+import gc
 import sys
 from pathlib import Path
 from statistics import fmean
@@ -23,9 +24,16 @@ class Requests:
         self._settings, self._run_dir = settings, run_dir
         self.learner = Learner(settings, run_dir, version)
 
-    def step(self, samples: list[Json], totals: Json) -> Json:
-        version, figures = self.learner.step(msgspec.convert(samples, list[Sample]), msgspec.convert(totals, Totals))
+    def step(self, samples: list[Json], totals: Json, number: int) -> Json:
+        batch = msgspec.convert(samples, list[Sample]), msgspec.convert(totals, Totals)
+        version, figures = self.learner.step(*batch, number)
         return {"version": version, "figures": figures}
+
+    def restore(self, version: Json) -> None:
+        """Goes back to an earlier version."""
+        del self.learner
+        gc.collect()
+        self.learner = Learner(self._settings, self._run_dir, msgspec.convert(version, PolicyVersion))
 
     def score(self, sample: Json, adapter: str | None = None) -> list[float]:
         """Log-probabilities under the adapter in a folder, or under the model without any."""

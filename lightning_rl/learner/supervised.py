@@ -53,6 +53,7 @@ def warm_start(settings: Settings, template: str, examples: list[Json], out: Pat
 
     warnings.filterwarnings("ignore", category=FutureWarning, module="transformers")  # about names that TRL uses
     losses: list[float] = []
+    budget = settings.learner.budget(on_gpu=False)
 
     class Progress(transformers.TrainerCallback):  # type: ignore[misc]
         def on_log(self, _: Any, state: Any, __: Any, logs: Json, **___: Any) -> None:
@@ -72,7 +73,7 @@ def warm_start(settings: Settings, template: str, examples: list[Json], out: Pat
             dataset_kwargs={"skip_prepare_dataset": True},
             bf16=dtype == torch.bfloat16,
             use_cpu=device.type == "cpu",
-            gradient_checkpointing=device.type == "cuda" or max(len(row["input_ids"]) for row in rows) > 1536,
+            gradient_checkpointing=device.type == "cuda" or max(len(row["input_ids"]) for row in rows) > budget,
             seed=settings.seed % 2**32,
             logging_steps=1,
             save_strategy="no",

@@ -38,6 +38,8 @@ class Unscorable(Exception):
 
 def as_rewards(result: Any) -> list[Reward]:
     """In a dict, the name `format@writer` is a reward for that one agent."""
+    if isinstance(result, list) and all(isinstance(each, Reward) and abs(each.value) <= MAX_REWARD for each in result):
+        return result
     rewards = []
     for key, value in (result if isinstance(result, dict) and result else {"reward": result}).items():
         if not (hasattr(value, "__float__") and math.fabs(value) <= MAX_REWARD):
@@ -81,7 +83,8 @@ def main(target: str) -> None:
     for line in link.makefile("rb"):
         try:
             result = function(**{name: _OFFERED[name](value) for name, value in msgspec.json.decode(line).items()})
-            send(rewards=as_rewards(loop.run(result) if inspect.iscoroutine(result) else result))
+            result = loop.run(result) if inspect.iscoroutine(result) else result
+            send(rewards=as_rewards(None if isinstance(result, list) and not result else result))
         except (Exception, SystemExit) as error:
             send(error=why_unscored(error, target.rpartition(":")[0]))
         os.chdir(home)

@@ -8,20 +8,23 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
-from lightning_rl.hooks import Method
+from lightning_rl.hooks import Cache, Method
 from lightning_rl.records import Episode, Json, Reward, Span, Task
 from lightning_rl.runner import reward_worker
 from lightning_rl.runner.launcher import Launcher, Process
 from lightning_rl.runner.reward_worker import Unscorable, as_rewards, why_unscored
-from lightning_rl.text import read_text
+from lightning_rl.store import Store
+from lightning_rl.text import read_text, without_keys
 
 SERVER_VARIABLE = "LIGHTNING_RL_REWARD_SERVER"
 """The socket of a fork server that already holds the reward function."""
@@ -111,59 +114,102 @@ class _Workers:
         self._launcher.close()
 
 
+@dataclass
+class Verdicts:
+    """The cache that reward plugins are given."""
+
+    store: Store
+    episodes: list[Episode]
+
+    def get(self, key: str) -> Json | None:
+        return self.store.verdict(key)
+
+    def put(self, key: str, value: Json) -> None:
+        for episode in self.episodes:
+            self.store.put_verdict(key, episode.id, value)
+
+
 class Scorer:
-    def __init__(self, settings: Settings) -> None:
-        self._settings, self._target = settings, settings.reward or ""
-        self._shapers = [Method("shape", name, settings.methods) for name in settings.shaping]
-        self._workers: _Workers | None = None
-        file = self._target.rpartition(":")[0] or self._target
-        self.source = read_text(Path(file)) if file.endswith(".py") else ""
-        if self._target.endswith(".py") and "hookimpl" not in self.source:
-            raise InputError(f"Name the function too: --reward {Path(file).name}:FUNCTION")
-        is_plugin = self._target and ".py:" not in self._target
-        self._plugin = Method("reward", self._target, settings.methods) if is_plugin else None
-        self.scores_crashes = bool(self._plugin and self._plugin.declares("SCORES_CRASHES"))
+    """All of the run's rewards. An episode is scored only if each of them can score it."""
+
+    def __init__(self, settings: Settings, live: bool = False) -> None:
+        """With `live`, only the plugins that can score an episode without a task."""
+        self._settings, self._several = settings, len(settings.rewards) > 1
+        self._shapers = [Method("shape", name, settings.methods) for name in settings.shaping if not live]
+        self._functions = [target for target in settings.rewards if ".py:" in target and not live]
+        self._workers: dict[str, _Workers] = {}
+        self.plugins: list[Method] = []
+        self.source = ""
+        for target in settings.rewards:
+            file = target.rpartition(":")[0] or target
+            self.source += (source := read_text(Path(file)) if file.endswith(".py") else "")
+            if target.endswith(".py") and "hookimpl" not in source:
+                raise InputError(f"Name the function too: --reward {Path(file).name}:FUNCTION")
+            if ".py:" not in target:
+                plugin = Method("reward", target, settings.methods)
+                self.plugins += [plugin] if not live or plugin.declares("SCORES_LIVE") else []
+        self.scores_crashes = any(plugin.declares("SCORES_CRASHES") for plugin in self.plugins)
 
     @property
     def fields(self) -> list[str]:
         """The task fields that it cannot do without."""
-        return [self._settings.expected_field] if self._plugin and "expected" in self._plugin.arguments else []
+        return [self._settings.expected_field] * any("expected" in plugin.arguments for plugin in self.plugins)
 
     def check(self, tasks: list[Task]) -> None:
-        if not (self._plugin and self._plugin.declares("CHECKS_EXPECTED")):
-            return
-        for task in tasks:
-            expected = task.fields[self._settings.expected_field]
-            try:
-                self._plugin(task=task.fields, answer="", expected=expected, episode=None, workdir=None)
-            except ValueError as error:
-                raise InputError(f"Task {task.id} cannot be scored: {error}.") from None
+        for plugin in (plugin for plugin in self.plugins if plugin.declares("CHECKS_EXPECTED")):
+            for task in tasks:
+                expected = task.fields[self._settings.expected_field]
+                try:
+                    plugin(task=task.fields, answer="", expected=expected, episode=None, workdir=None, cache=None)
+                except ValueError as error:
+                    raise InputError(f"Task {task.id} cannot be scored: {error}.") from None
 
     @contextlib.asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
-        if ".py:" not in self._target:
-            yield
-            return
-        with contextlib.closing(_Workers(self._target, self._settings.timeout)) as self._workers:
-            await self._workers.add()
+        with contextlib.ExitStack() as stack:
+            for target in self._functions:
+                workers = stack.enter_context(contextlib.closing(_Workers(target, self._settings.timeout)))
+                self._workers[target] = workers
+                await workers.add()
             yield
 
-    async def score(self, task: Task, episode: Episode, workdir: Path, spans: list[Span]) -> list[Reward]:
+    async def score(
+        self, task: Task, episode: Episode, workdir: Path | None, spans: list[Span], cache: Cache | None = None
+    ) -> list[Reward]:
         """Raises Unscorable."""
+        if not self._workers and not self.plugins:
+            return []
         offered = {"task": copy.deepcopy(task.fields), "answer": episode.answer, "episode": episode, "workdir": workdir}
-        try:
-            if self._workers:
-                rewards = await self._workers.score(offered)
-            elif self._plugin:  # in the trainer's own loop, so a plugin is quick or async
-                result = self._plugin(**offered, expected=task.fields.get(self._settings.expected_field))
-                waiting = inspect.isawaitable(result)
-                rewards = as_rewards(await asyncio.wait_for(result, self._settings.timeout) if waiting else result)
-            else:
-                return []
-            if not {each.agent for each in rewards} & {None, *(call.agent for call in episode.calls)}:
+        expected, rewards = task.fields.get(self._settings.expected_field), list[Reward]()
+        with self._failures():
+            for target, workers in self._workers.items():
+                rewards += self._named(await workers.score(offered), target.rpartition(":")[2])
+            for plugin in self.plugins:  # in the trainer's own loop, so a plugin is quick or async
+                result = await self._awaited(plugin(**offered, expected=expected, cache=cache))
+                rewards += self._named(as_rewards(result), plugin.name)
+            if rewards and not {each.agent for each in rewards} & {None, *(call.agent for call in episode.calls)}:
                 raise Unscorable(f"the reward is only for the agent {rewards[0].agent!r}, which made no call")
+            if len({(each.name, each.agent, each.response_id) for each in rewards}) < len(rewards):
+                raise Unscorable("two of its rewards have the same name")
             return rewards + [reward for shape in self._shapers for reward in shape(episode=episode, spans=spans) or []]
+
+    async def rank(self, group: list[Episode], cache: Cache) -> list[dict[str, Reward]]:
+        """The rewards that compare a group's episodes, by episode id. Raises Unscorable."""
+        with self._failures():
+            return [await self._awaited(plugin.also("rank", group=group, cache=cache)) or {} for plugin in self.plugins]
+
+    def _named(self, rewards: list[Reward], source: str) -> list[Reward]:
+        """Among several, a plain number is named after what gave it, for `reward_weights`."""
+        return [replace(each, name=source) if self._several and each.name == "reward" else each for each in rewards]
+
+    async def _awaited(self, result: Any) -> Any:
+        return await asyncio.wait_for(result, self._settings.timeout) if inspect.isawaitable(result) else result
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
         except TimeoutError:
             raise Unscorable(f"the reward function gave nothing within {self._settings.timeout:g} s") from None
         except Exception as error:
-            raise Unscorable(why_unscored(error)) from None
+            raise Unscorable(without_keys(why_unscored(error))) from None

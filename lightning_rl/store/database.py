@@ -79,6 +79,10 @@ class Database:
         rows = self._db.execute("SELECT body FROM history WHERE kind = ? ORDER BY seq", (kind,))
         return [orjson.loads(body) for (body,) in rows]
 
+    def latest(self, kind: str) -> Json:
+        rows = self.query("SELECT body FROM history WHERE kind = ? ORDER BY seq DESC LIMIT 1", kind)
+        return orjson.loads(rows[0][0]) if rows else {}
+
     def versions(self) -> list[PolicyVersion]:
         """Every version so far. A version's number is its place."""
         return msgspec.convert(self.history("version"), list[PolicyVersion]) or [PolicyVersion(0)]
@@ -117,4 +121,5 @@ class Database:
                 "steps": steps,
                 "served_version": [self.versions()[-1].number, *self.release().promoted][-1],
                 "decisions": self.history("decision"),
+                "best": self.get("best"),
             }

@@ -1,8 +1,11 @@
 """Reads and writes a run's episodes, with their calls, rewards and spans."""
 
+import math
 import time
 from array import array
 from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -56,19 +59,52 @@ class Store(Database):
     def episode(self, episode_id: str) -> Episode | None:
         return next(self._episodes("id = ?", episode_id), None)
 
-    def group(self, group_id: str) -> list[Episode]:
-        return list(self._episodes("group_id = ?", group_id))
+    def group(self, group_id: str, member: int | None = None) -> list[Episode]:
+        return list(self._episodes("group_id = ? AND member = coalesce(?, member)", group_id, member))
 
-    def running(self, phase: Phase, idle_since: float | None = None) -> list[Episode]:
-        if idle_since is None:
-            return list(self._episodes("status = 'running' AND phase = ?", phase))
-        idle = "status = 'running' AND phase = ? AND coalesce(last_call, started) < ?"
-        return list(self._episodes(idle, phase, idle_since))
+    def running(self, phase: Phase, idle_since: float = math.inf) -> list[Episode]:
+        running = "SELECT seq FROM episodes INDEXED BY episodes_running WHERE status = 'running' AND phase = ?"
+        return list(self._episodes(f"seq IN ({running} AND coalesce(last_call, started) < ?)", phase, idle_since))
 
-    def due(self, limit: int, before: float) -> list[Episode]:
-        """Live episodes that have ended and await their step, and whose last reward came before then. Oldest first."""
-        first = "SELECT seq FROM episodes WHERE due < ? AND status != 'running' ORDER BY due LIMIT ?"
+    def due(self, limit: int, before: float, judged: bool | None = None) -> list[Episode]:
+        """Live episodes that have ended and await their step, and have had no news since `before`. Oldest first.
+
+        With `judged`, only those that a judge has or has not yet tried to score.
+        """
+        tried = "(error NOT NULL OR EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge NOT NULL))"
+        which = {None: "", True: f"AND {tried}", False: f"AND NOT {tried}"}[judged]
+        first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due LIMIT ?"
         return list(self._episodes(f"seq IN ({first})", before, limit))
+
+    def outcomes(self, version: int, weights: dict[str, float], start: float, end: float, limit: int) -> list[float]:
+        """The sums of rewards of a version's latest live episodes that began between two times, and have ended."""
+        rows = self._db.execute(
+            """SELECT id, name, value FROM (
+                SELECT id, policy_version, status FROM episodes
+                WHERE phase = 'live' AND started >= ? AND started < ? ORDER BY started DESC LIMIT 50000)
+            CROSS JOIN rewards ON episode_id = id WHERE policy_version = ? AND status != 'running'""",
+            (start, end, version),
+        )
+        sums: dict[str, float] = {}
+        with closing(rows):
+            for episode_id, name, value in rows:
+                if episode_id not in sums and len(sums) == limit:
+                    break
+                sums[episode_id] = sums.get(episode_id, 0.0) + value * weights.get(name, 1.0)
+        return list(sums.values())
+
+    def live_versions(self) -> set[int]:
+        """Those that running live episodes began with."""
+        rows = self.query(
+            "SELECT DISTINCT policy_version FROM episodes INDEXED BY episodes_running "
+            "WHERE status = 'running' AND phase = 'live'"
+        )
+        return {version for (version,) in rows}
+
+    def older_than(self, moment: float, limit: int) -> list[str]:
+        """Episodes that ended before then."""
+        old = "phase IN ('live', 'train', 'eval') AND started < ?1 AND ended < ?1"
+        return [id for (id,) in self.query(f"SELECT id FROM episodes WHERE {old} LIMIT ?2", moment, limit)]
 
     def groups(self) -> Iterator[list[Episode]]:
         """Every group, in the order in which they began, without holding the store while the caller works."""
@@ -104,10 +140,6 @@ class Store(Database):
                     self._db.execute(f"DELETE FROM {table} WHERE episode_id = ?", (episode.id,))
                 self._db.execute("DELETE FROM spans WHERE trace_id = ?", (episode.trace_id,))
                 self._db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
-
-    def empty_log(self) -> None:
-        """Copies the write-ahead log into the file and cuts it, so that what was deleted is in neither."""
-        self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     # Calls
 
@@ -201,7 +233,8 @@ class Store(Database):
 
     def put_verdict(self, key: str, episode_id: str, verdict: Json) -> None:
         """It is kept for as long as one of the episodes that it was put for."""
-        self._db.execute("INSERT OR REPLACE INTO verdicts VALUES (?, ?, ?)", (key, episode_id, orjson.dumps(verdict)))
+        insert = "INSERT OR REPLACE INTO verdicts SELECT ?, id, ? FROM episodes WHERE id = ?"
+        self._db.execute(insert, (key, orjson.dumps(verdict), episode_id))
 
     def put_spans(self, spans: Iterable[Span]) -> None:
         rows = [(span.trace_id, span.span_id, msgspec.json.encode(span)) for span in spans]
@@ -210,3 +243,11 @@ class Store(Database):
     def spans(self, trace_id: str) -> list[Span]:
         rows = self._db.execute("SELECT body FROM spans WHERE trace_id = ?", (trace_id,))
         return sorted((msgspec.json.decode(body, type=Span) for (body,) in rows), key=lambda span: span.started)
+
+
+def erase(run_dir: Path, episode_ids: list[str]) -> None:
+    """Deletes episodes, then empties the write-ahead log, so that their text is in neither file."""
+    with closing(Store(run_dir)) as store:
+        store.delete_episodes(episode_ids)
+        store.query("PRAGMA busy_timeout = 1000")  # it holds up writers while it waits for readers
+        store.query("PRAGMA wal_checkpoint(TRUNCATE)")

@@ -1,10 +1,9 @@
 """Watches a training run for the ways of going on while learning nothing, and says so or stops it."""
 
-import math
-
 from lightning_rl.config import Settings
 from lightning_rl.credit import Credited
 from lightning_rl.errors import RunError, suggest
+from lightning_rl.hooks import Method
 from lightning_rl.records import Call, Episode, Fault, Json, Skip, Task
 from lightning_rl.runner.reward_worker import RAISED
 from lightning_rl.trainer.evaluate import NO_CALLS, note_episode
@@ -18,13 +17,12 @@ BROKEN_REWARDS = 8
 
 class Checks:
     def __init__(
-        self, settings: Settings, report: Report, credit: str, vocabulary: int, findings: list[Findings]
+        self, settings: Settings, report: Report, credit: Method, vocabulary: int, findings: list[Findings]
     ) -> None:
         self._settings, self._report, self._credit, self._vocabulary = settings, report, credit, vocabulary
-        self._alarm = max((each.alarm for each in findings), default=0.1)
+        self.alarm = max((each.alarm for each in findings), default=0.1)
         self._tools_problem = next((each.tools_problem for each in findings if each.tools_problem), None)
-        self._barren = self._without_signal = 0
-        self._raising = 0.0
+        self._barren = self._seen = self._raised = 0
 
     def start(self, step: int, tasks: list[Task], held_out: list[Task]) -> None:
         settings = self._settings
@@ -41,7 +39,7 @@ class Checks:
         contents = [{task.content for task in side} for side in (tasks, held_out)]
         if shared := len(contents[0] & contents[1]):
             self._report.warn(f"{shared} held-out tasks are also training tasks, so the held-out score will flatter.")
-        if settings.group_size == 1:
+        if settings.group_size == 1 and not (settings.branches or self._credit.declares("NEEDS_NO_GROUPS")):
             self._report.warn(
                 "A group of one has nothing to be compared with, so its advantage is 0. Raise --group-size."
             )
@@ -52,8 +50,9 @@ class Checks:
         if self._tools_problem and any(call.tools and call.skipped != Skip.HOSTED for call in episode.calls):
             raise RunError(self._tools_problem)
         note_episode(self._report, episode)
-        self._raising = self._raising + 1 if (episode.error or "").startswith(RAISED) else -math.inf
-        if self._raising == BROKEN_REWARDS:
+        self._seen += 1
+        self._raised += (episode.error or "").startswith(RAISED)
+        if self._seen == self._raised == BROKEN_REWARDS:
             raise RunError(f"In each of the first {BROKEN_REWARDS} episodes, {episode.error}")
 
     def first_episode(self, episode: Episode) -> None:
@@ -87,38 +86,24 @@ class Checks:
 
     def step(self, record: Json, credited: Credited, episodes: list[Episode]) -> None:
         report, calls = self._report, record["calls"]
-        reasons = ", ".join(f"{count} {reason}" for reason, count in calls["skipped"].items())
-        if calls["skipped"].keys() - {Skip.FROZEN, Skip.HOSTED, Skip.NOT_SELECTED} or not calls["trainable"]:
-            report.warn(f"  Of {calls['recorded']} calls, {calls['trainable']} were trainable. Skipped: {reasons}.")
         self._barren = 0 if calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] else self._barren + 1
-        if self._barren >= min(BARREN_STEPS, self._settings.steps):
+        if self._barren >= min(BARREN_STEPS, self._settings.steps) and not self._settings.learn:
+            reasons = ", ".join(f"{count} {reason}" for reason, count in calls["skipped"].items())
             example = next((f"\n{what_happened(episode)}" for episode in episodes if episode.error), "")
             raise RunError(
                 f"No call could be trained on for {self._barren} steps. In the last, skipped: {reasons}.{example}"
             )
-
-        explained = record["groups_with_signal"] or record["outages"] or self._barren
-        self._without_signal = 0 if explained else self._without_signal + 1
-        if self._without_signal % 5 == 1:
-            report.warn(
-                "  No signal: within every group the rewards were equal, so there is nothing to prefer. If they are "
-                "all low, try easier tasks, partial credit, a larger --group-size or a warm start, and check --answer "
-                "and --reward against the first episode above. If they are all high, try harder tasks."
-            )
-        if (gap := record["logprob_gap"]) is not None and gap > self._alarm:
-            report.warn(
-                f"  The engine and the learner differ by {gap:.2g} per token in log-probability, where rounding "
-                f"explains {self._alarm:.2g} at most. It may have other weights or sampling: run `lightning-rl doctor`."
-            )
-        if record["staleness"] and record["tokens_packed"] and gap is record["drift"] is None:
+        if record["staleness"] and record["tokens_packed"] and record["logprob_gap"] is record["drift"] is None:
             report.warn("  Every call is under a grammar, so none is corrected for its staleness.", once="grammar")
         if credited.ignored_call_rewards:
             report.warn(
-                f"  The credit method {self._credit!r} ignores rewards given to single calls.", once="call rewards"
+                f"  The credit method {self._credit.name!r} ignores rewards given to single calls. "
+                "`discounted` uses them.",
+                once="call rewards",
             )
-        cut = sum(call.finish_reason == "length" for episode in episodes for call in episode.calls)
-        if cut > calls["recorded"] / 2:
+        if record["diverged"]:
             report.warn(
-                f"  {cut} of {calls['recorded']} replies were cut off by a token limit. See --max-tokens.",
-                once="cut off",
+                f"  {record['diverged']} branches left their parent's record, so they are no one's siblings. Does a "
+                "prompt hold a clock, a random result or the episode's folder? `lightning-rl replay` shows where.",
+                once="diverged",
             )

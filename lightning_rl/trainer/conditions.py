@@ -27,8 +27,9 @@ class Conditions(msgspec.Struct):
 
 
 def note(store: Store, settings: Settings, command: Command, scorer: Scorer, held_out: list[Task]) -> Conditions:
-    functions = [(target or "").rpartition(":")[2] for target in (settings.agent, settings.reward)]
+    functions = [(target or "").rpartition(":")[2] for target in (settings.agent, *(settings.rewards or [""]))]
     values = settings.model_dump(include=_DECIDING, exclude_defaults=True)
+    values |= {name: settings.methods[name] for name in settings.rewards if name in settings.methods}
     name = fingerprint([values, settings.evaluation.temperature, functions, command.source, scorer.source, held_out])
     conditions = msgspec.convert(store.get("conditions", {}), Conditions)
     if conditions.name != name:

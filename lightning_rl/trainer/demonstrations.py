@@ -8,7 +8,7 @@ from lightning_rl.engine.template import renderable
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.records import Call, Episode, Json, Phase, Skip, Status
+from lightning_rl.records import Call, Episode, Json, Phase, Status
 from lightning_rl.runner.tasks import read_tasks
 from lightning_rl.store import Store
 from lightning_rl.text import as_text, parse_json
@@ -25,7 +25,7 @@ def _groups(store: Store) -> Iterator[list[Episode]]:
 
 def _replies(episode: Episode, agent: str | None) -> list[Call]:
     """The calls whose whole reply reached the agent."""
-    answered = (call for call in episode.calls if call.response and call.skipped != Skip.HUNG_UP)
+    answered = (call for call in episode.calls if call.delivered and not call.replay_of)
     return [call for call in answered if agent in (None, call.agent) and requests.is_text({"messages": call.messages})]
 
 
@@ -40,7 +40,7 @@ def _row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -
 
 def best_calls(store: Store, min_reward: float | None, agent: str | None = None) -> Iterator[Json]:
     """By default, the calls of episodes that are their task's best and scored above 0, or all if none was scored."""
-    rated = any(store.rewards(episode.id) for group in store.groups() for episode in group)
+    rated = min_reward is None and any(store.rewards(episode.id) for group in store.groups() for episode in group)
     for group in _groups(store):
         best = max((episode.reward for episode in group if episode.reward is not None), default=None)
         for episode in group:

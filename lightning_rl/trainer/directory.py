@@ -6,7 +6,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from lightning_rl.config import Settings
@@ -50,6 +50,16 @@ def opened(run_dir: Path) -> Iterator[Store]:
             yield store
 
 
+def owner(run_dir: Path) -> str | None:
+    """The id of the process that has the run directory now."""
+    with suppress(FileNotFoundError), (run_dir / "lock").open() as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return lock.read()
+    return None
+
+
 def stored_value(run_dir: Path, key: str) -> Json:
     """One of the things that `remember` saved. Empty for a new directory."""
     if not (run_dir / "store.sqlite").is_file():
@@ -64,11 +74,16 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
     `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be.
     """
     values = settings.model_dump(mode="json", exclude={"engine_key", "version", "run_dir"})
+    if training and store.get("learnt_live"):
+        raise InputError(f"{run_dir} has learnt from live traffic. Export its adapter, and train --start-from that.")
     if store.get("progress") is not None:
-        before, now = _identity(store.get("settings")) | store.get("training"), _identity(values) | (training or {})
-        if changed := next((name for name in now if now[name] != before[name]), None):
+        before, now = (
+            _identity(store.get("settings")) | (store.get("training") or {}),
+            _identity(values) | (training or {}),
+        )
+        if changed := next((name for name in now if now[name] != before.get(name)), None):
             raise InputError(
-                f"{run_dir} was trained with {changed} = {before[changed]}, and now it is {now[changed]}. "
+                f"{run_dir} was trained with {changed} = {before.get(changed)}, and now it is {now[changed]}. "
                 "Put it back to resume, or choose another --run-dir."
             )
         if training is None:
@@ -89,7 +104,9 @@ def whole_groups(store: Store) -> Iterator[list[Episode]]:
 
 
 def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:
+    """Without a number, the promoted version, or else the latest."""
     versions = store.versions()
+    number = [None, *store.release().promoted][-1] if number is None else number
     if number is not None and not 0 <= number < len(versions):
         raise InputError(f"There is no version {number}: the latest in {run_dir} is {len(versions) - 1}.")
     version = versions[-1 if number is None else number]
@@ -100,10 +117,10 @@ def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVer
     return version
 
 
-def prune(run_dir: Path, latest: int, kept: set[int]) -> None:
-    """Removes old versions, and the optimiser's state of all but the latest. Version 0 always stays."""
+def prune(run_dir: Path, latest: int, kept: set[int], resumable: set[int]) -> None:
+    """Removes the other old versions, and the optimiser's state of those merely kept. Version 0 always stays."""
     for folder in (run_dir / "versions").glob("[1-9]*"):
-        if folder.name.isdigit() and int(folder.name) < latest:
+        if folder.name.isdigit() and int(folder.name) < latest and int(folder.name) not in resumable:
             if int(folder.name) in kept:
                 (folder / "optimiser.safetensors").unlink(missing_ok=True)
             else:

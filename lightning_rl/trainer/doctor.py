@@ -6,13 +6,13 @@ from lightning_rl.records import Json, PolicyVersion
 from lightning_rl.trainer import run
 from lightning_rl.trainer.preflight import Preflight
 from lightning_rl.trainer.report import Report
-from lightning_rl.trainer.train import start_learning
+from lightning_rl.trainer.steps import start_learning
 
 
 async def doctor(settings: Settings, report: Report) -> Json:
     async with run.opened(settings, report, runs_agents=False, learns=True) as current:
         report.say(f"Memory: {current.memory or 'no estimate for this architecture'}")
-        learner, description = await start_learning(current, PolicyVersion(0))
+        learner, description = await start_learning(current, PolicyVersion(0), PolicyVersion(0))
         engines = []
         for replica in current.fleet.replicas:
             preflight, problem = Preflight(current, learner, description["vocabulary"], replica.client), replica.problem

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from lightning_rl import intervals
 from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
@@ -15,7 +16,7 @@ from lightning_rl.runner.episodes import Runner
 from lightning_rl.runner.scoring import Scorer
 from lightning_rl.runner.tasks import read_tasks
 from lightning_rl.trainer import directory, run
-from lightning_rl.trainer.report import Report, score, what_happened
+from lightning_rl.trainer.report import Report, score, spread, what_happened
 from lightning_rl.trainer.schedule import split
 
 NO_CALLS = """The likely causes:
@@ -28,7 +29,7 @@ NO_CALLS = """The likely causes:
 class Tally:
     """What became of some episodes."""
 
-    rewards: list[float] = field(default_factory=list)
+    by_task: dict[str, list[float]] = field(default_factory=dict)  # the rewards
     episodes: int = 0
     completed: int = 0
     failed: int = 0
@@ -38,7 +39,8 @@ class Tally:
 
     def add(self, episodes: list[Episode]) -> "Tally":
         for episode in episodes:
-            self.rewards += [] if episode.reward is None else [episode.reward]
+            if episode.reward is not None:
+                self.by_task.setdefault(episode.task_id, []).append(episode.reward)
             self.episodes += 1
             self.completed += episode.status == Status.COMPLETED
             self.failed += episode.status == Status.FAILED
@@ -47,12 +49,21 @@ class Tally:
             self.without_calls += not episode.calls
         return self
 
+    @property
+    def rewards(self) -> list[float]:
+        return [reward for own in self.by_task.values() for reward in own]
+
+    @property
+    def scores(self) -> dict[str, float]:
+        return {task: fmean(rewards) for task, rewards in self.by_task.items()}
+
     def summary(self) -> Json:
         counts = {
             name: getattr(self, name)
             for name in ("episodes", "completed", "failed", "timed_out", "outages", "without_calls")
         }
-        return {"reward": fmean(self.rewards) if self.rewards else None, "scored": len(self.rewards), **counts}
+        rewards, interval = self.rewards, intervals.of_mean(list(self.scores.values()))
+        return {"reward": fmean(rewards) if rewards else None, "interval": interval, "scored": len(rewards), **counts}
 
     def troubles(self) -> str:
         counts = {
@@ -139,7 +150,7 @@ async def evaluate(settings: Settings, report: Report) -> Json:
             report.say(f"{count} calls are recorded but could not be trained on: {reason}")
     cost = f", ${usage['cost']:.4f}" if usage["cost"] else ""
     report.say(
-        f"Reward {score(result['reward'])} on {tally.episodes} episodes{tally.troubles()}; "
+        f"Reward {score(result['reward'])} on {tally.episodes} episodes{spread(result)}{tally.troubles()}; "
         f"{usage['input_tokens']:,} + {usage['output_tokens']:,} tokens{cost}. The record is in {settings.run_dir}",
         "bold",
     )

@@ -62,11 +62,11 @@ class Fleet:
         report: Report,
         placement: launch.Placement,
         key: str | None,
-        drained: Callable[[], Awaitable[None]],
+        gateway_load: Callable[[], Awaitable[Json]],
     ) -> None:
-        """`drained` waits until the gateway has no call at any engine."""
+        """`gateway_load` tells what calls the gateway has at the engines."""
         self._settings, self._run_dir, self._store, self._children = settings, run_dir, store, children
-        self._report, self._placement, self._key, self._drained = report, placement, key, drained
+        self._report, self._placement, self._key, self._gateway_load = report, placement, key, gateway_load
         urls = settings.engine if placement.kind == "attached" else []
         self.replicas = [Replica(EngineClient(session, url, key), []) for url in urls]
         self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
@@ -75,7 +75,9 @@ class Fleet:
         self.base = ""
         self._listing: Json = {}
         self._wanted: dict[int, PolicyVersion] = {}
+        self._hidden: set[int] = set()  # being loaded, or waiting to be unloaded
         self._served = PolicyVersion(0)
+        self.candidate: int | None = None
         self._holding = False
         self._announced: Serving | None = None
 
@@ -94,18 +96,22 @@ class Fleet:
         return [replica for replica in self.replicas if replica.problem is None]
 
     @property
+    def loaded(self) -> set[int]:
+        return set(self._wanted)
+
+    @property
     def description(self) -> str:
         trained = f"version {self._served.number}" if self._served.adapters or self._served.weights else "untrained"
         return f"{self.base} ({trained})" if self.base else "hosted routes"
 
     def announce(self) -> None:
         full = self._settings.learner.weights == "full"
-        loaded = {} if full else {n: self._names(each) for n, each in self._wanted.items() if n <= self._served.number}
+        loaded = {} if full else {n: self._names(each) for n, each in self._wanted.items() if n not in self._hidden}
         standby = (
             [] if self._served.weights else [each.client.url for each in self.replicas if each.problem and self.base]
         )
         urls = [each.client.url for each in self.ready]
-        serving = Serving(self.base, self._served.number, None, loaded, urls, standby, self._holding)
+        serving = Serving(self.base, self._served.number, self.candidate, loaded, urls, standby, self._holding)
         serving.max_context = self._listing.get("max_model_len")
         # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
         serving.seeded = self._listing.get("owned_by") != "vllm"
@@ -126,18 +132,31 @@ class Fleet:
         if version.weights:
             self._holding = True
             self.announce()
-            await self._drained()
+            while (await self._gateway_load())["calls"]:
+                await asyncio.sleep(0.05)
             self._wanted = {}
-        self._wanted[version.number] = version
-        await gather_all(map(self._align, self.ready))
+        await self.load(version)
         self._served, self._holding = version, False
         self.announce()
 
-    async def retire(self, in_use: Collection[int]) -> None:
+    async def load(self, version: PolicyVersion) -> None:
+        """Returns once episodes that name this version get it."""
+        if version.number not in self._wanted:
+            self._hidden.add(version.number)
+            self._wanted[version.number] = version
+        await gather_all(map(self._align, self.ready))
+        self._hidden.discard(version.number)
+        self.announce()
+
+    async def retire(self, in_use: Collection[int | None]) -> None:
         """Unloads the versions that are neither being served nor in use."""
-        if unused := self._wanted.keys() - {self._served.number, *in_use}:
-            self._wanted = {number: version for number, version in self._wanted.items() if number not in unused}
+        if unused := self._wanted.keys() - {self._served.number, self.candidate, *in_use}:
+            self._hidden |= unused
             self.announce()
+            unused -= set((await self._gateway_load())["versions"])  # those that still answer a call go next time
+            unused &= self._hidden
+            self._wanted = {number: version for number, version in self._wanted.items() if number not in unused}
+            self._hidden -= unused
             await gather_all(map(self._align, self.ready))
 
     async def watch(self) -> None:

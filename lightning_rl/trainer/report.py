@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from lightning_rl.records import Episode
+from lightning_rl.records import Episode, Json
 from lightning_rl.text import as_text, message_text, printable
 
 
@@ -21,6 +21,10 @@ def score(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
 
+def spread(entry: Json) -> str:
+    return " (95% interval {:.3f} to {:.3f})".format(*entry["interval"]) if entry.get("interval") else ""
+
+
 def duration(seconds: float) -> str:
     return (
         f"{seconds:.0f} s"
@@ -29,6 +33,17 @@ def duration(seconds: float) -> str:
         if seconds < 5400
         else f"{seconds / 3600:.1f} h"
     )
+
+
+def decision(entry: Json) -> str:
+    actions = {
+        "candidate": "is a candidate",
+        "promoted": "is promoted",
+        "rejected": "is rejected, and learning goes back to version {served}",
+        "undecided": "is not promoted, and learning goes on",
+        "rolled_back": "is back in service",
+    }
+    return f"Version {entry['version']} {actions[entry['action']].format(**entry)}: {entry['reason']}."
 
 
 def what_happened(episode: Episode) -> str:
@@ -76,14 +91,15 @@ class Report:
     def advance(self) -> None:
         self._progress.advance(self._task)
 
-    def episode(self, episode: Episode) -> None:
-        self.say(f"A first episode, on task {brief(episode.task_id, 60)}:", "bold")
-        for call in episode.calls[:6]:
+    def episode(self, episode: Episode, title: str = "A first episode", most: int | None = 6) -> None:
+        self.say(f"{title}, on task {brief(episode.task_id, 60)}:", "bold")
+        for call in episode.calls[:most]:
             reply = call.response or {}
             said = message_text(reply) + "".join(as_text(each["function"]) for each in reply.get("tool_calls", []))
             speaker = f", {call.agent}" if call.agent else ""
             self.say(f"  call {call.index}{speaker}: {brief(message_text(call.messages[-1]))}")
-            self.say(f"    -> {brief(call.error or said)}  ({call.input_tokens} + {call.output_tokens} tokens)")
-        if len(episode.calls) > 6:
-            self.say(f"  and {len(episode.calls) - 6} more calls")
+            cost = "replayed" if call.replay_of else f"{call.input_tokens} + {call.output_tokens} tokens"
+            self.say(f"    -> {brief(call.error or said)}  ({cost})")
+        if most and len(episode.calls) > most:
+            self.say(f"  and {len(episode.calls) - most} more calls")
         self.say(f"  answer: {brief(episode.answer or '')}\n  reward: {score(episode.reward)}")

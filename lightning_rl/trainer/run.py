@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -63,7 +64,7 @@ class Run:
             )
 
     async def _open(self, runs_agents: bool, training: Json | None) -> None:
-        settings, stack = self.settings, self._stack
+        settings, stack, self._runs_agents = self.settings, self._stack, runs_agents
         connector = aiohttp.TCPConnector(force_close=True)  # few requests, and none may meet a stale connection
         self._session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         if self._learns and not settings.model:
@@ -92,12 +93,17 @@ class Run:
             self.report,
             self.placement,
             engine_key,
-            self._drained,
+            lambda: self.control("GET", "/control/load"),
         )
         stack.push_async_callback(self.fleet.release)
         host, port = await self._gateway.receive()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    @property
+    def dashboard(self) -> str:
+        """A link that opens it. The user's own key is never printed: the browser asks for that."""
+        return f"{self.url}/" + f"?key={self._key}" * (self._runs_agents and not self._users_key)
 
     def _spec(self) -> Json:
         return {"settings": self.settings.model_dump(mode="json", exclude={"engine_key"}), "run_dir": str(self.dir)}
@@ -140,6 +146,7 @@ class Run:
         self._stack.callback(agent.close)
         await agent.check(tasks)
         runner = Runner(self.settings, self.store, agent, scorer, self)
+        runner.warn = partial(self.report.warn, once="runner")
         self._stack.callback(runner.exporter.close)
         return runner
 
@@ -172,17 +179,13 @@ class Run:
         if self.settings.route and (refusal := (await self.control("GET", "/control/load"))["refusal"]):
             raise RunError(refusal)
 
-    async def _drained(self) -> None:
-        while (await self.control("GET", "/control/load"))["calls"]:
-            await asyncio.sleep(0.05)
-
     async def _check_cost(self) -> None:
         if self.settings.max_cost is not None and (load := await self.control("GET", "/control/load"))["exhausted"]:
             raise CostReached(f"Stopped: hosted calls have cost ${load['cost']:.4f}, which reaches --max-cost.")
 
     async def _watch_cost(self) -> None:
         """Only for `serve`. Where there is a runner it asks before each episode, and so lets the last ones finish."""
-        while self.settings.max_cost is not None and not (self.settings.command or self.settings.agent):
+        while self.settings.max_cost is not None and not self._runs_agents:
             await asyncio.sleep(1)
             await self._check_cost()
 

@@ -11,7 +11,9 @@ import msgspec
 
 from lightning_rl.concurrency import cancel_all
 from lightning_rl.config import Settings
-from lightning_rl.records import Episode, Phase, Skip, Status, Task
+from lightning_rl.errors import RunError
+from lightning_rl.hooks import Method
+from lightning_rl.records import Batch, Episode, Phase, Plan, Skip, Status, Task
 from lightning_rl.runner.episodes import Runner
 from lightning_rl.store import Store
 
@@ -39,6 +41,8 @@ class Progress(msgspec.Struct):
     next_position: int = 0
     open: dict[int, int] = {}  # positions that were begun and not trained, each with its number of restarts
     plugins: dict[str, dict[str, object]] = {}
+    plans: dict[int, Plan] = {}  # of the open positions
+    scores: dict[str, list[float]] = {}  # each task's latest rewards, kept only for schedule plugins
 
 
 @dataclass
@@ -61,6 +65,8 @@ class Schedule:
         self._groups: dict[int, _Group] = {}
         self._durations: deque[float] = deque(maxlen=64)
         self._order: tuple[int, list[Task]] = (-1, [])
+        self._by_id = {task.id: task for task in tasks}
+        self._plugins = [Method("schedule", name, settings.methods) for name in settings.schedule]
 
     def _task(self, position: int) -> Task:
         epoch, place = divmod(position, len(self._tasks))
@@ -71,6 +77,22 @@ class Schedule:
             )
         return self._order[1][place]
 
+    def _plan(self, position: int) -> tuple[Task, int | None]:
+        """The task and its cap on calls. They are decided once, so that a resumed run keeps them."""
+        settings, progress = self._settings, self.progress
+        if position not in progress.plans:
+            plan, seeded = Plan(self._task(position).id), random.Random(f"plan {settings.seed} {position}")
+            for plugin in self._plugins:
+                scores = {task.id: progress.scores.get(task.id, []) for task in self._tasks}
+                plan = plugin(plan=plan, scores=scores, step=progress.step, random=seeded)
+                if not (isinstance(plan, Plan) and plan.task_id in self._by_id):
+                    raise RunError(f"The schedule plugin {plugin.name!r} must return a Plan with a training task's id.")
+            progress.plans[position] = plan
+        plan = progress.plans[position]
+        return self._by_id[plan.task_id], plan.call_limit and min(
+            plan.call_limit, settings.max_calls or plan.call_limit
+        )
+
     def _group_id(self, position: int) -> str:
         restarts = self.progress.open.get(position)
         return f"train/{position}" + (f"/{restarts}" if restarts else "")
@@ -78,16 +100,20 @@ class Schedule:
     async def first_episode(self) -> Episode:
         """One episode of the next group, which that group then keeps."""
         position = min(self.progress.open, default=self.progress.next_position)
-        return (await self._runner.group(self._task(position), self._group_id(position), Phase.TRAIN, 1))[0]
+        task, limit = self._plan(position)
+        blank = Episode(task_id=task.id, phase=Phase.TRAIN, group_id=self._group_id(position), call_limit=limit)
+        return await self._runner.alone(task, blank)
 
     def _begin(self, position: int) -> None:
         async def run() -> list[Episode]:
-            episodes = await self._runner.group(task, group.id, Phase.TRAIN, self._settings.group_size or 1)
+            episodes = await self._runner.group(
+                task, group.id, Phase.TRAIN, self._settings.group_size or 1, None, limit
+            )
             self._durations.append(time.monotonic() - group.began)
             return episodes
 
         self.progress.open.setdefault(position, 0)
-        task = self._task(position)
+        task, limit = self._plan(position)
         group = self._groups[position] = _Group(self._group_id(position), asyncio.create_task(run()))
 
     def _fill(self) -> None:
@@ -142,8 +168,13 @@ class Schedule:
         finished.sort(key=lambda position: position not in due)
         chosen = sorted(finished[: max(size, len(due - late))])
         for position in chosen:
-            del self.progress.open[position]
-        return [self._groups.pop(position).result.result() for position in chosen]
+            del self.progress.open[position], self.progress.plans[position]
+        groups = [self._groups.pop(position).result.result() for position in chosen]
+        for group in groups if self._plugins else ():
+            rewards = Batch.returns([episode for episode in group if not episode.parent_id])
+            known = self.progress.scores.get(group[0].task_id, [])
+            self.progress.scores[group[0].task_id] = (known + rewards)[-2 * len(group) :]
+        return groups
 
     async def close(self) -> None:
         await cancel_all(group.result for group in self._groups.values())

@@ -1,36 +1,149 @@
-"""The gateway alone, for agents that run elsewhere."""
+"""The gateway for agents that run elsewhere, with the version that has been promoted and, if asked, a learner."""
 
 import asyncio
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from typing import Any, NoReturn
 
+from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
+from lightning_rl.credit import Credit
+from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Json
-from lightning_rl.trainer import directory, run
-from lightning_rl.trainer.report import Report
+from lightning_rl.runner.command import Command
+from lightning_rl.runner.scoring import Scorer
+from lightning_rl.store import StoreError, erase
+from lightning_rl.trainer import conditions, directory, run
+from lightning_rl.trainer.evaluate import load_tasks, note_episode
+from lightning_rl.trainer.gate import Gate, HeldOut
+from lightning_rl.trainer.live import Daemon
+from lightning_rl.trainer.report import Report, decision
+from lightning_rl.trainer.steps import Steps, adopt_start, begin_history
 
 
 async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], None]) -> None:
     """Runs until it is cancelled, or until hosted calls reach --max-cost."""
-    async with run.opened(settings, report, runs_agents=False) as current:
-        version = directory.chosen_version(current.store, current.dir, settings.version)
-        await current.fleet.start(version)
+    assert settings.run_dir
+    if settings.learn and ("*" in settings.route or settings.version is not None):
+        raise InputError("--learn needs a policy that can change, so it goes with neither --route '*=...' nor version.")
+    if settings.learn:
+        adopt_start(settings)
+    # A run that `train` made keeps its own settings.
+    training: Json | None = {} if settings.learn and not directory.stored_value(settings.run_dir, "training") else None
+    async with run.opened(settings, report, False, settings.learn, training) as current, AsyncExitStack() as stack:
+        jobs: list[Callable[[], Awaitable[Any]]] = [lambda: _expire(current)]
+        gate = None
+        if settings.learn:
+            daemon, gate = await _prepare_learning(current, stack)
+            jobs.append(daemon.learn)
+        else:
+            await current.fleet.start(directory.chosen_version(current.store, current.dir, settings.version))
+        if settings.version is None:
+            jobs.append(lambda: _follow(current, gate))
+        current.store.put("follower", str(os.getpid()) * (settings.version is None))
         current.fleet.announce()
-        what = current.fleet.description
-        report.say(f"Serving {what} and recording into {settings.run_dir}. Point the agent at it with:", "bold")
-        report.say(f"  export OPENAI_BASE_URL={current.url}/v1")
-        if learners := settings.train_agents:
-            report.say(f"Only {', '.join(learners)} get the trained policy. Other callers get the base model.")
-            known = current.store.get("agents_by_prompt", {}).values()
-            if version.number and (unknown := [name for name in learners if name not in known]):
-                report.warn(
-                    f"{', '.join(unknown)} cannot be told by a system prompt. Send the header x-lightning-agent, "
-                    "or call from inside `with lightning_rl.episode()`."
-                )
-        on_ready({"url": f"{current.url}/v1", "policy_version": version.number, "run_dir": str(settings.run_dir)})
+        _introduce(current)
+        version = current.store.serving().version
+        on_ready({"url": f"{current.url}/v1", "policy_version": version, "run_dir": str(settings.run_dir)})
         try:
-            await current.supervised(asyncio.Event().wait())
+            await current.supervised(gather_all(job() for job in jobs))
         except run.CostReached as reached:
             report.warn(str(reached))
         finally:
             usage = current.store.tallies()["usage"]
             report.say("The run has used {input_tokens:,} + {output_tokens:,} tokens, for ${cost:.4f}.".format(**usage))
+
+
+async def _prepare_learning(current: run.Run, stack: AsyncExitStack) -> tuple[Daemon, Gate]:
+    settings, store, held_out = current.settings, current.store, None
+    credit, judge = Credit(settings), Scorer(settings, live=True)
+    if settings.eval_tasks:
+        command, scorer = Command(settings), Scorer(settings)
+        if not settings.reward:
+            raise InputError("The gate needs --reward, to score the agent on --eval-tasks.")
+        tasks = load_tasks(settings.eval_tasks, command, scorer)
+        await stack.enter_async_context(scorer.started())
+        runner = await current.runner(command, scorer, tasks)
+        runner.on_finished = lambda episode: note_episode(current.report, episode)
+        held_out = HeldOut(runner, tasks, conditions.note(store, settings, command, scorer, tasks).name)
+    begin_history(current)
+    with store.transaction():
+        release = store.release()
+        release.promoted = release.promoted or [store.versions()[-1].number]
+        release.head = release.promoted[-1] if release.head is None else release.head
+        release.candidate = None if held_out else release.candidate
+        store.put("release", release)
+    steps = Steps(current, credit)
+    stack.enter_context(steps.sinks())
+    await steps.start(*(directory.chosen_version(store, current.dir, number) for number in (release.head, None)))
+    gate = Gate(current, steps, held_out)
+    return Daemon(current, steps, gate, judge), gate
+
+
+def _introduce(current: run.Run) -> None:
+    settings, report = current.settings, current.report
+    report.say(
+        f"Serving {current.fleet.description} and recording into {settings.run_dir}. Point the agent at it with:",
+        "bold",
+    )
+    report.say(f"  export OPENAI_BASE_URL={current.url}/v1")
+    report.say(f"The dashboard: {current.dashboard}")
+    if learners := settings.train_agents:
+        report.say(f"Only {', '.join(learners)} get the trained policy. Other callers get the base model.")
+        known = current.store.get("agents_by_prompt", {}).values()
+        if current.store.serving().version and (unknown := [name for name in learners if name not in known]):
+            report.warn(
+                f"{', '.join(unknown)} cannot be told by a system prompt. Send the header x-lightning-agent, "
+                "or call from inside `with lightning_rl.episode()`."
+            )
+    if settings.learn:
+        trial = f"on {settings.gate.share:.0%} of the live episodes, since there is no --eval-tasks"
+        report.say(
+            f"Learning from every {settings.live.batch_episodes} episodes that have a reward and have ended, by "
+            f"POST /v1/episodes/ID/end or after {settings.idle_seconds:g} idle seconds.\n"
+            f"Greedy, seeded or truncated replies cannot teach, so {settings.live.explore:.0%} of the episodes that "
+            f"ask for them are sampled at temperature {settings.temperature:g} instead (live.explore).\n"
+            f"A new version is first tried {f'on {settings.eval_tasks}' if settings.eval_tasks else trial}."
+        )
+
+
+async def _follow(current: run.Run, gate: Gate | None) -> NoReturn:
+    """Carries out the decisions in the store, whether the gate made them or the user."""
+    store, fleet, report = current.store, current.fleet, current.report
+    told = store.latest("decision")
+    while True:
+        await asyncio.sleep(0.1)
+        try:
+            if store.latest("decision") != told:
+                for entry in store.history("decision"):
+                    if entry["time"] > told.get("time", 0):
+                        report.say(decision(told := entry), "bold")
+            release, serving = store.release(), store.serving()
+            if not release.promoted or not fleet.replicas:
+                continue
+            candidate = release.candidate if gate else None
+            if (release.promoted[-1], candidate) != (serving.version, serving.candidate):
+                if candidate is not None:
+                    await fleet.load(directory.chosen_version(store, current.dir, candidate))
+                fleet.candidate = candidate
+                await fleet.publish(directory.chosen_version(store, current.dir, release.promoted[-1]))
+            if fleet.loaded - {release.promoted[-1], candidate}:
+                # A running episode keeps its version only while that is in good standing.
+                pinned = store.live_versions().intersection(release.promoted)
+                await fleet.retire({*pinned, gate.measuring if gate else None})
+        except (InputError, RunError, StoreError) as error:
+            report.warn(f"The version in service cannot be changed just now: {error}", once=str(error))
+            await asyncio.sleep(1)
+
+
+async def _expire(current: run.Run) -> NoReturn:
+    """Deletes the episodes that are older than `keep_days`, a few at a time so that calls never wait long."""
+    days = current.settings.keep_days
+    while True:
+        old = current.store.older_than(time.time() - days * 86400, 100) if days else []
+        with suppress(StoreError):
+            if old:
+                await asyncio.to_thread(erase, current.dir, old)
+        await asyncio.sleep(0.05 if len(old) == 100 else min(60, (days or 1) * 86400))

@@ -12,11 +12,11 @@ from lightning_rl.trainer.directory import stored_value
 _DEFAULTS: dict[str, Json] = {
     "train": {"group_size": 8, "max_tokens": 1024, "max_calls": 100},
     "eval": {"group_size": 1, "max_tokens": 1024, "max_calls": 100},
-    "serve": {"port": 8765, "max_calls": 10_000},
+    "serve": {"port": 8765, "max_calls": 10_000, "credit": "discounted", "staleness": 16},
 }
 _ABOUT_THE_POLICY = (
     *("model", "engine", "dtype", "max_context", "train_agents"),
-    *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs"),
+    *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs", "redaction"),
 )
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer"),
@@ -42,15 +42,19 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         inherited = _ABOUT_THE_POLICY * (command != "train") + _ABOUT_THE_EPISODES * (
             command == "eval" and not names_agent
         )
+        tables = stored.get("methods", {})
         stored = {name: value for name, value in stored.items() if name in inherited}
+        named = [stored.get("redaction", []), stored.get("reward") or []]
+        plugins = {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
+        stored["methods"] = {name: table for name, table in tables.items() if name in plugins}
         if "model" in values and stored.get("model") != values["model"]:
             stored.pop("engine", None)
     settings: config.Settings = config.validated(
         config.Settings, config.merged(_DEFAULTS.get(command, {}), stored, values)
     )
     if settings.methods:
-        in_use = [settings.credit, settings.loss, settings.reward or "", *settings.selection, *settings.shaping]
-        check_configured(settings.methods, in_use)
-    if command == "serve":
+        check_configured(settings.methods, settings.plugins)
+    settings.learn &= command == "serve"
+    if command == "serve" and not settings.learn:
         settings.command, settings.agent = [], None
     return settings

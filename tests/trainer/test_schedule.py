@@ -17,7 +17,7 @@ class Runner:
     def __init__(self, store, hold):
         self.store, self.hold, self.version = store, hold, 0
 
-    async def group(self, task, group_id, phase, size):
+    async def group(self, task, group_id, phase, size, *_):
         episode = Episode(task_id=task.id, phase=phase, group_id=group_id, policy_version=self.version)
         self.store.add_episode(episode)
         await self.hold(episode)

@@ -12,15 +12,22 @@ if TYPE_CHECKING:
 
 
 class Settings(Section):
-    low: float = Field(0.2, ge=0)
-    high: float = Field(0.2, ge=0)
-    max_importance: float = Field(2.0, ge=1)
+    low: float = Field(0.2, ge=0, description="how far a ratio may fall")
+    high: float = Field(0.2, ge=0, description="how far it may rise")
+    max_importance: float = Field(2.0, ge=1, description="cap on the weight that corrects for an older sampler")
+
+
+def weighed(objective: "Tensor", tokens: Tokens, max_importance: float) -> "Tensor":
+    """The loss that raises this per-token objective."""
+    importance = (tokens.old_logprobs - tokens.sampler_logprobs).exp().clamp(max=max_importance)
+    return -(objective * importance * tokens.weights).sum()
+
+
+def bounded(ratio: "Tensor", tokens: Tokens, settings: Settings) -> "Tensor":
+    within = ratio.clamp(1 - settings.low, 1 + settings.high)
+    return weighed((ratio * tokens.advantages).minimum(within * tokens.advantages), tokens, settings.max_importance)
 
 
 @hookimpl(specname="loss")
 def clipped(tokens: Tokens, settings: Settings) -> "Tensor":
-    ratio = (tokens.logprobs - tokens.old_logprobs).exp()
-    bounded = ratio.clamp(1 - settings.low, 1 + settings.high)
-    objective = (ratio * tokens.advantages).minimum(bounded * tokens.advantages)
-    importance = (tokens.old_logprobs - tokens.sampler_logprobs).exp().clamp(max=settings.max_importance)
-    return -(objective * importance * tokens.weights).sum()
+    return bounded((tokens.logprobs - tokens.old_logprobs).exp(), tokens, settings)

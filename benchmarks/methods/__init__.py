@@ -1,0 +1,1 @@
+"""Compares the training methods on one task: `python -m benchmarks.methods`."""

@@ -1,0 +1,2 @@
+def opened(answer):
+    return float(answer or 0)

@@ -1,0 +1,166 @@
+"""Learning from the episodes of `serve`, as their rewards come. Whatever fails here, the gateway goes on serving."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from lightning_rl.concurrency import gather_all
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.gateway.requests import teaches
+from lightning_rl.records import Episode, Skip, Task
+from lightning_rl.runner.reward_worker import Unscorable
+from lightning_rl.runner.scoring import Scorer, Verdicts
+from lightning_rl.store import StoreError
+from lightning_rl.trainer import directory, run
+from lightning_rl.trainer.gate import Gate
+from lightning_rl.trainer.report import duration, score
+from lightning_rl.trainer.steps import Groups, Steps
+
+TRIES = 3
+"""A batch that the learner has died on this often is given up."""
+
+
+class Daemon:
+    def __init__(self, current: run.Run, steps: Steps, gate: Gate, judge: Scorer) -> None:
+        self._run, self._steps, self._gate, self._judge = current, steps, gate, judge
+        self._settings, self._store, self._report = current.settings, current.store, current.report
+        self._failures = self._deaths = 0
+
+    async def learn(self) -> NoReturn:
+        while True:
+            try:
+                await self._align_learner()
+                await self._judge_episodes()
+                await self._gate.consider(stuck=self._stuck())
+                stepped = await self._step()
+                await self._tidy()
+                self._failures = 0
+                await asyncio.sleep(0 if stepped else 0.5)
+            except run.CostReached:
+                raise
+            except Exception as error:
+                await self._recover(error)
+
+    async def _recover(self, error: Exception) -> None:
+        cause = str(error) if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {error}"
+        wait, self._failures = min(300, 2**self._failures), self._failures + 1
+        cause = cause.replace(" The same command resumes the run.", "")
+        self._report.warn(f"Learning failed, and is tried again in {duration(wait)}. Serving goes on. {cause}")
+        with suppress(StoreError):
+            self._store.put("learning_failures", self._store.get("learning_failures", 0) + 1)
+        await self._steps.learner.process.stop()  # it may be half way through a step
+        await asyncio.sleep(wait)
+
+    async def _align_learner(self) -> None:
+        """Has a living learner hold the version that learning goes on from."""
+        steps, head = self._steps, self._store.release().head
+        dead = steps.learner.process.exit.done()
+        if dead and not self._failures:
+            raise steps.learner.failure()
+        if dead or head != steps.version.number:
+            version = directory.chosen_version(self._store, self._run.dir, head)
+            if dead:
+                steps.learner, _ = await self._run.learner(version)
+            else:
+                await steps.learner.request("restore", version=version)
+            steps.version = version
+
+    def _stuck(self) -> bool:
+        return self._steps.distance(self._store.release().promoted[-1]) > self._settings.staleness
+
+    async def _judge_episodes(self) -> None:
+        async def work(remaining: Iterator[Episode]) -> None:
+            for episode in (self._store.whole(each, {}) for each in remaining):
+                try:
+                    cache = Verdicts(self._store, [episode])
+                    rewards = await self._judge.score(Task(episode.task_id, {}), episode, None, [], cache)
+                except Unscorable as error:
+                    self._report.warn(f"Episode {episode.id} could not be judged: {error}", once="judge")
+                    self._store.update_episode(episode.id, error=str(error))
+                    continue
+                with self._store.transaction():
+                    if self._store.episode(episode.id):  # unless it was deleted meanwhile
+                        self._store.put_rewards(episode.id, [replace(each, judge=each.judge or "") for each in rewards])
+
+        if self._judge.plugins:
+            pending = iter(self._store.due(self._settings.live.batch_episodes, time.time(), judged=False))
+            await gather_all(work(pending) for _ in range(self._settings.concurrency))
+
+    def _usable(self, episode: Episode) -> bool:
+        """Skips the calls that cannot teach, and takes an episode without others off the queue."""
+        for call in (call for call in episode.calls if call.skipped is None):
+            if not teaches(call.sampling):
+                call.skipped = Skip.NOT_SAMPLED
+            elif self._steps.distance(call.policy_version or 0) > self._settings.staleness and not self._stuck():
+                call.skipped = Skip.STALE
+            if call.skipped:
+                self._store.skip_calls([call.id], Skip(call.skipped))
+        if not (usable := any(call.skipped is None for call in episode.calls)):
+            self._store.update_episode(episode.id, due=None)
+        return usable
+
+    def _batch(self) -> Groups | None:
+        """Episodes of one task are a group, and all the lone ones are one more, so that its mean is their baseline."""
+        size, settled = self._settings.live.batch_episodes, time.time() - self._settings.live.settle_seconds
+        wholes: dict[str, Episode] = {}
+        for _ in range(20):  # a long queue of useless episodes is cleared over several turns of the loop
+            due = self._store.due(size, settled, judged=True if self._judge.plugins else None)
+            if len(due) < size:
+                return None
+            with self._store.transaction():
+                for episode in (self._store.whole(e, self._settings.reward_weights) for e in due if e.id not in wholes):
+                    if not episode.rewards:  # a later reward puts it back
+                        self._store.update_episode(episode.id, due=None)
+                    elif self._usable(episode):
+                        wholes[episode.id] = episode
+            if all(episode.id in wholes for episode in due):
+                by_task = defaultdict(list)
+                for episode in due:
+                    by_task[episode.group_id].append(wholes[episode.id])
+                lone = [group[0] for group in by_task.values() if len(group) == 1]
+                return [group for group in by_task.values() if len(group) > 1] + [lone] * bool(lone)
+        return None
+
+    async def _step(self) -> bool:
+        steps, began = self._steps, time.monotonic()
+        if self._store.release().head != steps.version.number or self._stuck() or not (batch := self._batch()):
+            return False
+
+        async def gather() -> Groups:
+            return batch
+
+        groups, credited, state = await steps.credit(gather, rounds=False)
+        episodes = [episode for group in groups for episode in group]
+        for episode in episodes:  # for the record, feedback on single replies counts too
+            episode.reward = sum(
+                each.value * self._settings.reward_weights.get(each.name, 1) for each in episode.rewards
+            )
+        try:
+            version, record = await steps.learn(groups, credited, began)
+        except RunError:
+            self._deaths = (self._deaths + 1) % TRIES
+            for episode in episodes if not self._deaths else ():
+                self._store.skip_episode(episode.id, Skip.LEARNER_FAILED)
+            raise
+        steps.commit(groups, credited, state, version, record)
+        self._deaths = 0
+        self._report.say(
+            f"Step {record['step']}: reward {score(record['reward'])} on {len(episodes)} live episodes, "
+            f"version {version.number}, {duration(record['seconds'])}"
+        )
+        steps.tell("train", record)
+        steps.checks.step(record, credited, episodes)
+        return True
+
+    async def _tidy(self) -> None:
+        self._gate.forget_old_promotions()
+        release, latest = self._store.release(), len(self._steps.versions) - 1
+        recent = range(latest - self._settings.learner.keep_versions + 1, latest)
+        kept = {*self._run.fleet.loaded, *recent, (self._store.get("best") or {}).get("policy_version", 0)}
+        resumable = {*release.promoted, release.head or 0, release.candidate or 0}
+        await asyncio.to_thread(directory.prune, self._run.dir, latest, kept, resumable)

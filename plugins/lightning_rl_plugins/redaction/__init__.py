@@ -1,0 +1,1 @@
+"""Redaction: what must not be stored."""

@@ -1,0 +1,23 @@
+"""Replaces whatever matches a regular expression: by default e-mail addresses and card numbers."""
+
+import re
+
+from pydantic import Field
+
+from lightning_rl import hookimpl
+from lightning_rl.config import Section
+
+EMAIL = r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+"
+CARD = r"(?<![\w.])\d{4}(?:[ -]?\d){9,15}(?!\w)"
+
+
+class Settings(Section):
+    patterns: list[re.Pattern[str]] = Field([re.compile(EMAIL), re.compile(CARD)], description="regular expressions")
+    replacement: str = Field("[redacted]", description="what stands in their place")
+
+
+@hookimpl(specname="redact")
+def patterns(text: str, settings: Settings) -> str:
+    for pattern in settings.patterns:
+        text = pattern.sub(lambda _: settings.replacement, text)
+    return text

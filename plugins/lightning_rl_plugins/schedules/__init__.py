@@ -1,0 +1,1 @@
+"""Schedules: which task a group runs, and for how long."""

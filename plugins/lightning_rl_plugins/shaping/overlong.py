@@ -1,0 +1,18 @@
+"""DAPO's overlong penalty: up to -1 as a training episode's longest reply nears its token limit."""
+
+from pydantic import Field
+
+from lightning_rl import Episode, Reward, hookimpl
+from lightning_rl.config import Section
+from lightning_rl.records import Phase
+
+
+class Settings(Section):
+    buffer: float = Field(0.2, gt=0, le=1, description="the last part of the limit, over which the penalty grows")
+
+
+@hookimpl(specname="shape")
+def overlong(episode: Episode, settings: Settings) -> list[Reward]:
+    used = [len(call.response_ids) / limit for call in episode.calls if (limit := call.sampling.get("max_tokens"))]
+    penalty = min(0.0, (1 - settings.buffer - max(used, default=0.0)) / settings.buffer)
+    return [Reward(penalty, "overlong")] if penalty and episode.phase == Phase.TRAIN else []
