@@ -1,5 +1,6 @@
 """The log-probability of each sampled token of a packed tree."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -7,13 +8,14 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from lightning_rl.learner.packing import Tree
-from lightning_rl.modeling.attention import Attend, Block, hidden_states
+from lightning_rl.modeling.attention import Block, hidden_states
 from lightning_rl.modeling.loading import output_logits
 from lightning_rl.records import Sample
 
 BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
 TILE_LOGITS = 2**26
 """The most logits that exist at once: 256 MB."""
+KEPT_MASK_PAIRS = 2**24
 
 
 def sampled_logprobs(
@@ -24,11 +26,11 @@ def sampled_logprobs(
     The entropies carry gradient only if asked to, since that keeps a second tensor the size of the logits.
     """
     device = model.device
-    tokens, depths = torch.tensor(tree.tokens, device=device), torch.tensor(tree.depths, device=device)
     if branching:
-        hidden = hidden_states(model, tokens, depths, _ancestors_only(tree, depths))
+        hidden = _tree_states(model, tree)
     else:
-        hidden = model.base_model(input_ids=tokens[None], use_cache=False).last_hidden_state[0]
+        row = torch.tensor([tree.tokens], device=device)
+        hidden = model.base_model(input_ids=row, use_cache=False).last_hidden_state[0]
 
     calls = [samples[place] for place in tree.samples]
     targets = torch.tensor([token for call in calls for token in call.response_ids], device=device)
@@ -39,9 +41,12 @@ def sampled_logprobs(
     rows = torch.tensor([distinct.setdefault(key, len(distinct)) for key in keys], device=device)
     hidden = hidden[[node for node, _ in distinct]]
     divisors = torch.tensor([temperature for _, temperature in distinct], device=device)
+    scaled = any(temperature != 1 for _, temperature in distinct)
 
     def tile(part: slice, own_rows: Tensor, own_targets: Tensor) -> tuple[Tensor, Tensor]:
-        distribution = (output_logits(model, hidden[part]) / divisors[part, None]).log_softmax(-1)
+        logits = output_logits(model, hidden[part])
+        distribution = (logits / divisors[part, None] if scaled else logits).log_softmax(-1)
+        del logits
         measured = distribution if entropy_gradient else distribution.detach()
         entropy = -(measured.exp() * measured).sum(-1)
         return distribution[own_rows, own_targets], entropy[own_rows]
@@ -59,22 +64,54 @@ def sampled_logprobs(
     return logprobs, entropies if entropy_gradient else entropies.detach()
 
 
-def _ancestors_only(tree: Tree, depths: Tensor) -> Attend:
-    ends = torch.tensor(tree.ends, device=depths.device)
-    nodes = torch.arange(len(ends), device=depths.device)
-    size = BLOCK_TOKENS[depths.device.type]
+def _tree_states(model: Any, tree: Tree) -> Tensor:
+    """The last hidden state of every node.
+
+    A trunk is computed for the first of its trees. Each but the last then sees a detached copy, which gathers gradient,
+    and the last one's backward pass takes the sum through the trunk. So every tree that is given gradient needs one.
+    """
+    trunk, whole = tree.trunk, len(tree.tokens)
+    if trunk is None or not torch.is_grad_enabled():
+        return _run(model, tree, 0, whole, {})["hidden"]
+    if not trunk.states:
+        trunk.states = _run(model, tree, 0, trunk.length, {})
+        trunk.copies = {name: state.detach().requires_grad_() for name, state in trunk.states.items()}
+    trunk.waiting -= 1
+    past = trunk.copies
+    if not trunk.waiting:
+        past, copies, trunk.states, trunk.copies = trunk.states, trunk.copies, {}, {}
+        for name, state in past.items():
+            if state.requires_grad and (gathered := copies[name].grad) is not None:
+                state.register_hook(gathered.add)
+    return torch.cat([past["hidden"], _run(model, tree, trunk.length, whole, past)["hidden"]])
+
+
+def _run(model: Any, tree: Tree, first: int, stop: int, past: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The last hidden state of the nodes from `first` to `stop`. A trunk's keys and values come too, as a `past`."""
+    tokens, depths, ends = torch.tensor([tree.tokens, tree.depths, tree.ends], device=model.device)[:, :stop]
+    nodes, size = torch.arange(stop, device=model.device), BLOCK_TOKENS[model.device.type]
     # In depth-first order, a block sees only itself and the ancestors of its first token.
-    parts = [
-        (slice(start, start + size), nodes[(nodes < start + size) & (ends > start)])
-        for start in range(0, len(nodes), size)
-    ]
+    parts = {start: nodes[(nodes < start + size) & (ends > start)] for start in range(first, stop, size)}
 
-    def attend(_: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        outputs = []
-        for part, keys in parts:
-            queries = nodes[part, None]
-            block = Block(part, keys, (keys <= queries) & (queries < ends[keys]), depths[part], depths[keys])
-            outputs.append(block.attend(query, key, value, scale, window))
-        return torch.cat(outputs)
+    def blocks() -> Iterator[Block]:
+        for start, keys in parts.items():
+            own = nodes[start : start + size]
+            visible = (keys <= own[:, None]) & (own[:, None] < ends[keys])
+            yield Block(slice(start - first, start - first + size), keys, visible, depths[own], depths[keys])
 
-    return attend
+    # Masks grow with the square of a call's length, so only small ones are kept from one layer to the next.
+    kept = list(blocks()) if size * sum(map(len, parts.values())) <= KEPT_MASK_PAIRS else None
+    states: dict[str, Tensor] = {}
+    recording = stop < len(tree.tokens)
+
+    def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        if past:
+            key, value = torch.cat([past[f"key {layer}"], key], 1), torch.cat([past[f"value {layer}"], value], 1)
+        elif recording:
+            states[f"key {layer}"], states[f"value {layer}"] = key, value
+        return torch.cat([block.attend(query, key, value, *options) for block in kept or blocks()])
+
+    result = {"hidden": hidden_states(model, tokens[first:], depths[first:], attend), **states}
+    # Checkpointing keeps `attend` in the graph, and calls it again. It must not hold the graph's own tensors.
+    recording, states = False, {}
+    return result

@@ -1,10 +1,25 @@
 """Packs calls into prefix trees, so that a token shared by many calls is computed once."""
 
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from lightning_rl.records import Sample
+
+MIN_TRUNK = 48
+"""A shorter one saves less than its own pass through the model costs."""
+
+
+@dataclass
+class Trunk:
+    """The first nodes of several trees, which are the same in each, and so are computed once for all."""
+
+    length: int
+    waiting: int = 1  # its trees that are yet to be computed
+    states: dict[str, Any] = field(default_factory=dict)  # its keys, values and output, while it is in use
+    copies: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -19,12 +34,15 @@ class Tree:
     ends: list[int] = field(default_factory=list)
     samples: list[int] = field(default_factory=list)  # places in the batch
     predictors: list[int] = field(default_factory=list)  # per sampled token of those calls, the node just before it
+    trunk: Trunk | None = None
+    computed: int = 0  # its nodes, less a trunk that an earlier tree has computed
     _path: list[int] = field(default_factory=list)
 
     def add(self, place: int, sample: Sample, context: list[int], shared: int) -> None:
         """Adds a call whose first `shared` tokens are those of the call added last."""
         first = len(self.tokens)
         self.tokens += context[shared:]
+        self.computed = len(self.tokens)
         self.depths += range(shared, len(context))
         self.ends += [0] * (len(context) - shared)
         self._path[shared:] = range(first, len(self.tokens))
@@ -53,7 +71,23 @@ def pack(samples: list[Sample], budget: int, branching: bool = True) -> list[Tre
             shared = 0
         trees[-1].add(place, samples[place], context, shared)
         previous = context
+    if branching:
+        _share_trunks(trees, [contexts[tree.samples[0]] for tree in trees])
     return trees
+
+
+def _share_trunks(trees: list[Tree], openings: list[list[int]]) -> None:
+    """Gives runs of neighbours a trunk. A tree joins a run unless shortening the trunk loses more than it saves."""
+    for (before, tree), (a, b) in zip(pairwise(trees), pairwise(openings), strict=True):
+        common = min(_common_length(a, b), len(a) - 1, len(b) - 1)  # each tree keeps a node of its own
+        trunk = before.trunk or Trunk(common)
+        length = min(common, trunk.length)
+        if length >= MIN_TRUNK and length * trunk.waiting > trunk.length * (trunk.waiting - 1):
+            trunk.length, trunk.waiting = length, trunk.waiting + 1
+            before.trunk = tree.trunk = trunk
+    for before, tree in pairwise(trees):
+        if tree.trunk and tree.trunk is before.trunk:
+            tree.computed -= tree.trunk.length
 
 
 def _common_length(a: list[int], b: list[int]) -> int:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,17 @@ def lora_config(settings: Settings) -> Any:
     )
 
 
+def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """What peft's plain LoRA layer computes, added in place: peft makes three more tensors the size of the output."""
+    rows = inputs.flatten(0, -2)
+    outputs = layer.base_layer(rows)
+    for name in () if layer.disable_adapters else layer.active_adapters:
+        if name in layer.lora_A:
+            low = layer.lora_A[name](rows).to(outputs.dtype) * layer.scaling[name]
+            outputs.addmm_(low, layer.lora_B[name].weight.T.to(low.dtype))
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
 class Policy:
     def __init__(self, settings: Settings, run_dir: Path, version: PolicyVersion) -> None:
         torch.manual_seed(settings.seed)
@@ -47,6 +59,9 @@ class Policy:
         for role, name in self._adapters.items():
             saved = run_dir / version.adapters[role] if version.adapters else None
             self._add_adapter(name, lora_config(settings), saved)
+        for layer in self.model.modules():
+            if type(layer) is peft.tuners.lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values())):
+                layer.forward = partial(_adapted, layer)
         embeddings = self.model.get_input_embeddings().weight
         if embeddings is self.model.get_output_embeddings().weight:
             embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head

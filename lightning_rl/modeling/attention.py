@@ -5,7 +5,7 @@ all tokens by all tokens ever exists, and the only kernel needed is SDPA, which 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -28,18 +28,24 @@ class Block:
     visible: Tensor  # [q, k]
     query_depths: Tensor  # [q]
     key_depths: Tensor  # [k]
+    _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
+
+    def _mask(self, window: int | None, copies: int, like: Tensor) -> Tensor:
+        """What SDPA would make of `visible`, and keep for the backward pass, in every layer. Here they share it."""
+        if (window, copies) not in self._masks:
+            visible = self.visible
+            if window is not None:
+                visible = visible & (self.query_depths[:, None] - self.key_depths < window)
+            self._masks[window, copies] = torch.where(visible, 0.0, -torch.inf).to(like.dtype).repeat(copies, 1)
+        return self._masks[window, copies]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        mask = self.visible
-        if window is not None:
-            mask = mask & (self.query_depths[:, None] - self.key_depths < window)
         query, key, value = query[:, self.queries], key.index_select(1, self.keys), value.index_select(1, self.keys)
         heads, groups = len(query), len(key)
         # Heads that share keys become more queries of one head: masked kernels on a GPU do not group by themselves.
         folded = query.reshape(1, groups, -1, query.shape[-1])
-        mixed = F.scaled_dot_product_attention(
-            folded, key[None], value[None], attn_mask=mask.repeat(heads // groups, 1), scale=scale
-        )
+        mask = self._mask(window, heads // groups, value)
+        mixed = F.scaled_dot_product_attention(folded, key[None], value[None], attn_mask=mask, scale=scale)
         return mixed.reshape(heads, -1, value.shape[-1]).transpose(0, 1)
 
 

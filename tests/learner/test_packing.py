@@ -1,10 +1,11 @@
 import functools
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_rl.learner import logprobs
+from lightning_rl.learner import logprobs, packing
 from lightning_rl.learner.packing import pack
 from lightning_rl.records import Sample
 from support.reference import learner_for, packed, relative_error, unpacked
@@ -74,8 +75,56 @@ def test_packed_and_unpacked_give_the_same_loss_and_gradient(learners, family, w
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(learner, "_budget", budget)  # a call over the budget also switches on gradient checkpointing
         patch.setitem(logprobs.BLOCK_TOKENS, "cpu", block)
+        patch.setattr(packing, "MIN_TRUNK", 1)
         patch.setattr(logprobs, "TILE_LOGITS", tile)
         figures, gradient = packed(learner, samples)
     loss, expected = unpacked(learner, samples)
     assert figures["loss"] == pytest.approx(loss, abs=1e-4)
     assert relative_error(gradient, expected) < 1e-4
+
+
+def siblings(prompt, count):
+    """Calls with one prompt, and replies of eight tokens that differ from the first on."""
+    return [
+        Sample(prompt_ids=prompt, response_ids=[n + 1] * 8, logprobs=[-5.0] * 8, advantage=n - 0.7, weight=0.1)
+        for n in range(count)
+    ]
+
+
+@pytest.mark.parametrize("budget", [40, 70])
+def test_a_prompt_is_computed_once_though_its_calls_fill_several_trees(tiny_model, tmp_path, budget):
+    learner = learner_for(tiny_model(), tmp_path, token_budget=budget)
+    samples = siblings(list(range(60)), 4) + siblings(list(range(100, 160)), 3)
+    trees, passes = pack(samples, budget), []
+    assert len(trees) == 7
+    learner.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0].numel()))
+    _, gradient = packed(learner, samples)
+    assert sum(passes) == sum(tree.computed for tree in trees) == 2 * 60 + 7 * 7
+    assert relative_error(gradient, unpacked(learner, samples)[1]) < 1e-4
+
+
+def test_a_trunk_outlasts_the_base_models_passes_between_its_trees(tiny_model, tmp_path):
+    samples = siblings(list(range(60)), 4)
+    split, whole = (packed(learner_for(tiny_model(), tmp_path, token_budget=n, kl=0.5), samples) for n in (70, 1000))
+    assert relative_error(split[1], whole[1]) < 1e-4
+
+
+def test_adapters_compute_what_pefts_own_layers_do(tiny_model, tmp_path):
+    learner, samples = learner_for(tiny_model(), tmp_path), siblings([1, 2, 3], 2)
+    _, gradient = packed(learner, samples)
+    for layer in learner.policy.model.modules():
+        if hasattr(layer, "lora_A"):
+            del layer.forward
+    assert relative_error(gradient, unpacked(learner, samples)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("tile", [1000, 2**26])
+def test_entropies_carry_gradient_only_when_asked(learners, monkeypatch, tile):
+    monkeypatch.setattr(logprobs, "TILE_LOGITS", tile)
+    model, samples = learners("llama", "full").policy.model, siblings([1, 2, 3], 1)
+    (tree,), head = pack(samples, 100), model.get_output_embeddings().weight
+    assert not logprobs.sampled_logprobs(model, tree, samples, True)[1].requires_grad
+    entropies = logprobs.sampled_logprobs(model, tree, samples, True, entropy_gradient=True)[1]
+    logits = model.get_output_embeddings()(logprobs._tree_states(model, tree))[2:]
+    expected = torch.distributions.Categorical(logits=logits).entropy()
+    assert relative_error(*(torch.autograd.grad(each.sum(), head)[0] for each in (entropies, expected))) < 1e-4
