@@ -53,6 +53,17 @@ def test_sequences_stay_exact_in_a_cache_too_small_for_them_all(tiny_model, fami
         assert [drawn.logprob for drawn in draws] == pytest.approx(expected.tolist(), abs=1e-3)
 
 
+def test_weights_published_in_16_bits_stay_exact_and_so_do_those_that_replace_them(tiny_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model(), dtype=torch.bfloat16).save_pretrained(tmp_path)
+    model = CachedModel(str(tmp_path), CPU, torch.float32, 2**20)
+    for weights in (tmp_path, tiny_model()):
+        reference = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
+        (draws,) = generate(Scheduler(model), [[1, 2, 3]], 12)
+        expected = row_logprobs(reference, [1, 2, 3], [drawn.token for drawn in draws])
+        assert [drawn.logprob for drawn in draws] == pytest.approx(expected.tolist(), abs=2e-5)
+        model.reload(str(tiny_model()))
+
+
 def test_a_shared_prefix_and_identical_continuations_are_computed_once(tiny_model):
     scheduler = Scheduler(CachedModel(str(tiny_model()), CPU, torch.float32, 2**20))
     generate(scheduler, [list(range(50))] * 8, 5, temperature=0)

@@ -1,6 +1,7 @@
 """Runs new tokens through the model against the cache, each with its own LoRA adapter."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count, groupby
@@ -38,6 +39,21 @@ class Piece:
     path: list[int]
 
 
+def _product(layer: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The layer's own arithmetic, by the fastest kernel that gives the same answer.
+
+    Decoding on a CPU waits for the weights to come from memory. Most were published in 16 bits, and FBGEMM can read
+    them at that size while it computes in float32. That is why adapters are not merged: the sum would need 32 bits.
+    """
+    weight, kernels = layer.weight.detach(), torch.ops.quantized
+    usable = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.quantized.engine in ("x86", "fbgemm")
+    # bfloat16's tiniest values lose bits in float16, but less than float32 rounds off a weight near 1.
+    if usable and hasattr(kernels, "linear_prepack_fp16") and (weight - weight.half()).abs_().max() <= 2**-25:
+        packed = kernels.linear_prepack_fp16(weight, layer.bias)
+        return lambda inputs: kernels.linear_dynamic_fp16(inputs, packed)
+    return partial(torch.nn.functional.linear, weight=layer.weight, bias=layer.bias)
+
+
 class CachedModel:
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype, cache_bytes: float) -> None:
         self._model = load_model(name, device, dtype)
@@ -47,8 +63,7 @@ class CachedModel:
         self.generation_config = self._model.generation_config
         self._linears = {name: layer for name, layer in self._model.named_modules() if type(layer) is torch.nn.Linear}
         self._spans: list[tuple[Adapter, slice]] = []
-        for layer_name, layer in self._linears.items():
-            layer.forward = partial(self._adapted, layer_name, layer)  # type: ignore[method-assign]
+        self._take_over_linears()
 
         shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
 
@@ -69,8 +84,12 @@ class CachedModel:
     def _ints(self, values: Any) -> Tensor:
         return torch.as_tensor(values, device=self._model.device)
 
-    def _adapted(self, name: str, layer: torch.nn.Linear, inputs: Tensor) -> Tensor:
-        outputs = torch.nn.functional.linear(inputs, layer.weight, layer.bias)
+    def _take_over_linears(self) -> None:
+        for name, layer in self._linears.items():
+            layer.forward = partial(self._adapted, name, _product(layer))  # type: ignore[method-assign]
+
+    def _adapted(self, name: str, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        outputs = product(inputs)
         for adapter, rows in self._spans:
             if factors := adapter.factors.get(name):
                 outputs[0, rows].addmm_(inputs[0, rows] @ factors[0], factors[1])
@@ -155,3 +174,4 @@ class CachedModel:
 
     def reload(self, path: str) -> None:
         self._model.load_state_dict(load_model(path, torch.device("cpu"), self._model.dtype).state_dict())
+        self._take_over_linears()
