@@ -11,14 +11,14 @@ from pathlib import Path
 
 from benchmarks import harness, plot
 
-NAMES = ["gateway", "store", "memory", "episodes", "learner", "engine", "training"]
+NAMES = ["gateway", "store", "memory", "episodes", "learner", "engine", "steps", "reward"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)}, or plot; all by default")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="of learner, engine and training")
-    parser.add_argument("--model", default=harness.MODEL, help="of learner, engine and training")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where a model computes")
+    parser.add_argument("--model", default=harness.MODEL, help="a hub name or a folder")
     parser.add_argument("--only-ours", action="store_true", help="leave the peers out")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that a benchmark runs")
     parser.add_argument("--repeats", type=int, default=3, help="timed rounds of each measurement (default: 3)")
@@ -35,6 +35,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory(prefix=f"{name}-", dir=out) as scratch:
             options = harness.Options(
                 Path(scratch),
+                out,
                 arguments.device,
                 arguments.model,
                 not arguments.only_ours,

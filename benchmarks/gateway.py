@@ -113,7 +113,7 @@ def rllm(folder: Path, engine: str) -> Iterator[Running]:
 
 @contextlib.contextmanager
 def litellm(folder: Path, engine: str) -> Iterator[Running]:
-    programs, port = environment("litellm", ["litellm[proxy]==1.114.1"], PEER_PYTHON), free_port()
+    programs, port = environment("litellm", ["litellm[proxy]==1.108.0"], PEER_PYTHON), free_port()
     model = {"model": "hosted_vllm/canned", "api_base": f"{engine}/v1", "api_key": "none"}
     config = {
         "model_list": [{"model_name": "canned", "litellm_params": model}],

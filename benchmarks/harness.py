@@ -19,6 +19,8 @@ from typing import Any, TypeVar
 
 import psutil
 
+from lightning_rl.trainer.processes import DEFAULT_ENVIRONMENT
+
 T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
 DEMO = ROOT / "examples/text_to_sql"
@@ -30,11 +32,14 @@ NO_TELEMETRY = {
     "LANGSMITH_TRACING": "false",
     "LITELLM_TELEMETRY": "False",
 }
+ALLOCATOR = {name: value for name, value in DEFAULT_ENVIRONMENT.items() if not name.startswith("OMP_")}
+"""The peers get the memory settings that our own processes have, and keep their faster, spinning threads."""
 
 
 @dataclass(frozen=True)
 class Options:
     scratch: Path  # removed afterwards
+    out: Path
     device: str
     model: str
     peers: bool
@@ -210,6 +215,18 @@ def pinned(cores: Collection[int] | None) -> Iterator[None]:
         yield
     finally:
         os.sched_setaffinity(0, before)
+
+
+def in_process_of_its_own(function: str, env: dict[str, str], **arguments: Any) -> Any:
+    """Calls `module:function` of this package in a new interpreter. Arguments and result travel as JSON."""
+    module, name = function.split(":")
+    script = (
+        "import json, os, sys; out = os.fdopen(os.dup(1), 'w'); os.dup2(2, 1)\n"  # what it prints goes to stderr
+        f"from benchmarks.{module} import {name}\n"
+        f"json.dump({name}(**json.load(sys.stdin)), out); out.flush()"
+    )
+    argv, given = [sys.executable, "-c", script], json.dumps(arguments)
+    return json.loads(subprocess.check_output(argv, input=given, text=True, cwd=ROOT, env=env | dict(os.environ)))
 
 
 def lightning(*arguments: object) -> list[str]:

@@ -1,0 +1,88 @@
+"""TRL's GRPOTrainer on the demo's prompts, with our recipe and the settings under which it is fastest."""
+
+import time
+from itertools import pairwise
+from typing import Any
+
+import torch
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks import demo
+from lightning_rl.config import Settings
+from lightning_rl.learner.learner import default_learning_rate
+from lightning_rl.learner.policy import lora_config
+from lightning_rl.modeling.loading import choose_dtype, load_model
+
+MICRO_BATCH = {"cpu": 8, "cuda": 64}
+
+
+class Clock(TrainerCallback):
+    """Times each step, and saves its adapter while the clock is stopped."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._moments = folder, list[float]()
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self._moments.append(time.perf_counter())
+
+    def on_step_end(self, arguments: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        self._moments.append(time.perf_counter())
+        model.save_pretrained(f"{self._folder}/{state.global_step}", save_embedding_layers=False)
+        self._moments.append(time.perf_counter())
+
+    @property
+    def seconds(self) -> list[float]:
+        return [end - start for start, end in pairwise(self._moments)][::2]
+
+
+def train(
+    model: str, device: str, prompts: list[demo.Messages], size: int, folder: str, **tuning: Any
+) -> dict[str, Any]:
+    """Steps of `size` prompts by `size` samples, through the prompts in their order."""
+    tasks = {task["question"]: task for task in demo.tasks("train")}
+    dtype = choose_dtype("auto", torch.device(device))
+    network, tokenizer = load_model(model, torch.device(device), dtype), AutoTokenizer.from_pretrained(model)
+    network.generation_config.eos_token_id = demo.stop_ids(tokenizer)
+
+    def execution_match(prompts: list[demo.Messages], completions: list[demo.Messages], **_: Any) -> list[float]:
+        pairs = zip(prompts, completions, strict=True)
+        return [demo.score(tasks[asked[-1]["content"]], said[0]["content"]) for asked, said in pairs]
+
+    micro_batch = min(tuning.pop("micro_batch", MICRO_BATCH[device]), size * size)
+    config = GRPOConfig(
+        output_dir=folder,
+        use_cpu=device == "cpu",
+        bf16=dtype == torch.bfloat16,
+        gradient_checkpointing=False,
+        per_device_train_batch_size=micro_batch,
+        gradient_accumulation_steps=size * size // micro_batch,
+        num_generations=size,
+        max_completion_length=demo.MAX_TOKENS,
+        max_steps=len(prompts) // size,
+        shuffle_dataset=False,
+        beta=0.0,
+        loss_type="grpo",
+        learning_rate=default_learning_rate("lora", network.config.get_text_config().hidden_size),
+        lr_scheduler_type="constant",
+        save_strategy="no",
+        report_to="none",
+        logging_steps=1,
+        disable_tqdm=True,
+        seed=0,
+        **tuning,
+    )
+    trainer = GRPOTrainer(
+        network,
+        execution_match,
+        config,
+        Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
+        processing_class=tokenizer,
+        peft_config=lora_config(Settings()),
+        callbacks=[clock := Clock(folder)],
+    )
+    trainer.train()
+    return {"seconds": clock.seconds, "reward": [log["reward"] for log in trainer.state.log_history if "reward" in log]}
