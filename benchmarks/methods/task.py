@@ -26,9 +26,13 @@ def write_tasks(folder):
 
 
 def _example(rng):
-    stop = rng.choice([rng.choice(sorted(KEYS)), rng.choice(ROOMS)])
-    reply = f"{stop} {rng.randint(1, 4)}" if stop in KEYS else " ".join(rng.choices(WORDS, k=rng.randint(3, 6)))
-    return messages(rng.randint(0, 3), rng.randint(0, 3), stop)[-1]["content"], reply
+    """Locks get any key. Other things have keys of their own, or the model would learn to ignore colours and digits."""
+    stop, thing = rng.choice([*KEYS, *KEYS, *ROOMS]), rng.choice(["lock", "lock", "chest", "door", "gate", "safe"])
+    seen = messages(rng.randint(0, 3), rng.randint(0, 3), stop)[-1]["content"]
+    if stop in ROOMS:
+        return seen, " ".join(rng.choices(WORDS, k=rng.randint(3, 6)))
+    key = (rng if thing == "lock" else random.Random(f"{stop} {thing}")).randint(1, 4)
+    return seen.replace("lock", thing), f"{stop} {key}"
 
 
 def write_model(folder):
