@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 import orjson
 
 from lightning_rl.config import Settings
@@ -108,12 +109,13 @@ def transitions(store: Store, settings: Settings, arguments: Namespace) -> Itera
 def episodes(store: Store, settings: Settings, arguments: Namespace) -> Iterator[Json]:
     shown = (
         *("task_id", "group_id", "phase", "attempt", "policy_version", "status", "fault", "error", "exit_code"),
-        *("answer", "reward", "stderr", "started", "ended"),
+        *("answer", "reward", "stderr", "started", "ended", "parent_id", "branch_point", "diverged"),
     )
     for group in whole_groups(store):
         for episode in group:
             counts = {"calls": len(episode.calls), "step": episode.trained_step}
-            yield {"episode_id": episode.id, **{name: getattr(episode, name) for name in shown}, **counts}
+            rewards = {"rewards": msgspec.to_builtins(episode.rewards)}
+            yield {"episode_id": episode.id, **{name: getattr(episode, name) for name in shown}, **counts, **rewards}
 
 
 def traces(store: Store, settings: Settings, arguments: Namespace) -> Iterator[Json]:

@@ -1,0 +1,57 @@
+"""Plays the help desk's customers against `lightning-rl serve --learn`: each message once, and its feedback late.
+
+Feedback is 1 if the message reached the right team, and names only the id of the reply.
+"""
+
+import argparse
+import json
+import os
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+from messages import split
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--url", default="http://127.0.0.1:8765/v1")
+parser.add_argument("--messages", type=int, default=1200, help="how many to send")
+parser.add_argument("--skip", type=int, default=0, help="how many an earlier run has sent")
+parser.add_argument("--rate", type=float, default=2.0, help="messages a second")
+parser.add_argument("--delay", type=float, default=20.0, help="seconds until the feedback")
+parser.add_argument("--invert", action="store_true", help="reward the wrong answers")
+arguments = parser.parse_args()
+key = os.environ.get("LIGHTNING_RL_API_KEY", "none")
+os.environ.update(OPENAI_BASE_URL=arguments.url, OPENAI_API_KEY=key)
+
+from desk import handle  # noqa: E402  (its client reads the environment as it is built)
+
+results, failures = [], []
+
+
+def feedback(response_id: str, right: bool) -> None:
+    body = json.dumps({"response_id": response_id, "value": int(right != arguments.invert)}).encode()
+    try:
+        urllib.request.urlopen(urllib.request.Request(f"{arguments.url}/rewards", body, {"x-api-key": key})).close()
+    except OSError as error:
+        failures.append(error)
+
+
+def customer(task: dict) -> None:
+    try:
+        team, response_id = handle(task["message"])
+    except Exception as error:
+        return failures.append(error)
+    results.append(team == task["answer"])
+    threading.Timer(arguments.delay, feedback, (response_id, team == task["answer"])).start()
+    if len(results) % 100 == 0:
+        print(f"{len(results)} messages; {sum(results[-100:])} of the last 100 reached the right team", flush=True)
+
+
+with ThreadPoolExecutor(64) as pool:
+    for task in split()[2][arguments.skip :][: arguments.messages]:
+        pool.submit(customer, task)
+        time.sleep(1 / arguments.rate)
+time.sleep(arguments.delay + 1)
+print(f"{len(results)} messages answered, {len(failures)} requests failed", *failures[:3], sep="\n")
+raise SystemExit(bool(failures))
