@@ -27,12 +27,19 @@ SKIPS: dict[str, tuple[str, str]] = {
     Skip.NO_REWARD: ("are in episodes without a score", "Check that --reward returns a number for them."),
     Skip.INTERRUPTED: ("are in episodes that were under way when the run stopped", "Let the run go on."),
     Skip.STALE: ("were sampled too many versions ago", "Raise --staleness."),
-    Skip.NOT_SAMPLED: ("were not sampled in a way that can be trained", "Check how live calls are sampled."),
+    Skip.NOT_SAMPLED: (
+        "were decoded greedily, or with a seed, a penalty or truncation",
+        "Have the agent ask for a temperature above 0, and for no seed, top_p, top_k or penalty.",
+    ),
+    Skip.LEARNER_FAILED: (
+        "are in a batch that kept killing the learner",
+        "Lower learner.token_budget, and see its log.",
+    ),
     Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
     Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
     Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
     Skip.NOT_SELECTED: ("were passed over by a selection plugin", "Check the setting `selection`."),
-    Skip.REPLAYED: ("were replayed from the episode that theirs branched from", "Check --branches."),
+    Skip.REPLAYED: ("were replayed from the record, to begin a branch", "Check --branches."),
 }
 """For each reason: what is true of such calls, and what to try."""
 
@@ -79,7 +86,7 @@ def _skipped(status: Json) -> Iterator[Finding]:
     steps = status["steps"][-WINDOW:]
     tallies = [step["calls"] for step in steps] or [status["calls"]]
     recorded, trainable = (sum(each[key] for each in tallies) for key in ("recorded", "trainable"))
-    for reason, count in sum((Counter(each["skipped"]) for each in tallies), Counter[str]()).most_common():
+    for reason, count in sum((Counter(each.get("skipped", {})) for each in tallies), Counter[str]()).most_common():
         if reason in _INTENDED:
             matters = bool(steps) and not trainable and reason != Skip.NOT_SELECTED
         else:
@@ -104,12 +111,13 @@ def _no_signal(steps: list[Json]) -> Iterator[Finding]:
     evidence = f"In {_during(steps)}, {signal} of {groups} groups had rewards that differed"
     evidence += f"; in {low} they were all 0 or less, and in {high} all above 0." if low or high else "."
     easier = "easier tasks, partial credit, a larger --group-size or a warm start, and check --answer and --reward"
-    if _total(steps, "episodes") == groups:
+    if _total(steps, "episodes") + _total(steps, "branches") == groups:
         name, cause, setting = "no_signal", "each group has one episode", "Raise --group-size."
     elif low > 2 * high:
         name, cause, setting = "all_fail", "a task's episodes all fail", f"Try {easier} against an episode."
     elif high > 2 * low:
-        name, cause, setting = "all_pass", "a task's episodes all pass", "Try harder tasks or a stricter --reward."
+        name, cause = "all_pass", "a task's episodes all pass"
+        setting = "If there is more to learn, try harder tasks, a stricter --reward or a larger --group-size."
     else:
         name, cause = "no_signal", "a task's episodes all score the same"
         setting = f"Try a higher temperature. If the scores are low, try {easier}."

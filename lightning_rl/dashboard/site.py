@@ -16,6 +16,7 @@ from lightning_rl.dashboard import diagnosis, search, transcripts
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.store import Store, StoreError
+from lightning_rl.text import well_formed
 
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -47,7 +48,7 @@ class Site:
     def __init__(self, runs: list[Path]) -> None:
         self._runs = [run.resolve() for run in runs]
         shared = os.path.commonpath([run.parent for run in self._runs])
-        self._names = [str(run.relative_to(shared)).encode(errors="replace").decode() for run in self._runs]
+        self._names = [well_formed(str(run.relative_to(shared))) for run in self._runs]
         # Threads of its own, and few: however many pages are open, the gateway's loop and its executor stay free.
         self._threads = ThreadPoolExecutor(2, "dashboard")
 
@@ -69,7 +70,7 @@ class Site:
         return _respond(body, content_type)
 
     async def _data(self, view: View, request: web.Request) -> web.Response:
-        query = {name: value for name, value in request.query.items() if value}
+        query = {name: well_formed(value) for name, value in request.query.items() if value}
         body, status = await asyncio.get_running_loop().run_in_executor(self._threads, self._read, view, query)
         return _respond(body, "application/json", status)
 

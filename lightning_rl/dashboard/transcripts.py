@@ -42,24 +42,25 @@ def _transcript(store: Store, episode: Episode, first: int, limit: int, tokenize
     weights = search.weights(store)
     episode.rewards = store.rewards(episode.id)
     episode.reward = episode.total(weights)
-    shown: set[int | None] = {None}
+    depths: dict[int | None, int] = {None: 0}  # of the messages that have been shown
     replies, calls = set(), []
     rows = "SELECT * FROM calls WHERE episode_id = ? AND place >= ? ORDER BY place LIMIT ?"
     for row in store.query(rows, episode.id, first, limit):
-        node, messages, detail = row["messages"], [], orjson.loads(row["detail"])
-        while node not in shown and (stored := store.query("SELECT parent, data FROM nodes WHERE id = ?", node)):
-            shown.add(node)
+        node, new, detail = row["messages"], {}, orjson.loads(row["detail"])
+        while node not in depths and (stored := store.query("SELECT parent, data FROM nodes WHERE id = ?", node)):
+            new[node] = _message(orjson.loads(stored[0]["data"]))
             node = stored[0]["parent"]
-            messages.append(_message(orjson.loads(stored[0]["data"])))
-        if node and messages and _gist(messages[-1]) in replies:
-            messages.pop()
+        depths |= {each: depth for depth, each in enumerate(reversed(new), depths.get(node, 0) + 1)}
+        messages = list(new.values())[::-1]
+        if node and messages and _gist(messages[0]) in replies:
+            del messages[0]
         call = {
             **{name: row[name] for name in ("place", "skipped", "advantage", "input_tokens", "output_tokens")},
             **{name: detail.get(name) for name in _DETAILS},
             "response_id": row["response_id"],
             "reward": episode.total(weights, detail.get("agent"), row["response_id"]),
-            "continues": node is not None,
-            "messages": messages[::-1],
+            "earlier": depths.get(row["messages"], 0) - len(messages),
+            "messages": messages,
             "reply": detail.get("response") and _message(detail["response"]),
         }
         if call["reply"]:
@@ -98,15 +99,14 @@ def compare(store: Store, query: Mapping[str, str]) -> Json:
             ORDER BY abs(seq - (SELECT seq FROM episodes WHERE id = ?)) LIMIT ?"""
         rows = sorted(store.query(nearest, chosen.group_id, chosen.id, COMPARED_EPISODES), key=lambda row: row["seq"])
     elif "task" in query:
-        ((first, last),) = store.query(
-            "SELECT min(policy_version), max(policy_version) FROM episodes WHERE task_id = ? AND status != 'running'",
-            query["task"],
-        )
+        # A held-out task may have the id of a training task, so the phase is part of its name.
+        own = "FROM episodes WHERE task_id = ? AND +phase = ? AND status != 'running'"
+        task = query["task"], query.get("phase", "eval")
+        ((first, last),) = store.query(f"SELECT min(policy_version), max(policy_version) {own}", *task)
         if first is None:
-            raise search.Missing(f"This run has no finished episode of the task {query['task']!r}.")
-        latest = """SELECT id FROM episodes WHERE task_id = ? AND policy_version = ? AND status != 'running'
-            ORDER BY parent_id IS NOT NULL, seq DESC LIMIT 8"""
-        rows = [row for version in sorted({first, last}) for row in store.query(latest, query["task"], version)]
+            raise search.Missing(f"This run has no finished {task[1]} episode of the task {task[0]!r}.")
+        latest = f"SELECT id {own} AND +policy_version = ? AND parent_id IS NULL ORDER BY seq DESC LIMIT 8"
+        rows = [row for version in sorted({first, last}) for row in store.query(latest, *task, version)]
     else:
         return _held_out(store)
     members = filter(None, (store.episode(row["id"]) for row in rows))

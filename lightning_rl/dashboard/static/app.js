@@ -53,7 +53,8 @@ async function refresh() {
 // A page that is slow to load is loaded less often, so that it takes at most a tenth of the server's time.
 async function poll() {
   const began = performance.now();
-  if (!data || !document.hidden) await refresh();
+  const aiming = document.querySelector(".list tbody:is(:hover, :focus-within)"); // rows must not move under a click
+  if (!data || !(document.hidden || aiming)) await refresh();
   setTimeout(poll, Math.max(2000, 10 * (performance.now() - began)));
 }
 

@@ -1,6 +1,6 @@
 // Comparisons: a group with its branches, one task before and after training, and the held-out tasks that changed.
 
-import { call, message } from "./conversation.js";
+import { call, prompt } from "./conversation.js";
 import { api, card, chip, count, empty, episodeUrl, h, number, params, signed, statusChip, sum, table, tile, tone, url } from "./dom.js";
 
 export const load = () => api("/api/compare", Object.fromEntries(params));
@@ -15,6 +15,7 @@ function opening(episodes) {
 }
 
 function columns(episodes, shared) {
+  const named = new Set(episodes.flatMap(({ calls }) => calls.map(({ agent }) => agent))).size > 1;
   return h("div.columns", episodes.map((episode) => {
     const own = episode.calls.filter((each) => each.skipped !== "replayed");
     const [replayed, more] = [episode.calls.length - own.length, episode.recorded - episode.calls.length];
@@ -22,7 +23,7 @@ function columns(episodes, shared) {
       h("div.row", h("h2", h("a.stop", { href: episodeUrl(episode.id) }, label(episode))),
         episode.status !== "completed" && statusChip(episode), h("span.gap"), h("small", "reward"), h("b.score", number(episode.reward))),
       replayed > 0 && h("p.muted", `${count(replayed, "call")} replayed from ${episode.parent_id?.slice(0, 8)}`),
-      own.map((each) => call(each, { brief: true, messages: each.messages.slice(each.place ? 0 : shared.length) })),
+      own.map((each) => call(each, { brief: true, named, messages: each.messages.slice(each.place ? 0 : shared.length) })),
       more > 0 && h("p", h("a", { href: episodeUrl(episode.id) }, `and ${count(more, "more call")}`)),
       episode.answer && h("div.message", h("span.role", "answer"), h("div.text.mono", episode.answer)));
   }));
@@ -84,12 +85,12 @@ function heldOut({ tasks, evals }) {
 export function view(data) {
   if (data.tasks) return heldOut(data);
   const { episodes } = data;
-  const [shared, byGroup, task] = [opening(episodes), params.has("episode"), episodes[0].task_id];
+  const [shared, byGroup, [{ task_id: task, phase }]] = [opening(episodes), params.has("episode"), episodes];
   return [
     h("div.row.title", h("h1", `Task ${task}`, h("small", byGroup ? `${count(episodes.length, "episode")} of one group` : "before and after training")),
-      h("span.gap"), byGroup && h("a.button", { href: url("/compare", { task }) }, "Before and after"),
-      h("a.button", { href: url("/episodes", { task }) }, "All its episodes")),
-    shared.length > 0 && card("Every episode begins with", shared.map(message)),
+      h("span.gap"), byGroup && h("a.button", { href: url("/compare", { task, phase }) }, "Before and after"),
+      h("a.button", { href: url("/episodes", { task, phase }) }, "All its episodes")),
+    shared.length > 0 && card("Every episode begins with", prompt(shared)),
     (byGroup ? group : versions)(episodes, shared),
   ];
 }

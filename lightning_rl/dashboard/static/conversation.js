@@ -26,8 +26,12 @@ function body({ text, reasoning, tool_calls, attachments }, fold) {
   ];
 }
 
-export const message = (each) =>
+const message = (each) =>
   h("div.message", { "data-role": each.role }, h("span.role", String(each.role)), h("div", body(each, true)));
+
+// A long prompt, such as one with worked examples, shows its two ends.
+export const prompt = (all) => all.length < 6 ? all.map(message) : [message(all[0]),
+  h("details.earlier", h("summary", `${all.length - 2} more messages`), all.slice(1, -1).map(message)), message(all.at(-1))];
 
 function tinted(tokens) {
   return h("div.text.tokens", tokens.map(([text, logprob]) => {
@@ -36,23 +40,23 @@ function tinted(tokens) {
   }));
 }
 
-export function call(each, { tint = false, messages = each.messages, brief = false } = {}) {
+export function call(each, { tint = false, messages = each.messages, brief = false, named = true } = {}) {
   const { reply } = each;
   const tokens = tint && each.tokens?.length ? each.tokens : null;
   // The tokens stand in for a reply that they spell out, and go below one that was parsed from them.
   const spelt = tokens && reply?.text && !reply.tool_calls.length && tokens.map(([text]) => text).join("").includes(reply.text);
   return h("article.call", { id: brief ? null : `call-${each.place}`, tabindex: brief ? null : -1, class: brief ? null : "stop" },
     h("div.row.about",
-      h("b", `Call ${each.place}`), each.agent && chip(each.agent, "busy"),
+      h("b", `Call ${each.place}`), named && each.agent && chip(each.agent, "busy"),
       each.choice > 0 && chip(`choice ${each.choice}`),
       !brief && h("small", `${number(each.input_tokens)} + ${count(each.output_tokens, "token")} · ${seconds(Math.max(0, each.ended - each.started))}`,
-        each.place > 0 && !each.continues && " · a new conversation"),
+        each.place > 0 && (each.earlier ? ` · after ${count(each.earlier, "message")} from above` : " · a new conversation")),
       h("span.gap"),
       each.finish_reason === "length" && chip("cut off", "bad"),
       each.skipped && chip(`not trained: ${words(each.skipped)}`),
       each.reward != null && chip(`reward ${number(each.reward)}`, tone(each.reward)),
       each.advantage != null && chip(`advantage ${signed(each.advantage)}`, tone(each.advantage))),
-    messages.map(message),
+    prompt(messages),
     (reply || tokens) && h("div.message.reply", h("span.role", "model"), h("div", reply && !spelt && body(reply), tokens && tinted(tokens))),
     each.error && h("div.message.failure", h("span.role", "error"), h("div.text", each.error)));
 }

@@ -29,10 +29,10 @@ function rewards(episode) {
     const place = episode.calls.find((each) => each.response_id === response_id)?.place;
     return [response_id && (place == null ? "one call" : `call ${place}`), agent].filter(Boolean).join(", ");
   };
-  return card("Rewards", episode.rewards.map((each) => h("div.reward",
+  return card("Rewards", h("div", episode.rewards.map((each) => h("div.reward",
     h("div.row", h("span", each.name), h("small", target(each)), each.judge && chip(`model-labelled by ${each.judge}`),
       h("span.gap"), h("b", number(each.value))),
-    each.reason && h("p.text.muted", each.reason))), thumbs(episode));
+    each.reason && h("p.text.muted", each.reason)))), thumbs(episode));
 }
 
 function waterfall(episode, spans, more) {
@@ -63,15 +63,16 @@ function waterfall(episode, spans, more) {
 
 export function view({ episode, spans, more_spans, has_tokenizer, page }) {
   const { calls, id } = episode;
+  const task = { task: episode.task_id, phase: episode.phase };
   const sampled = calls.some((each) => each.tokens.length);
   const printed = (title, text) => text && card(title, h("div.scroll.text.mono", { tabindex: 0 }, text));
   return [
     h("div.row.title", h("h1", "Episode ", h("span.mono", id)), statusChip(episode), h("span.gap"),
       h("a.button", { href: url("/compare", { episode: id }) }, "Its group"),
-      h("a.button", { href: url("/compare", { task: episode.task_id }) }, "Before and after")),
+      h("a.button", { href: url("/compare", task) }, "Before and after")),
     h("dl.tiles",
       tile("Reward", number(episode.reward), episode.reward == null ? "unscored" : episode.trained_step ? `trained in step ${episode.trained_step}` : "not trained"),
-      tile("Task", h("a.clip", { href: url("/episodes", { task: episode.task_id }) }, episode.task_id), `${episode.phase}, version ${episode.policy_version}`),
+      tile("Task", h("a.clip", { href: url("/episodes", task) }, episode.task_id), `${episode.phase}, version ${episode.policy_version}`),
       tile("Calls", number(episode.recorded), calls.length === episode.recorded && `${count(sum(calls.map((each) => each.output_tokens)), "token")} sampled`),
       tile("Took", episode.ended ? seconds(episode.ended - episode.started) : "–", `from ${when(episode.started)}`),
       episode.parent_id && tile("Branched", h("a", { href: episodeUrl(episode.parent_id) }, `at call ${episode.branch_point}`),

@@ -45,7 +45,7 @@ export function view({ episodes, before, searched, searching }) {
       ["Reward", (each) => h("b", number(each.reward)), "figure"],
       ["Status", (each) => [statusChip(each), " ", each.parent_id && chip("branch")]],
       ["From", origin, "extra"],
-      ["Task", (each) => h("a.clip.short", { href: url("/episodes", { task: each.task_id }) }, each.task_id), "extra"],
+      ["Task", (each) => h("a.clip.short", { href: url("/episodes", { task: each.task_id, phase: each.phase }) }, each.task_id), "extra"],
       ["Calls", (each) => each.calls, "figure.extra"],
       ["Took", (each) => each.ended && seconds(each.ended - each.started), "figure.extra"],
       ["Began", (each) => when(each.started), "muted.extra"],

@@ -68,8 +68,8 @@ function charts(runs, names) {
       simple("Entropy", "nats per token", (step) => step.entropy),
       simple("Reply length", "tokens per call", (step) => step.reply_tokens ?? step.tokens_sampled / step.calls.recorded),
       simple("Log-probability gap", "engine against learner", (step) => step.logprob_gap),
-      stacked("Time", [["episodes", (step) => step.seconds - step.learner_seconds], ["learner", (step) => step.learner_seconds],
-        ["publishing", (step) => step.publish_seconds]], { format: (value) => `${number(value)} s` }),
+      stacked("Time", [["episodes", (step) => step.seconds - step.learner_seconds], ["learner", (step) => step.learner_seconds]],
+        { format: (value) => `${number(value)} s` }),
       simple("Saved by packing", "of the learner's tokens", (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null,
         { format: percent, range: [0, 1] })),
   ];
@@ -103,7 +103,7 @@ export function view({ runs, names, skips }) {
   const status = runs[run];
   const trained = runs.some(({ steps, evals }) => steps.length + evals.length);
   return [
-    h("h1", names[run], h("small", [status.settings.model, status.steps.length && status.settings.credit].filter(Boolean).join(" · "))),
+    h("h1", names[run], h("small", [status.settings.model?.replace(/^\/.*\//, ""), status.steps.length && status.settings.credit].filter(Boolean).join(" · "))),
     tiles(status),
     diagnosis(status),
     trained ? charts(runs, names) : empty("The curves begin with the first training step. ", h("a", { href: url("/episodes") }, "See the episodes")),

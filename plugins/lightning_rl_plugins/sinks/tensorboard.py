@@ -24,7 +24,7 @@ def tensorboard(run_dir: Path, settings: Settings) -> Generator[None, tuple[int,
         from tensorboard.compat.proto.summary_pb2 import Summary
         from tensorboard.summary.writer.event_file_writer import EventFileWriter
     except ImportError:
-        raise InputError("The sink 'tensorboard' needs its extra: pip install 'lightning-rl[tensorboard]'.") from None
+        raise InputError("This sink needs the extra `tensorboard`, or `pip install tensorboard`.") from None
     with closing(EventFileWriter(str(run_dir / settings.folder.expanduser()))) as writer:
         while True:
             step, figures = yield

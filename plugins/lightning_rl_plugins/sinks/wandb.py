@@ -27,7 +27,7 @@ def wandb(run_dir: Path, run_settings: Json, settings: Settings) -> Generator[No
     try:
         import wandb as library
     except ImportError:
-        raise InputError("The sink 'wandb' needs its extra: pip install 'lightning-rl[wandb]'.") from None
+        raise InputError("This sink needs the extra `wandb`, or `pip install wandb`.") from None
     identity = run_dir / "wandb-id"  # so that a resumed run goes on with the same curves
     if not identity.exists():
         identity.write_text(secrets.token_hex(8))
