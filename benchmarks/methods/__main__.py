@@ -19,11 +19,11 @@ from lightning_rl.store import Store
 
 HERE, OUT = Path(__file__).parent, Path("runs/methods").absolute()
 TARGET = 0.9
-COMMON = {"batch_size": 4, "group_size": 4, "steps": 60, "max_tokens": 8, "evaluation.every": 2, "dtype": "float32"}
+COMMON = {"batch_size": 4, "group_size": 4, "steps": 50, "max_tokens": 8, "evaluation.every": 2, "dtype": "float32"}
 RATE = "learner.learning_rate"
 
 # Each contender gets the same number of tries, on seed 0: three rates, each with two values of its main setting.
-RATES = [1e-3, 3e-3, 9e-3]
+RATES = [2e-3, 4e-3, 8e-3]
 CONTENDERS = {
     "grpo": [{}, {"batch_size": 2, "group_size": 8}],
     "critic": [{"credit": "critic", "methods.critic.trace": trace} for trace in (0, 0.5)],

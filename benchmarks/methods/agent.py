@@ -10,7 +10,7 @@ import sys
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-KEYS = {"red": 3, "blue": 1, "green": 4, "black": 2, "pink": 1, "brown": 3, "gold": 2, "silver": 4}
+KEYS = {"red": 3, "blue": 1, "green": 4, "black": 2}
 """Only the rewards reveal these."""
 EXAMPLES = {
     "Opened 0, left 3. A grey lock.": "grey 3",
