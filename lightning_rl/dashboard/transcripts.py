@@ -20,21 +20,25 @@ _DETAILS = ("agent", "model", "choice", "finish_reason", "error", "span_id", "st
 
 
 def _message(message: Json) -> Json:
-    functions = [call.get("function") or {} for call in message.get("tool_calls") or []]
+    """Any shape is taken, since a call that the engine refused is recorded too."""
+    asked = message["tool_calls"] if isinstance(message.get("tool_calls"), list) else []
+    functions = [
+        each["function"] for each in asked if isinstance(each, dict) and isinstance(each.get("function"), dict)
+    ]
     parts = message["content"] if isinstance(message.get("content"), list) else []
     return {
-        "role": message.get("role"),
+        "role": as_text(message.get("role")),
         "text": message_text(message),
         "reasoning": as_text(message.get("reasoning") or message.get("reasoning_content") or ""),
-        "tool_calls": [(each.get("name"), as_text(each.get("arguments") or "")) for each in functions],
-        "attachments": [part.get("type") for part in parts if isinstance(part, dict) and "text" not in part],
+        "tool_calls": [(as_text(each.get("name")), as_text(each.get("arguments") or "")) for each in functions],
+        "attachments": [as_text(part.get("type")) for part in parts if isinstance(part, dict) and "text" not in part],
     }
 
 
 def _gist(message: Json) -> tuple[str, ...]:
     """What a reply keeps when an agent sends it back, with its reasoning dropped and its JSON spaced anew."""
     said = [message["role"], message["text"], *(part for call in message["tool_calls"] for part in call)]
-    return tuple("".join(str(part).split()) for part in said)
+    return tuple("".join(part.split()) for part in said)
 
 
 def _transcript(store: Store, episode: Episode, first: int, limit: int, tokenizer: Any = False) -> Json:
@@ -110,7 +114,14 @@ def compare(store: Store, query: Mapping[str, str]) -> Json:
     else:
         return _held_out(store)
     members = filter(None, (store.episode(row["id"]) for row in rows))
-    return {"episodes": [_transcript(store, each, 0, COMPARED_CALLS) for each in members]}
+    advantages = f"SELECT advantage FROM calls WHERE episode_id = ? ORDER BY place LIMIT {CALLS}"
+    return {
+        "episodes": [
+            _transcript(store, each, 0, (each.branch_point or 0) + COMPARED_CALLS)
+            | {"advantages": [value for (value,) in store.query(advantages, each.id)]}
+            for each in members
+        ]
+    }
 
 
 def _held_out(store: Store) -> Json:

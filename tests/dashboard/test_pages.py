@@ -12,7 +12,7 @@ import pytest
 from playwright.sync_api import expect
 
 from lightning_rl.store import Store
-from support.command import Project, Served, http
+from support.command import Project, Served, eventually, http
 from support.gateway import stored
 from support.scripted import Say
 
@@ -50,18 +50,25 @@ def trained(browser, tmp_path_factory, tiny_model):
     project.tasks([{"question": f"Question {i}"} for i in range(12)])
     project.tasks([{"question": f"Held out {i}"} for i in range(3)], "held_out.jsonl")
     project.write("reward.py", REWARD)
-    result = project.run(
+    training = project.start(
         *("train", "--model", tiny_model(), "--engine", "embedded", "--dtype", "float32", "--max-context", 512),
         *("--tasks", "tasks.jsonl", "--eval-tasks", "held_out.jsonl", "--reward", "reward.py:low_ids"),
         *("--steps", 6, "--batch-size", 2, "--group-size", 2, "--branches", 2, "--credit", "branch"),
         *("--max-tokens", 24, "--set", "sinks=tensorboard", "--json", *project.agent(AGENT)),
     )
+    link = eventually(lambda: re.search(r"dashboard: (\S+)\n", training.log.read_text()) or training.poll(), 300)[1]
+    with browser.new_page() as watching:
+        watching.goto(link)
+        watched = watching.locator("h1").inner_text(), watching.url, http(watching.url).status
+    result = project.finish(training)
     shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", project.folder / "old")
     with contextlib.closing(Store(project.run_dir)) as store:
         episodes = [store.whole(episode, {}) for group in store.groups() for episode in group]
     with ui(project, "run", "old") as served:
         branch = next(each for each in episodes if each.parent_id and each.branch_point)
-        yield SimpleNamespace(url=served.url, project=project, result=result, episodes=episodes, branch=branch)
+        yield SimpleNamespace(
+            url=served.url, project=project, result=result, episodes=episodes, branch=branch, watched=watched
+        )
     project.close()
 
 
@@ -76,6 +83,11 @@ def chart(page, title):
 def listed(page):
     page.locator("h1").wait_for()
     return {link.get_attribute("href").rpartition("/")[2] for link in page.locator("tbody a.stop").all()}
+
+
+def test_while_training_the_printed_link_opens_the_page_and_nothing_else_does(trained):
+    heading, address, without_secret = trained.watched
+    assert (heading.split()[0], "key" in address, without_secret) == ("run", False, 401)
 
 
 def test_a_healthy_run_has_no_finding_and_its_figures_reach_the_sink(trained, page):

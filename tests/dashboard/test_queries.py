@@ -105,6 +105,23 @@ def test_interleaved_and_rewritten_conversations_show_only_what_is_new(store):
     ]
 
 
+def test_a_refused_request_of_any_shape_can_be_read(store):
+    odd = {"role": "assistant", "content": [7, {"type": "image_url"}], "tool_calls": [1, {"function": {"name": {}}}]}
+    add(store, "odd", [odd, {"role": "user", "content": 5, "tool_calls": "none"}])
+    (call,) = transcripts.episode(store, {"id": "odd"})["episode"]["calls"]
+    assert [(each["attachments"], each["tool_calls"]) for each in call["messages"]] == [
+        (["image_url"], [("{}", "")]),
+        ([], []),
+    ]
+
+
+def test_a_late_branch_is_compared_from_where_it_begins(store):
+    for _ in range(40):
+        add(store, "late", group_id="g", parent_id="#1", branch_point=20)
+    (branch,) = transcripts.compare(store, {"episode": "late"})["episodes"]
+    assert (branch["calls"][-1]["place"], len(branch["advantages"]), branch["recorded"]) == (31, 40, 40)
+
+
 def test_tokens_keep_their_spaces_and_join_to_make_a_character():
     tokenizer = Tokenizer(models.BPE({"▁a": 0, "▁caf": 1, "<0xC3>": 2, "<0xA9>": 3}, []))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]

@@ -23,9 +23,11 @@ function draw() {
   document.title = [title, names[run], "lightning-rl"].filter(Boolean).join(" · ");
   patch(document.querySelector("header"), h("header",
     h("span.brand", h("img", { src: "/static/icon.svg", alt: "" }), h("span", "lightning-rl")),
-    h("nav", SECTIONS.map(([path, name]) => h("a", { href: url(path), "aria-current": path === section && "page" }, name))),
+    h("nav", SECTIONS.map(([path, name]) =>
+      h("a", { href: url(path), "aria-current": path === section && "page" }, name))),
     names.length > 1
-      ? h("select", { "aria-label": "Run", onchange: choose }, names.map((name, at) => h("option", { selected: at === run }, name)))
+      ? h("select", { "aria-label": "Run", onchange: choose },
+        names.map((name, at) => h("option", { selected: at === run }, name)))
       : h("span.muted.clip", names[0]),
     h("button.plain", { "aria-label": "Switch between light and dark", onclick: switchTheme }, "◐")));
   const content = data.failure ? [page.frame?.(), empty(data.failure)] : page.view(data);

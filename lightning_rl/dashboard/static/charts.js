@@ -34,7 +34,8 @@ export function chart(title, series, { note, format = number, range = [0, 0], la
   const x = (step) => (100 * (step - first + 0.5)) / (last - first + 1);
   const y = (value) => (100 * (levels.at(-1) - value)) / (levels.at(-1) - levels[0]);
   const at = (step, value) => `${x(step).toFixed(2)},${y(value).toFixed(2)}`;
-  const path = (kind, colour, parts) => h(`path.${kind}`, { d: parts.join(""), style: colour ? `color:${colour}` : "" });
+  const path = (kind, colour, parts) =>
+    h(`path.${kind}`, { d: parts.join(""), style: colour ? `color:${colour}` : "" });
   const line = (corners) => corners.map((corner, place) => (place ? "L" : "M") + corner);
 
   function marks({ kind, colour, points }) {
@@ -43,10 +44,12 @@ export function chart(title, series, { note, format = number, range = [0, 0], la
     const dots = (some) => some.map(({ step, value }) => `M${at(step, value)}h0`);
     if (kind === "bars")
       return path("bars", colour, points.flatMap(({ step, value, base }) =>
-        line([at(step - 0.4, base), at(step - 0.4, base + value), at(step + 0.4, base + value), at(step + 0.4, base)])));
+        line([at(step - 0.4, base), at(step - 0.4, base + value), at(step + 0.4, base + value),
+          at(step + 0.4, base)])));
     const curve = line(points.map(({ step, value }) => at(step, value)));
     if (kind === "marks")
-      return [path("dashed", colour, curve), path("whiskers", colour, lows.map((end, place) => `M${end}L${highs[place]}`)),
+      return [path("dashed", colour, curve),
+        path("whiskers", colour, lows.map((end, place) => `M${end}L${highs[place]}`)),
         path("dots", colour, dots(points))];
     return [path("band", colour, line([...lows, ...highs.reverse()])), path("line", colour, curve),
       path("dots.small", colour, dots(points.filter(({ step }) => step === cursor || points.length === 1)))];
@@ -54,10 +57,12 @@ export function chart(title, series, { note, format = number, range = [0, 0], la
 
   function key({ name, kind, colour, points }) {
     const shown = points.findLast(({ step }) => step <= (cursor ?? last));
-    return points.length > 0 && h("span", h(`i.${kind}`, { style: `color:${colour}` }), name, " ", h("b", shown ? format(shown.value) : "–"),
+    return points.length > 0 &&
+      h("span", h(`i.${kind}`, { style: `color:${colour}` }), name, " ", h("b", shown ? format(shown.value) : "–"),
       shown?.interval && h("small", ` ${shown.interval.map(format).join(" to ")}`));
   }
 
+  const pointed = cursor !== null && cursor >= first && cursor <= last;
   const open = () => cursor !== null && location.assign(url("/episodes", { step: cursor }));
   const plot = {
     tabindex: 0,
@@ -85,9 +90,9 @@ export function chart(title, series, { note, format = number, range = [0, 0], la
     h("div.plot", plot,
       h("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", "aria-hidden": "true" },
         path("grid", null, levels.map((level) => `M0,${y(level)}H100`)), series.map(marks),
-        cursor !== null && cursor >= first && path("cursor", null, [`M${x(cursor)},0V100`])),
+        pointed && path("cursor", null, [`M${x(cursor)},0V100`])),
       levels.map((level) => h("span.y", { style: `top:${y(level)}%` }, format(level))),
       ticks(0, last || 1, 6, 1).filter((step) => step >= first && step <= last)
         .map((step) => h("span.x", { style: `left:${x(step)}%` }, number(step))),
-      cursor !== null && cursor >= first && h("span.x.pointed", { style: `left:${x(cursor)}%` }, `step ${cursor}`)));
+      pointed && h("span.x.pointed", { style: `left:${x(cursor)}%` }, `step ${cursor}`)));
 }

@@ -9,7 +9,8 @@ function indented(json) {
     const parsed = JSON.parse(json);
     const plain = parsed?.constructor === Object && !/\d{16}/.test(json); // JavaScript would round a longer number
     const value = (each) => (typeof each === "string" ? each : JSON.stringify(each));
-    return plain ? Object.entries(parsed).map(([name, each]) => h("div", h("span.muted", `${name}: `), value(each))) : json;
+    return plain ? Object.entries(parsed).map(([name, each]) => h("div", h("span.muted", `${name}: `), value(each)))
+      : json;
   } catch {
     return json;
   }
@@ -20,23 +21,26 @@ const folded = (summary, text) => h("details", h("summary", summary), h("div.tex
 function body({ text, reasoning, tool_calls, attachments }, fold) {
   return [
     reasoning && folded("Reasoning", reasoning),
-    text && (fold && text.length > LONG ? folded(h("span.preview", text.slice(0, LONG / 3), "…"), text) : h("div.text", text)),
+    text && (fold && text.length > LONG ? folded(h("span.preview", text.slice(0, LONG / 3), "…"), text)
+      : h("div.text", text)),
     attachments.map((kind) => chip(words(kind))),
     tool_calls.map(([name, values]) => h("div.tool-call.mono", h("b", "→ ", name), h("div.text", indented(values)))),
   ];
 }
 
 const message = (each) =>
-  h("div.message", { "data-role": each.role }, h("span.role", String(each.role)), h("div", body(each, true)));
+  h("div.message", { "data-role": each.role }, h("span.role", each.role), h("div", body(each, true)));
 
 // A long prompt, such as one with worked examples, shows its two ends.
 export const prompt = (all) => all.length < 6 ? all.map(message) : [message(all[0]),
-  h("details.earlier", h("summary", `${all.length - 2} more messages`), all.slice(1, -1).map(message)), message(all.at(-1))];
+  h("details.earlier", h("summary", `${all.length - 2} more messages`), all.slice(1, -1).map(message)),
+  message(all.at(-1))];
 
 function tinted(tokens) {
   return h("div.text.tokens", tokens.map(([text, logprob]) => {
     const chance = Math.exp(logprob);
-    return h("span", { style: `--doubt:${(1 - chance).toFixed(2)}`, title: `${number(100 * chance)}% likely` }, text.replaceAll("\n", "↵\n"));
+    return h("span", { style: `--doubt:${(1 - chance).toFixed(2)}`, title: `${number(100 * chance)}% likely` },
+      text.replaceAll("\n", "↵\n"));
   }));
 }
 
@@ -44,19 +48,23 @@ export function call(each, { tint = false, messages = each.messages, brief = fal
   const { reply } = each;
   const tokens = tint && each.tokens?.length ? each.tokens : null;
   // The tokens stand in for a reply that they spell out, and go below one that was parsed from them.
-  const spelt = tokens && reply?.text && !reply.tool_calls.length && tokens.map(([text]) => text).join("").includes(reply.text);
-  return h("article.call", { id: brief ? null : `call-${each.place}`, tabindex: brief ? null : -1, class: brief ? null : "stop" },
+  const spelt = tokens && reply?.text && !reply.tool_calls.length &&
+    tokens.map(([text]) => text).join("").includes(reply.text);
+  return h("article.call", brief ? {} : { id: `call-${each.place}`, tabindex: -1, class: "stop" },
     h("div.row.about",
       h("b", `Call ${each.place}`), named && each.agent && chip(each.agent, "busy"),
       each.choice > 0 && chip(`choice ${each.choice}`),
-      !brief && h("small", `${number(each.input_tokens)} + ${count(each.output_tokens, "token")} · ${seconds(Math.max(0, each.ended - each.started))}`,
-        each.place > 0 && (each.earlier ? ` · after ${count(each.earlier, "message")} from above` : " · a new conversation")),
+      !brief && h("small", `${number(each.input_tokens)} + ${count(each.output_tokens, "token")} · `,
+        seconds(Math.max(0, each.ended - each.started)),
+        each.place > 0 && (each.earlier ? ` · after ${count(each.earlier, "message")} from above`
+          : " · a new conversation")),
       h("span.gap"),
       each.finish_reason === "length" && chip("cut off", "bad"),
       each.skipped && chip(`not trained: ${words(each.skipped)}`),
       each.reward != null && chip(`reward ${number(each.reward)}`, tone(each.reward)),
       each.advantage != null && chip(`advantage ${signed(each.advantage)}`, tone(each.advantage))),
     prompt(messages),
-    (reply || tokens) && h("div.message.reply", h("span.role", "model"), h("div", reply && !spelt && body(reply), tokens && tinted(tokens))),
+    (reply || tokens) && h("div.message.reply", h("span.role", "model"),
+      h("div", reply && !spelt && body(reply), tokens && tinted(tokens))),
     each.error && h("div.message.failure", h("span.role", "error"), h("div.text", each.error)));
 }

@@ -1,13 +1,15 @@
 // One episode: its conversation, its rewards, its spans and what its agent printed.
 
 import { call } from "./conversation.js";
-import { api, card, chip, count, empty, episodeUrl, h, number, params, redraw, seconds, statusChip, sum, tile, url, when } from "./dom.js";
+import {
+  api, card, chip, count, empty, episodeUrl, h, number, params, redraw, seconds, statusChip, sum, tile, url, when,
+} from "./dom.js";
 
 const first = Number(params.get("first") ?? 0);
 let tint = true, refusal = "";
 
-export const load = () =>
-  api("/api/episode", { id: params.get("id") ?? decodeURIComponent(location.pathname.slice("/episodes/".length)), first });
+const named = () => params.get("id") ?? decodeURIComponent(location.pathname.slice("/episodes/".length));
+export const load = () => api("/api/episode", { id: named(), first });
 
 function thumbs(episode) {
   const given = episode.rewards.find((each) => each.name === "thumbs" && !each.response_id && !each.agent)?.value;
@@ -36,7 +38,8 @@ function rewards(episode) {
 }
 
 function waterfall(episode, spans, more) {
-  const calls = episode.calls.map((each) => ({ ...each, name: `call ${each.place} ${each.agent ?? ""}`, parent_id: episode.span_id }));
+  const calls = episode.calls.map((each) =>
+    ({ ...each, name: `call ${each.place} ${each.agent ?? ""}`, parent_id: episode.span_id }));
   const all = [...calls, ...spans].sort((one, other) => one.started - other.started);
   const start = Math.min(episode.started, all[0]?.started ?? Infinity);
   const end = Math.max(episode.ended ?? start, ...all.map((span) => span.ended));
@@ -47,10 +50,12 @@ function waterfall(episode, spans, more) {
     seen.add(span);
     const kind = span.error ? "bad" : span.place == null ? "" : "busy";
     const bar = [h("span.clip", { style: `padding-left:${Math.min(depth, 6) * 0.6}em`, title: span.name }, span.name),
-      h("span.track", h(`i.${kind}`, { style: `left:${share(span.started - start)}%;width:${share(span.ended - span.started)}%` })),
+      h("span.track", h(`i.${kind}`,
+        { style: `left:${share(span.started - start)}%;width:${share(span.ended - span.started)}%` })),
       h("small", seconds(Math.max(0, span.ended - span.started)))];
     const facts = Object.entries({ ...span.attributes, ...(span.error && { error: span.error }) })
-      .map(([name, value]) => h("div", h("span.muted", `${name}: `), typeof value === "string" ? value : JSON.stringify(value)));
+      .map(([name, value]) =>
+        h("div", h("span.muted", `${name}: `), typeof value === "string" ? value : JSON.stringify(value)));
     return [span.place != null ? h("a.span", { href: `#call-${span.place}` }, bar)
       : facts.length ? h("details", h("summary.span", bar), h("div.text.mono", facts)) : h("div.span", bar),
     children.get(span.span_id)?.map((child) => rows(child, depth + 1))];
@@ -65,28 +70,37 @@ export function view({ episode, spans, more_spans, has_tokenizer, page }) {
   const { calls, id } = episode;
   const task = { task: episode.task_id, phase: episode.phase };
   const sampled = calls.some((each) => each.tokens.length);
+  const turn = (first, label) => h("a.button", { href: episodeUrl(id, { first }) }, label);
   const printed = (title, text) => text && card(title, h("div.scroll.text.mono", { tabindex: 0 }, text));
   return [
     h("div.row.title", h("h1", "Episode ", h("span.mono", id)), statusChip(episode), h("span.gap"),
       h("a.button", { href: url("/compare", { episode: id }) }, "Its group"),
       h("a.button", { href: url("/compare", task) }, "Before and after")),
     h("dl.tiles",
-      tile("Reward", number(episode.reward), episode.reward == null ? "unscored" : episode.trained_step ? `trained in step ${episode.trained_step}` : "not trained"),
-      tile("Task", h("a.clip", { href: url("/episodes", task) }, episode.task_id), `${episode.phase}, version ${episode.policy_version}`),
-      tile("Calls", number(episode.recorded), calls.length === episode.recorded && `${count(sum(calls.map((each) => each.output_tokens)), "token")} sampled`),
+      tile("Reward", number(episode.reward), episode.reward == null ? "unscored"
+        : episode.trained_step ? `trained in step ${episode.trained_step}` : "not trained"),
+      tile("Task", h("a.clip", { href: url("/episodes", task) }, episode.task_id),
+        `${episode.phase}, version ${episode.policy_version}`),
+      tile("Calls", number(episode.recorded),
+        calls.length === episode.recorded && `${count(sum(calls.map((each) => each.output_tokens)), "token")} sampled`),
       tile("Took", episode.ended ? seconds(episode.ended - episode.started) : "–", `from ${when(episode.started)}`),
-      episode.parent_id && tile("Branched", h("a", { href: episodeUrl(episode.parent_id) }, `at call ${episode.branch_point}`),
-        episode.diverged ? "it left the record too early" : episode.by_surprise ? "where the reply was unlikely" : "earlier calls were replayed")),
+      episode.parent_id && tile("Branched",
+        h("a", { href: episodeUrl(episode.parent_id) }, `at call ${episode.branch_point}`),
+        episode.diverged ? "it left the record too early" : episode.by_surprise ? "where the reply was unlikely"
+          : "earlier calls were replayed")),
     episode.error && h("section.finding", h("h2", "What went wrong"), h("p.text", episode.error)),
     h("div.split",
       h("section.card",
-        h("div.row", h("h2", "Conversation"), h("span.gap"), sampled && tint && h("small.scale", "likely", h("i"), "unlikely"),
-          sampled && h("button", { "aria-pressed": String(tint), onclick: () => ((tint = !tint), redraw()) }, "Tokens")),
-        sampled && tint && !has_tokenizer && h("p.muted", "Tokens are shown by id, because the model's tokenizer.json is not on this machine."),
+        h("div.row", h("h2", "Conversation"), h("span.gap"),
+          sampled && tint && h("small.scale", "likely", h("i"), "unlikely"),
+          sampled && h("button", { "aria-pressed": String(tint), onclick: () => ((tint = !tint), redraw()) },
+            "Tokens")),
+        sampled && tint && !has_tokenizer &&
+          h("p.muted", "Tokens are shown by id, because the model's tokenizer.json is not on this machine."),
         calls.length ? calls.map((each) => call(each, { tint })) : empty("This episode has no model call to show."),
         h("div.row.pages",
-          first > 0 && h("a.button", { href: episodeUrl(id, { first: Math.max(0, first - page) }) }, "← Earlier calls"),
-          first + page < episode.recorded && h("a.button", { href: episodeUrl(id, { first: first + page }) }, "Later calls →"))),
+          first > 0 && turn(Math.max(0, first - page), "← Earlier calls"),
+          first + page < episode.recorded && turn(first + page, "Later calls →"))),
       h("aside", printed("Answer", episode.answer), rewards(episode), waterfall(episode, spans, more_spans),
         printed("The agent's stderr", episode.stderr))),
   ];

@@ -1,7 +1,9 @@
 // The overview: how the run stands, what is wrong with it, and its curves, with other runs laid over them.
 
 import { chart } from "./charts.js";
-import { api, card, chip, count, empty, h, number, percent, redraw, run, seconds, sum, table, tile, url, when, words } from "./dom.js";
+import {
+  api, card, chip, count, empty, h, number, percent, redraw, run, seconds, sum, table, tile, url, when, words,
+} from "./dom.js";
 
 const hidden = new Set();
 const colour = (place) => `var(--series-${place % 6})`;
@@ -25,17 +27,23 @@ function tiles(status) {
     tile("Policy version", status.policy_version, `version ${status.served_version} is served`),
     tile("Calls", number(calls.recorded), `${number(calls.trainable)} trainable`),
     flat > 0 ? tile("Saved by packing", percent(1 - packed / flat), `${number(flat - packed)} tokens`)
-      : tile("Tokens", number(usage.input_tokens + usage.output_tokens), `${number(usage.output_tokens)} of them sampled`),
+      : tile("Tokens", number(usage.input_tokens + usage.output_tokens),
+        `${number(usage.output_tokens)} of them sampled`),
     usage.cost > 0 && tile("Hosted cost", `$${usage.cost.toFixed(2)}`, "at list prices"));
 }
 
+// Flags, settings and commands are set apart from the words around them.
+const withCode = (text) => text.split(/(--[a-z-]+|`.+?`|\b[a-z]+[._][a-z_]+)/)
+  .map((part, place) => (place % 2 ? h("code.mono", part.replaceAll("`", "")) : part));
+
 function diagnosis({ findings, steps }) {
-  if (!findings.length) return steps.length > 0 && h("p.healthy", h("b", "✓ No findings. "), "The latest steps pass every check.");
+  if (!findings.length) return steps.length > 0 &&
+    h("p.healthy", h("b", "✓ No findings. "), "The latest steps pass every check.");
   return findings.map(({ name, message, evidence, setting }) => {
     const skipped = name.match(/^skipped_(.+)/)?.[1];
     return h("section.finding", h("h2", message),
       h("p", evidence, " ", skipped && h("a", { href: url("/episodes", { skipped }) }, "See the episodes")),
-      h("p", h("b", setting)));
+      h("p.advice", withCode(setting)));
   });
 }
 
@@ -62,16 +70,20 @@ function charts(runs, names) {
       h("button", { "aria-pressed": String(!hidden.has(place)), onclick: toggle(place) },
         h("i.marks", { style: `color:${colour(place)}` }), name))),
     h("div.charts",
-      chart("Reward", [...series("training", (status) => status.steps, reward), ...series("held-out", comparable, reward, "marks", 1)],
+      chart("Reward", [...series("training", (status) => status.steps, reward),
+        ...series("held-out", comparable, reward, "marks", 1)],
         { note: "by step, with 95% intervals", range: [], last }),
-      simple("Groups with signal", "their rewards differ", (step) => step.groups_with_signal / step.groups, { format: percent, range: [0, 1] }),
+      simple("Groups with signal", "their rewards differ", (step) => step.groups_with_signal / step.groups,
+        { format: percent, range: [0, 1] }),
       simple("Entropy", "nats per token", (step) => step.entropy),
-      simple("Reply length", "tokens per call", (step) => step.reply_tokens ?? step.tokens_sampled / step.calls.recorded),
+      simple("Reply length", "tokens per call",
+        (step) => step.reply_tokens ?? step.tokens_sampled / step.calls.recorded),
       simple("Log-probability gap", "engine against learner", (step) => step.logprob_gap),
-      stacked("Time", [["episodes", (step) => step.seconds - step.learner_seconds], ["learner", (step) => step.learner_seconds]],
+      stacked("Time", [["episodes", (step) => step.seconds - step.learner_seconds],
+        ["learner", (step) => step.learner_seconds]],
         { format: (value) => `${number(value)} s` }),
-      simple("Saved by packing", "of the learner's tokens", (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null,
-        { format: percent, range: [0, 1] })),
+      simple("Saved by packing", "of the learner's tokens",
+        (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null, { format: percent, range: [0, 1] })),
   ];
 }
 
@@ -83,7 +95,8 @@ function tables(status, skips) {
   return h("div.tables",
     evals.length > 0 && card("Evaluated versions", table([
       ["Version", (entry) => [entry.policy_version, marks(entry)]],
-      ["Step", (entry) => h("a", { href: url("/episodes", { step: entry.step, phase: "eval" }) }, entry.step), "figure"],
+      ["Step", (entry) => h("a", { href: url("/episodes", { step: entry.step, phase: "eval" }) }, entry.step),
+        "figure"],
       ["Held-out reward", (entry) => h("b", number(entry.reward)), "figure"],
       ["95% interval", bounds, "figure"],
     ], evals.toReversed())),
@@ -94,19 +107,23 @@ function tables(status, skips) {
     ], Object.entries(calls.skipped).sort((one, other) => other[1] - one[1]))),
     decisions.length > 0 && card("The gate's decisions", table([
       ["Version", (each) => each.version],
-      ["Decision", ({ action }) => chip(words(action), { promoted: "good", rejected: "bad", rolled_back: "bad" }[action])],
+      ["Decision", ({ action }) =>
+        chip(words(action), { promoted: "good", rejected: "bad", rolled_back: "bad" }[action])],
       ["Why", (each) => [each.reason, h("small", ` By the ${each.by}, ${when(each.time)}.`)], "prose"],
     ], decisions.toReversed())));
 }
 
 export function view({ runs, names, skips }) {
   const status = runs[run];
+  const model = status.settings.model?.replace(/^\/.*\//, ""); // of a folder, only its name
   const trained = runs.some(({ steps, evals }) => steps.length + evals.length);
   return [
-    h("h1", names[run], h("small", [status.settings.model?.replace(/^\/.*\//, ""), status.steps.length && status.settings.credit].filter(Boolean).join(" · "))),
+    h("h1", names[run], h("small", model, status.steps.length > 0 && ` · ${status.settings.credit}`)),
     tiles(status),
     diagnosis(status),
-    trained ? charts(runs, names) : empty("The curves begin with the first training step. ", h("a", { href: url("/episodes") }, "See the episodes")),
+    trained ? charts(runs, names)
+      : empty("The curves begin with the first training step. ",
+        h("a", { href: url("/episodes") }, "See the episodes")),
     tables(status, skips),
   ];
 }

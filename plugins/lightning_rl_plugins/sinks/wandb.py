@@ -33,7 +33,10 @@ def wandb(run_dir: Path, run_settings: Json, settings: Settings) -> Generator[No
         identity.write_text(secrets.token_hex(8))
     try:
         run = library.init(
-            **settings.model_dump() | {"name": settings.name or run_dir.resolve().name},
+            project=settings.project,
+            entity=settings.entity,
+            name=settings.name or run_dir.resolve().name,
+            mode=settings.mode,
             id=identity.read_text().strip(),
             resume="allow",
             dir=run_dir,
