@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from math import hypot
 from statistics import fmean, median
 
@@ -77,6 +78,12 @@ def _ends(values: list[float]) -> tuple[float, float]:
     return (median(values[:count]), median(values[-count:])) if count > 1 else (0.0, 0.0)
 
 
+def _rose(rewards: list[float]) -> bool:
+    """By more than they move from one step to the next, over enough steps to tell."""
+    first, last = _ends(rewards)
+    return len(rewards) >= 2 * WINDOW and last - first > fmean(abs(one - other) for one, other in pairwise(rewards))
+
+
 def _during(steps: list[Json]) -> str:
     first, last = steps[0]["step"], steps[-1]["step"]
     return f"step {last}" if first == last else f"steps {first} to {last}"
@@ -99,6 +106,7 @@ def _skipped(status: Json) -> Iterator[Finding]:
 
 
 def _no_signal(steps: list[Json]) -> Iterator[Finding]:
+    full_marks = max([1.0, *_values(steps, "reward")])
     # Outages and skipped calls take the signal away too, and have findings of their own.
     steps = [
         step
@@ -115,12 +123,12 @@ def _no_signal(steps: list[Json]) -> Iterator[Finding]:
         name, cause, setting = "no_signal", "each group has one episode", "Raise --group-size."
     elif low > 2 * high:
         name, cause, setting = "all_fail", "a task's episodes all fail", f"Try {easier} against an episode."
-    elif high > 2 * low:
+    elif high > 2 * low and max(_values(steps, "reward"), default=0) >= 0.9 * full_marks:
         name, cause = "all_pass", "a task's episodes all pass"
         setting = "If there is more to learn, try harder tasks, a stricter --reward or a larger --group-size."
     else:
         name, cause = "no_signal", "a task's episodes all score the same"
-        setting = f"Try a higher temperature. If the scores are low, try {easier}."
+        setting = f"If the scores are high, try harder tasks. If not, try a higher temperature, {easier}."
     yield Finding(name, f"No signal: {cause}, so there is nothing to prefer.", evidence, setting)
 
 
@@ -173,8 +181,8 @@ def _gap(steps: list[Json]) -> Iterator[Finding]:
 def _length(steps: list[Json]) -> Iterator[Finding]:
     correlations = _values(steps[-WINDOW:], "length_correlation")
     short, long = _ends([step["tokens_sampled"] / max(step["episodes"], 1) for step in steps])
-    first, last = _ends(_values(steps, "reward"))
-    if len(correlations) > 2 and fmean(correlations) > 0.7 and long > 1.3 * short and last > first:
+    first, last = _ends(rewards := _values(steps, "reward"))
+    if len(correlations) > 2 and fmean(correlations) > 0.7 and long > 1.3 * short and _rose(rewards):
         yield Finding(
             "length",
             "The reward is rising with length alone: the model may be learning to write more, not better.",
@@ -191,8 +199,8 @@ def _overfit(steps: list[Json], evals: list[Json]) -> Iterator[Finding]:
     best, last = max(evals, key=lambda each: each["reward"]), evals[-1]
     noise = hypot(*((each["interval"][1] - each["interval"][0]) / 2 for each in (best, last)))
     since = [step for step in steps if best["step"] <= step["step"] <= last["step"]]
-    before, after = _ends(_values(since, "reward"))
-    if best["reward"] - last["reward"] > noise and after > before:
+    before, after = _ends(rewards := _values(since, "reward"))
+    if best["reward"] - last["reward"] > noise and _rose(rewards):
         yield Finding(
             "overfit",
             "The training reward is rising while the held-out reward falls.",

@@ -50,7 +50,7 @@ def history(count=20, evals=None, **changes):
 SLOW = {"median": 2, "longest": 90}
 PROVOKED = {
     "all_fail": (history(1, groups_with_signal=0, all_low=8, all_high=0), "in 8 they were all 0", "--group-size"),
-    "all_pass": (history(groups_with_signal=0, all_low=0, all_high=8), "0 of 40 groups", "harder tasks"),
+    "all_pass": (history(groups_with_signal=0, all_low=0, all_high=8, reward=1), "0 of 40 groups", "harder tasks"),
     "no_signal": (history(groups_with_signal=0, all_low=4, all_high=4), "steps 16 to 20", "temperature"),
     "skipped_no_reward": (history(calls=calls(no_reward=20)), "Skipped: 100 no_reward", "--reward"),
     "skipped_bad_logprobs": (history(1, calls=calls(bad_logprobs=1)), "127 were trainable", "doctor"),
@@ -81,6 +81,9 @@ HEALTHY = {
     "longer replies that are not preferred": history(tokens_sampled=lambda n: 640 * n),
     "a held-out dip within chance": history(evals=[evaluation(0, 0.6), evaluation(20, 0.55)]),
     "a harder held-out set": history(evals=[evaluation(0, 0.9), evaluation(20, 0.2, "other")]),
+    "held-out falls while training only wobbles": history(
+        reward=lambda n: 0.3 + 0.1 * (n % 2) + 0.002 * n, evals=[evaluation(0, 0.6), evaluation(20, 0.3)]
+    ),
     "slow episodes are overtaken": history(episode_seconds=SLOW, seconds=12),
 }
 
@@ -97,6 +100,11 @@ def test_a_fault_gives_its_finding_alone_with_evidence_and_a_setting(name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_history_gives_none(name):
     assert findings(HEALTHY[name]) == []
+
+
+def test_equal_partial_credit_is_not_called_a_pass():
+    (finding,) = findings(history(groups_with_signal=0, all_low=0, all_high=8, reward=0.33))
+    assert finding.name == "no_signal"
 
 
 def test_groups_of_one_are_named_as_the_cause():

@@ -83,7 +83,8 @@ function charts(runs, names) {
         ["learner", (step) => step.learner_seconds]],
         { format: (value) => `${number(value)} s` }),
       simple("Saved by packing", "of the learner's tokens",
-        (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null, { format: percent, range: [0, 1] })),
+        (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null,
+        { format: percent, range: [0, 1] })),
   ];
 }
 
