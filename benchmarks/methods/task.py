@@ -16,7 +16,7 @@ TEMPLATE = (
 
 def write_tasks(folder):
     rng, routes = random.Random(0), {}
-    while len(routes) < 412:
+    while len(routes) < 408:
         stops = rng.sample(sorted(KEYS), 3) + rng.sample(ROOMS, 3)
         rng.shuffle(stops)
         routes[" ".join(stops)] = "lock first" if stops[0] in KEYS else "room first"
@@ -31,7 +31,7 @@ def _example(rng):
     seen = messages(rng.randint(0, 3), rng.randint(0, 3), stop)[-1]["content"]
     if stop in ROOMS:
         return seen, " ".join(rng.choices(WORDS, k=rng.randint(3, 6)))
-    key = (rng if thing == "lock" else random.Random(f"{stop} {thing}")).randint(1, 4)
+    key = (rng if thing == "lock" else random.Random(f"{stop} {thing}")).randint(1, 2)
     return seen.replace("lock", thing), f"{stop} {key}"
 
 
