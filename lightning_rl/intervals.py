@@ -36,7 +36,8 @@ def of_difference(new: list[float], old: list[float], risk: float, paired: bool)
     (low, high), z = _range(new + old), -NormalDist().inv_cdf(risk)
     if paired:  # after Agresti and Min, one imagined pair in all
         centre, variance = _error([a - b for a, b in zip(new, old, strict=True)], low - high, high - low, 1.0)
-    else:  # after Agresti and Caffo, two imagined values on each side
-        (first, one), (second, other) = (_error(values, low, high, sqrt(2)) for values in (new, old))
-        centre, variance = first - second, one + other
-    return fmean(new) - fmean(old), centre - z * sqrt(variance), centre + z * sqrt(variance)
+    else:  # a side that was lucky also seems to vary less, so both are given the larger spread
+        spread = max(_error(values, low, high, z)[1] * (len(values) + z * z) for values in (new, old))
+        centre, variance = fmean(new) - fmean(old), spread / len(new) + spread / len(old)
+    reach = z * sqrt(variance)
+    return fmean(new) - fmean(old), max(low - high, centre - reach), min(high - low, centre + reach)
