@@ -22,11 +22,11 @@ def _range(values: list[float]) -> tuple[float, float]:
     return (low, high) if low < high else (min(low, 0.0), max(high, 1.0))
 
 
-def of_mean(values: list[float]) -> list[float] | None:
-    """With 95% confidence. The values must be independent, so give one per task."""
+def of_mean(values: list[float], rewards: list[float] | None = None) -> list[float] | None:
+    """With 95% confidence. The values must be independent: one per task, with the `rewards` behind them."""
     if len(values) < 2:
         return None
-    (low, high), z = _range(values), NormalDist().inv_cdf(0.975)
+    (low, high), z = _range(rewards or values), NormalDist().inv_cdf(0.975)
     centre, variance = _error(values, low, high, z)
     return [max(low, centre - z * sqrt(variance)), min(high, centre + z * sqrt(variance))]
 

@@ -2,14 +2,14 @@
 
 import math
 import secrets
-from array import array
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from lightning_rl.gateway.errors import outage
 from lightning_rl.records import Call, Json, Skip
 
+_Ids = list[Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]]
 _MESSAGE_FIELDS = ("role", "content", "reasoning", "refusal", "tool_calls")
 
 
@@ -124,7 +124,7 @@ def _call_id() -> str:
 def transitions(call: Call, completion: Json) -> list[Call]:
     """One record per choice, each either exact or skipped for a reason."""
     usage, choices = completion["usage"], completion["choices"]
-    prompt_ids = _ids(completion["prompt_token_ids"])
+    prompt_ids = completion["prompt_token_ids"] or []
     sampled = [_ids(choice["token_ids"]) for choice in choices]
     complete = len(prompt_ids) == usage["prompt_tokens"] and sum(map(len, sampled)) == usage["completion_tokens"]
     calls = []
@@ -159,8 +159,8 @@ def transitions(call: Call, completion: Json) -> list[Call]:
 
 def _ids(value: Any) -> list[int]:
     try:
-        return array("i", value).tolist()
-    except (TypeError, OverflowError):
+        return msgspec.convert(value, _Ids)
+    except msgspec.ValidationError:
         return []
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import os
 import resource
@@ -313,6 +314,7 @@ def main(channel: Channel, spec: dict[str, Any]) -> None:
             raise InputError(
                 f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
             ) from None
+        gc.freeze()  # so that the collector never walks the imported modules
         channel.send(runner.addresses[0][:2])
         sweeper = asyncio.create_task(gateway.end_idle_episodes())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sweeper.cancel)

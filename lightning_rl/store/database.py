@@ -17,6 +17,7 @@ StoreError = sqlite3.OperationalError
 """The store cannot be used just now: the disk is full, or another writer holds it too long."""
 
 FILE = "store.sqlite"
+LOCK_SECONDS = 20
 
 
 class Database:
@@ -26,7 +27,9 @@ class Database:
         if not create and not (run_dir / FILE).is_file():
             raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
         try:
-            self._db = sqlite3.connect(run_dir / FILE, timeout=20, isolation_level=None, check_same_thread=False)
+            self._db = sqlite3.connect(
+                run_dir / FILE, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False
+            )
             self._db.row_factory = sqlite3.Row
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
@@ -39,22 +42,19 @@ class Database:
 
     @contextmanager
     def transaction(self, durable: bool = False) -> Iterator[None]:
-        """All or nothing; it may be nested. Any commit survives a crash, and a durable one a power cut too."""
-        nested = self._db.in_transaction
-        durable = durable and not nested  # only the outermost one commits
+        """All or nothing; one inside another joins it. Any commit survives a crash, a durable one a power cut too."""
+        if self._db.in_transaction:
+            yield
+            return
         if durable:
             self._db.execute("PRAGMA synchronous = FULL")
-        self._db.execute("SAVEPOINT part" if nested else "BEGIN IMMEDIATE")
         try:
+            self._db.execute("BEGIN IMMEDIATE")
             yield
-            self._db.execute("RELEASE part" if nested else "COMMIT")
-        except BaseException:
-            if self._db.in_transaction:  # after a full disk, SQLite has already rolled back
-                self._db.execute("ROLLBACK TO part" if nested else "ROLLBACK")
-                if nested:  # or the transaction around it would roll back only to here
-                    self._db.execute("RELEASE part")
-            raise
+            self._db.execute("COMMIT")
         finally:
+            if self._db.in_transaction:  # after a full disk, SQLite has already rolled back
+                self._db.execute("ROLLBACK")
             if durable:
                 self._db.execute("PRAGMA synchronous = NORMAL")
 

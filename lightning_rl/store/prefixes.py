@@ -2,6 +2,7 @@
 
 import hashlib
 import sqlite3
+import struct
 from array import array
 from itertools import accumulate
 
@@ -48,7 +49,7 @@ def get(db: sqlite3.Connection, node: int | None) -> list[bytes]:
 
 
 def put_ids(db: sqlite3.Connection, ids: list[int], uses: int) -> int | None:
-    packed = array("i", ids).tobytes()
+    packed = struct.pack(f"{len(ids)}i", *ids)
     return put(db, [packed[start : start + BLOCK_BYTES] for start in range(0, len(packed), BLOCK_BYTES)], uses)
 
 

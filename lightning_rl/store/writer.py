@@ -1,13 +1,17 @@
-"""Commits the writes of many requests together, off the event loop."""
+"""Commits together the writes that requests have made in one turn of the event loop.
+
+It works on the loop itself: a thread would trade the interpreter's lock with the loop at every statement, which costs
+more than the statements. So it never waits inside SQLite for another writer, but tries again a moment later.
+"""
 
 import asyncio
-import queue
-import threading
+import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning_rl.store import Store, StoreError
+from lightning_rl.store.database import LOCK_SECONDS
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Store], Any], asyncio.Future[Any]]
@@ -16,44 +20,39 @@ _Job = tuple[Callable[[Store], Any], asyncio.Future[Any]]
 class Writer:
     def __init__(self, run_dir: Path) -> None:
         self._store = Store(run_dir)
+        self._store.query("PRAGMA busy_timeout = 0")
+        self._store.query("PRAGMA wal_autocheckpoint = 4000")
         self._loop = asyncio.get_running_loop()
-        self._jobs: queue.SimpleQueue[_Job] = queue.SimpleQueue()
-        threading.Thread(target=self._work, daemon=True).start()
+        self._jobs: list[_Job] = []
 
     def write(self, action: Callable[[Store], T]) -> asyncio.Future[T]:
         """Done once the action is committed. Actions run in order, and run even if the caller stops waiting."""
         future: asyncio.Future[T] = self._loop.create_future()
-        self._jobs.put((action, future))
+        if not self._jobs:
+            self._loop.call_soon(self._flush, self._loop.time() + LOCK_SECONDS)
+        self._jobs.append((action, future))
         return future
 
-    def _work(self) -> None:
-        while True:
-            jobs = [self._jobs.get()]
-            while not self._jobs.empty():
-                jobs.append(self._jobs.get())
+    def _flush(self, deadline: float) -> None:
+        """A faulty action fails alone. A failing store fails them all."""
+        while self._jobs:
+            results: list[Any] = []
             try:
                 with self._store.transaction():
-                    results = [self._attempt(action) for action, _ in jobs]
+                    results.extend(action(self._store) for action, _ in self._jobs)
+            except StoreError as error:
+                if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY and self._loop.time() < deadline:
+                    self._loop.call_later(0.002, self._flush, deadline)
+                    return
+                results = [error] * len(self._jobs)
             except Exception as error:
-                results = [error] * len(jobs)
-            self._loop.call_soon_threadsafe(_settle, jobs, results)
-
-    def _attempt(self, action: Callable[[Store], Any]) -> Any:
-        """A faulty action fails alone. A failing store fails them all."""
-        try:
-            with self._store.transaction():
-                return action(self._store)
-        except StoreError:
-            raise
-        except Exception as error:
-            return error
+                _settle(self._jobs.pop(min(len(results), len(self._jobs) - 1)), error)
+                continue
+            jobs, self._jobs = self._jobs, []
+            for job, result in zip(jobs, results, strict=True):
+                _settle(job, result)
 
 
-def _settle(jobs: list[_Job], results: list[Any]) -> None:
-    for (_, future), result in zip(jobs, results, strict=True):
-        if future.cancelled():
-            continue
-        if isinstance(result, Exception):
-            future.set_exception(result)
-        else:
-            future.set_result(result)
+def _settle(job: _Job, result: Any) -> None:
+    if not (future := job[1]).cancelled():
+        (future.set_exception if isinstance(result, Exception) else future.set_result)(result)

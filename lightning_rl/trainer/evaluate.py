@@ -62,7 +62,7 @@ class Tally:
             name: getattr(self, name)
             for name in ("episodes", "completed", "failed", "timed_out", "outages", "without_calls")
         }
-        rewards, interval = self.rewards, intervals.of_mean(list(self.scores.values()))
+        rewards, interval = self.rewards, intervals.of_mean(list(self.scores.values()), self.rewards)
         return {"reward": fmean(rewards) if rewards else None, "interval": interval, "scored": len(rewards), **counts}
 
     def troubles(self) -> str:
@@ -131,6 +131,7 @@ async def evaluate(settings: Settings, report: Report) -> Json:
         runner.on_finished = lambda episode: note_episode(report, episode)
         await current.fleet.start(version)
         report.say(f"Evaluating {current.fleet.description}")
+        report.say(f"The dashboard: {current.dashboard}")
         before = current.store.tallies()
         try:
             with report.bar("Evaluating", len(tasks) * size):
