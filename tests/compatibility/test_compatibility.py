@@ -63,9 +63,8 @@ async def routes(folder):
     gateway = Gateway(spec)
     await gateway._relay.engines._session.close()
     found = gateway.application().router.routes()
-    return [
-        f"route {each.method} {each.resource.canonical}" for each in found if "control" not in each.resource.canonical
-    ]
+    public = (each for each in found if not each.resource.canonical.startswith(("/control/", "/api/", "/static/")))
+    return [f"route {each.method} {each.resource.canonical}" for each in public]
 
 
 def surface(folder):
