@@ -56,6 +56,8 @@ class Policy:
         # Role names are the user's text; peft needs names that can be attributes.
         self._adapters = {} if full else {role: f"role{place}" for place, role in enumerate(settings.roles)}
         self._peft: Any = None
+        self._role: str | None = None
+        self._saved: dict[str, dict[str, torch.Tensor]] = {}  # by adapter: its parameters, under their names in a file
         for role, name in self._adapters.items():
             saved = run_dir / version.adapters[role] if version.adapters else None
             self._add_adapter(name, lora_config(settings), saved)
@@ -100,7 +102,9 @@ class Policy:
                 with self._peft.disable_adapter():
                     yield
             else:
-                self._peft.set_adapter(self._adapters[role])
+                if role != self._role:
+                    self._peft.set_adapter(self._adapters[role])
+                    self._role = role
                 yield
 
     def checkpoint_layers(self, on: bool) -> None:
@@ -121,7 +125,9 @@ class Policy:
 
     def save_adapter(self, role: str, folder: Path, noise: float = 0.0) -> None:
         name = self._adapters[role]
-        tensors = peft.get_peft_model_state_dict(self._peft, adapter_name=name, save_embedding_layers=False)
+        if name not in self._saved:  # peft takes a second to find them, and they are only ever changed in place
+            self._saved[name] = peft.get_peft_model_state_dict(self._peft, None, name, save_embedding_layers=False)
+        tensors = self._saved[name]
         self._peft.peft_config[name].save_pretrained(str(folder))
         tensors = {
             key: tensor + noise * torch.randn_like(tensor) if noise else tensor for key, tensor in tensors.items()

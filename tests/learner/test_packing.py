@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from safetensors.torch import load_file
 
 from lightning_rl.learner import logprobs, packing
 from lightning_rl.learner.packing import pack
@@ -128,3 +129,13 @@ def test_entropies_carry_gradient_only_when_asked(learners, monkeypatch, tile):
     logits = model.get_output_embeddings()(logprobs._tree_states(model, tree))[2:]
     expected = torch.distributions.Categorical(logits=logits).entropy()
     assert relative_error(*(torch.autograd.grad(each.sum(), head)[0] for each in (entropies, expected))) < 1e-4
+
+
+def test_each_saved_adapter_holds_the_weights_of_its_moment(tiny_model, tmp_path):
+    policy = learner_for(tiny_model(), tmp_path).policy
+    for value in (1.0, 2.0):
+        for parameter in policy.parameters.values():
+            torch.nn.init.constant_(parameter, value)
+        policy.save_adapter("policy", tmp_path)
+        saved = load_file(tmp_path / "adapter_model.safetensors")
+        assert len(saved) == len(policy.parameters) and all((tensor == value).all() for tensor in saved.values())
