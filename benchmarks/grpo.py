@@ -16,6 +16,8 @@ from lightning_rl.learner.policy import lora_config
 from lightning_rl.modeling.loading import choose_dtype, load_model
 
 MICRO_BATCH = {"cpu": 8, "cuda": 64}
+CONTINUOUS_BATCHING = {"cpu": {"page_size": 16, "num_blocks": 1024, "max_batch_tokens": 96}, "cuda": {}}
+"""It shares cached prefixes, in whole pages, and on a CPU it samples a batch sooner than `generate` does."""
 
 
 class Clock(TrainerCallback):
@@ -39,9 +41,7 @@ class Clock(TrainerCallback):
         return [end - start for start, end in pairwise(self._moments)][::2]
 
 
-def train(
-    model: str, device: str, prompts: list[demo.Messages], size: int, folder: str, **tuning: Any
-) -> dict[str, Any]:
+def train(model: str, device: str, prompts: list[demo.Messages], size: int, folder: str) -> dict[str, Any]:
     """Steps of `size` prompts by `size` samples, through the prompts in their order."""
     tasks = {task["question"]: task for task in demo.tasks("train")}
     dtype = choose_dtype("auto", torch.device(device))
@@ -52,7 +52,7 @@ def train(
         pairs = zip(prompts, completions, strict=True)
         return [demo.score(tasks[asked[-1]["content"]], said[0]["content"]) for asked, said in pairs]
 
-    micro_batch = min(tuning.pop("micro_batch", MICRO_BATCH[device]), size * size)
+    micro_batch = min(MICRO_BATCH[device], size * size)
     config = GRPOConfig(
         output_dir=folder,
         use_cpu=device == "cpu",
@@ -73,7 +73,8 @@ def train(
         logging_steps=1,
         disable_tqdm=True,
         seed=0,
-        **tuning,
+        use_transformers_continuous_batching=True,
+        transformers_continuous_batching_config=CONTINUOUS_BATCHING[device],
     )
     trainer = GRPOTrainer(
         network,

@@ -2,6 +2,7 @@
 
 import os
 import random
+import shutil
 import subprocess
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from benchmarks.harness import Options, Result, lightning, timed
 from benchmarks.load import prose
 from lightning_rl.records import Call, Episode, Phase, PolicyVersion, Reward, Status
 from lightning_rl.store import Store
+from lightning_rl.store.schema import MIGRATIONS
 
 GROUPS, GROUP_SIZE, TURNS = 8, 8, 4
 STEP_CALLS = GROUPS * GROUP_SIZE * TURNS
@@ -82,6 +84,17 @@ def fill(folder: Path, calls: int) -> None:
                     store.append("step", _step_record(rng, step))
 
 
+def filled(parent: Path, calls: int) -> Path:
+    """Filling takes minutes, so a store is kept for as long as its format, and this file, stay the same."""
+    folder = parent / f"store-{calls}"
+    stamp, wanted = folder / "made-by", repr(MIGRATIONS) + Path(__file__).read_text()
+    if not stamp.exists() or stamp.read_text() != wanted:
+        shutil.rmtree(folder, ignore_errors=True)
+        fill(folder, calls)
+        stamp.write_text(wanted)
+    return folder
+
+
 def _step_record(rng: random.Random, step: int) -> dict[str, object]:
     counts = ("groups", "groups_with_signal", "episodes", "scored", "tokens_flat", "tokens_packed", "tokens_sampled")
     figures = ("reward", "logprob_gap", "drift", "entropy", "loss", "grad_norm", "learner_seconds", "seconds")
@@ -128,9 +141,7 @@ def run(options: Options) -> Result:
     result.compare("Store: bytes for ten times the turns", f"MB at {many} turns", f"MB at {few} turns", 12, True)
 
     few, many = options.size((100_000, 1_000_000), (500, 5000))
-    folders = {calls: options.scratch / f"calls-{calls}" for calls in (few, many)}
-    for calls, folder in folders.items():
-        fill(folder, calls)
+    folders = {calls: filled(options.size(options.out, options.scratch), calls) for calls in (few, many)}
     os.sync()
     with closing(Store(folders[few])) as small, closing(Store(folders[many])) as large:
         timings = {few: readings(folders[few], small), many: readings(folders[many], large)}
