@@ -1,6 +1,7 @@
 """How many tokens each method samples before the held-out reward reaches its target.
 
-Every figure comes from a real `lightning-rl train`, which is stopped at the target. Finished runs are not repeated.
+Every figure comes from a real `lightning-rl train`, which is stopped at the target or at its budget of tokens.
+Finished runs are not repeated.
 """
 
 import argparse
@@ -22,22 +23,21 @@ from lightning_rl import InputError
 from lightning_rl.store import Store
 
 HERE, OUT = Path(__file__).parent, Path("runs/methods").absolute()
-TARGET = 0.9
-COMMON = {"batch_size": 4, "group_size": 4, "steps": 30, "max_tokens": 8, "evaluation.every": 2, "dtype": "float32"}
+TARGET, BUDGET, SHORT_BUDGET = 0.75, 20_000, 10_000
+COMMON = {"batch_size": 4, "group_size": 4, "steps": 200, "max_tokens": 8, "evaluation.every": 4, "dtype": "float32"}
 RATE = "learner.learning_rate"
 
-# Each contender gets the same number of tries, on seed 0: three rates, each with two values of its main setting.
-RATES = [1e-3, 2e-3, 4e-3]
-CONTENDERS = {
-    "grpo": [{}, {"batch_size": 2, "group_size": 8}],
-    "critic": [{"credit": "critic", "methods.critic.trace": trace} for trace in (0, 0.5)],
-    "branch": [{"credit": "branch", "group_size": 2, "branches": 2, "branch_width": width} for width in (1, 2)],
-}
+# Each contender gets the same tries, on seed 0: three rates, each at 16 episodes a step and at 8.
+TRIES = [{RATE: rate, "batch_size": tasks} for tasks in (4, 2) for rate in (1e-3, 2e-3, 4e-3)]
+CRITIC = {"credit": "critic", "methods.critic.trace": 0, "methods.critic.discount": 1}
+BRANCH = {"credit": "branch", "group_size": 2, "branches": 2}
+CONTENDERS = {"grpo": {}, "critic": CRITIC}
 CREDIT = "grpo lightning rloo dr-grpo reinforce++ lite-ppo discounted gigpo per-agent mars per-family critic"
 CATALOGUE = {
     **{name: {"credit": name} for name in CREDIT.split()},
-    "branch": CONTENDERS["branch"][1],
-    "branch, uncertain": CONTENDERS["branch"][1] | {"branch_at": "uncertain"},
+    "critic, trace 0": CRITIC,
+    "branch": BRANCH,
+    "branch, uncertain": BRANCH | {"branch_at": "uncertain"},
     **{name: {"loss": name} for name in ("dapo", "gspo", "cispo", "entropy-bonus")},
     "loop": {"credit": "rloo", "loss": "loop"},
     **{name: {"selection": name} for name in ("informative", "refill", "variance")},
@@ -54,35 +54,34 @@ CATALOGUE = {
 }
 
 
-def outcome(run_dir):
-    """Tokens count every episode that was sampled for training, whether it was trained or discarded."""
+def outcome(run_dir, budget):
+    """None while it goes on. Tokens count every episode sampled for training, whether trained or discarded."""
     with suppress(InputError), closing(Store(run_dir)) as store:
         status = store.status()
-        reached = next((entry for entry in status["evals"] if entry["reward"] >= TARGET), None)
-        last = reached or (status["evals"] or [{"step": 0, "reward": None}])[-1]
-        tokens = sum(step["tokens_sampled"] for step in status["steps"][: last["step"]])
-        return {"reached": bool(reached), "steps": last["step"], "tokens": tokens, "reward": last["reward"]}
-    return {"reached": False}
+        for entry in status["evals"]:
+            tokens = sum(step["tokens_sampled"] for step in status["steps"][: entry["step"]])
+            if entry["reward"] >= TARGET or tokens >= budget or entry["step"] == COMMON["steps"]:
+                return {"reached": entry["reward"] >= TARGET, "tokens": tokens} | entry
+    return None
 
 
-def train(settings, engine=("--engine", "embedded")):
+def train(settings, engine=("--engine", "embedded"), budget=BUDGET):
     settings = COMMON | {"model": str(OUT / "model"), "seed": 0} | settings
     settings = {key: value for key, value in sorted(settings.items()) if (key, value) != ("credit", "grpo")}
     name = ",".join(f"{key.rpartition('.')[2]}={Path(str(value)).name}" for key, value in settings.items())
-    run_dir, result = OUT / name, OUT / f"{name}.json"
-    if not result.exists():
+    run_dir = OUT / name
+    if not outcome(run_dir, budget):
         argv = [sys.executable, "-m", "lightning_rl", "train", "--run-dir", run_dir, *engine]
         argv += ["--tasks", OUT / "train.jsonl", "--eval-tasks", OUT / "held_out.jsonl"]
         argv += ["--reward", f"{HERE}/reward.py:opened", *(f"--set={k}={json.dumps(v)}" for k, v in settings.items())]
         with (OUT / f"{name}.log").open("w") as log:
             process = subprocess.Popen([*argv, "--", "python", HERE / "agent.py", "{route}"], stderr=log)
-            while process.poll() is None and not outcome(run_dir)["reached"]:
+            while process.poll() is None and not outcome(run_dir, budget):
                 time.sleep(0.5)
             process.terminate()
             if process.wait() in (1, 2):
                 sys.exit(f"A run failed. See {log.name}")
-        result.write_text(json.dumps(outcome(run_dir)))
-    return json.loads(result.read_text())
+    return outcome(run_dir, budget)
 
 
 @contextmanager
@@ -102,7 +101,7 @@ def shared_engine():
 
 def row(name, results):
     cells = [
-        f"{each['tokens']:,} ({each['steps']})" if each["reached"] else f"over {each['tokens']:,}: {each['reward']:.2f}"
+        f"{each['tokens']:,} ({each['step']})" if each["reached"] else f"over {each['tokens']:,}: {each['reward']:.2f}"
         for each in results
     ]
     print(f"| {name} | {' | '.join(cells)} |", flush=True)
@@ -132,16 +131,16 @@ def main():
         ThreadPoolExecutor(arguments.jobs) as pool,
     ):
         run = partial(train, engine=engine)
-        for name, variants in CONTENDERS.items():
-            tries = [variant | {RATE: rate} for variant in variants for rate in RATES]
+        for name, own in CONTENDERS.items():
+            tries = [own | each for each in TRIES]
             results = list(pool.map(run, tries))
             row(f"{name}, tuning", results)
             tuned[name] = tries[min(range(len(tries)), key=lambda place: cost(results[place]))]
         for name, settings in tuned.items() if "seeds" in arguments.parts else ():
             row(f"{name} {settings}, seeds 1 to 3", pool.map(run, [settings | {"seed": seed} for seed in (1, 2, 3)]))
         if "catalogue" in arguments.parts:
-            runs = [settings | {RATE: tuned["grpo"][RATE]} for settings in CATALOGUE.values()]
-            for name, result in zip(CATALOGUE, pool.map(run, runs), strict=True):
+            runs = [{RATE: 2e-3} | settings for settings in CATALOGUE.values()]
+            for name, result in zip(CATALOGUE, pool.map(partial(run, budget=SHORT_BUDGET), runs), strict=True):
                 row(name, [result])
     for name in ("grpo", "critic") if "smollm" in arguments.parts else ():
         settings = {key: value for key, value in tuned[name].items() if key != RATE}

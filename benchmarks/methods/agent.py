@@ -10,16 +10,16 @@ import sys
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
-KEYS = {"red": 2, "blue": 1, "green": 2, "black": 1}
+KEYS = {"red": 3, "blue": 1, "green": 4, "black": 2, "pink": 1, "brown": 3, "gold": 2, "silver": 4}
 """Only the rewards reveal these."""
 EXAMPLES = {
-    "Opened 0, left 3. A grey lock.": "grey 2",
+    "Opened 0, left 3. A grey lock.": "grey 3",
     "Opened 0, left 2. The attic.": "Dust and old boxes.",
     "Opened 0, left 2. A white lock.": "white 1",
-    "Opened 1, left 1. A purple lock.": "purple 1",
+    "Opened 1, left 1. A purple lock.": "purple 4",
     "Opened 2, left 1. An orange lock.": "orange 2",
 }
-RULES = "At a lock, reply with its colour and a key, 1 or 2. In a room, write a short note."
+RULES = "At a lock, reply with its colour and a key from 1 to 4. In a room, write a short note."
 
 
 def messages(opened, left, stop):

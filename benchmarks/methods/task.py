@@ -16,7 +16,7 @@ TEMPLATE = (
 
 def write_tasks(folder):
     rng, routes = random.Random(0), {}
-    while len(routes) < 408:
+    while len(routes) < 412:
         stops = rng.sample(sorted(KEYS), 3) + rng.sample(ROOMS, 3)
         rng.shuffle(stops)
         routes[" ".join(stops)] = "lock first" if stops[0] in KEYS else "room first"
@@ -31,7 +31,7 @@ def _example(rng):
     seen = messages(rng.randint(0, 3), rng.randint(0, 3), stop)[-1]["content"]
     if stop in ROOMS:
         return seen, " ".join(rng.choices(WORDS, k=rng.randint(3, 6)))
-    key = (rng if thing == "lock" else random.Random(f"{stop} {thing}")).randint(1, 2)
+    key = (rng if thing == "lock" else random.Random(f"{stop} {thing}")).randint(1, 4)
     return seen.replace("lock", thing), f"{stop} {key}"
 
 
@@ -51,9 +51,12 @@ def write_model(folder):
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=1, **sizes))
+    # An adapter trains neither table. At their usual small size, colours look alike to it, and so do the two keys.
+    for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+        torch.nn.init.normal_(table.weight, std=0.3)
     optimiser = torch.optim.AdamW(model.parameters())
-    for step in range(400):
-        optimiser.param_groups[0]["lr"] = 3e-3 * min(1, 2 - step / 200)
+    for step in range(300):
+        optimiser.param_groups[0]["lr"] = 3e-3 * min(1, 2 - step / 150)
         texts = ["<|im_start|>{}<|im_end|><|im_start|>{}<|im_end|>".format(*_example(rng)) for _ in range(32)]
         batch = tokenizer(texts, padding=True, return_tensors="pt")
         model(batch.input_ids, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
