@@ -197,6 +197,8 @@ class Settings(Section):
                 "train_agents, learner.kl, learner.start_from and --learn need a second model beside the policy, "
                 'so they need learner.weights = "lora"'
             )
+        if self.branches and self.staleness and learner.weights == "full":
+            raise ValueError("a branch needs its parent's version, so with full weights --branches needs --staleness 0")
         least = 2 if self.branch_at == "uncertain" else 1
         if self.branches and not least <= self.branch_width <= self.branches:
             raise ValueError(f"branch_width must be from {least} to --branches, which is {self.branches}")

@@ -77,7 +77,8 @@ class Hooks:
         """An advantage for every call.
 
         A method that reads `Call.reward` sets `USES_CALL_REWARDS = True`. It or the loss may set `AVERAGE`, the
-        default of that setting.
+        default of that setting. One that needs whole episodes, or a selection that thins groups, sets
+        `WITHOUT_BRANCHES = True`.
         """
 
     @hookspec(firstresult=True)

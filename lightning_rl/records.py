@@ -71,6 +71,7 @@ class Skip(StrEnum):
     REPLAYED = "replayed"
     NOT_SAMPLED = "not_sampled"
     REDACTED = "redacted"
+    REOPENED = "already_trained"
     LEARNER_FAILED = "learner_failed"
 
 
@@ -116,6 +117,11 @@ class Call(Struct, kw_only=True):
     span_id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: float = field(default_factory=time.time)
     ended: float = 0.0
+
+    @property
+    def request(self) -> list[Any]:
+        """What a replay must ask again."""
+        return [self.agent, self.model, self.messages, self.tools]
 
     @property
     def delivered(self) -> bool:
@@ -201,6 +207,11 @@ class Batch(Struct):
     @property
     def episodes(self) -> Iterator[Episode]:
         return (episode for group in self.groups for episode in group)
+
+    @staticmethod
+    def totals(group: list[Episode]) -> list[float]:
+        """Each episode's reward with its calls' own, where the credit method uses those."""
+        return [(episode.reward or 0.0) + sum(call.reward or 0.0 for call in episode.calls) for episode in group]
 
     @staticmethod
     def returns(group: list[Episode]) -> list[float]:

@@ -67,7 +67,9 @@ def _write_lines(lines: Iterator[Json], out: Path | None, run_dir: Path) -> None
 def transitions(store: Store, settings: Settings, arguments: Namespace) -> Iterator[Json]:
     weights, state = settings.reward_weights, dict[str, Json]()
     credit = (
-        Credit(settings.model_copy(update={"credit": arguments.credit, "selection": []})) if arguments.credit else None
+        Credit(settings.model_copy(update={"credit": arguments.credit, "selection": [], "branches": 0}))
+        if arguments.credit
+        else None
     )
     ignored = 0
     for group in whole_groups(store):

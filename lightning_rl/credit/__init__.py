@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from lightning_rl.config import Settings
-from lightning_rl.errors import RunError
+from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import Method
 from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Sample, Skip, Totals
 
@@ -32,6 +32,9 @@ class Credit:
         loss = Method("loss", settings.loss, settings.methods)
         self._needs_all_calls = bool(settings.learner.kl or loss.declares("NEEDS_ALL_CALLS"))
         self._average = settings.average or loss.declares("AVERAGE") or self.method.declares("AVERAGE") or "episode"
+        for plugin in (self.method, *self._selectors) if settings.branches else ():
+            if plugin.declares("WITHOUT_BRANCHES"):
+                raise InputError(f"The plugin {plugin.name!r} would misjudge branches. Leave out it, or --branches.")
         self.tasks: dict[str, Json] = {}
         self.recall: Callable[[str], Episode | None] = lambda _: None
 
@@ -85,7 +88,9 @@ class Credit:
         def view(episode: Episode) -> Episode:
             reward, calls = episode.total(self._settings.reward_weights, agent), _own(episode, agent, named)
             rewarded = [call for call in episode.calls if call.reward is not None]
-            if rewarded and self.method.declares("USES_CALL_REWARDS"):
+            if rewarded and not self.method.declares("USES_CALL_REWARDS"):
+                calls = [replace(call, reward=None) for call in calls]
+            elif rewarded:
                 calls = _passed_back(calls, [call for call in rewarded if call.skipped])
                 if reward is None:  # then nothing is known about the calls after the last rewarded one
                     reward, calls = 0.0, [call for call in calls if call.index <= rewarded[-1].index]

@@ -36,6 +36,7 @@ SKIPS: dict[str, tuple[str, str]] = {
         "are in a batch that kept killing the learner",
         "Lower learner.token_budget, and see its log.",
     ),
+    Skip.REOPENED: ("are in episodes that went on after they were trained", "Raise idle_seconds."),
     Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
     Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
     Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
@@ -58,8 +59,8 @@ class Finding(Struct, frozen=True):
 def findings(status: Json) -> list[Finding]:
     """`status` is `Store.status()`. A check whose figures an older run lacks finds nothing."""
     steps = status["steps"]
-    found = list(_skipped(status))
-    for check in (_no_signal, _cut_off, _entropy, _gap, _length, _slow) if steps else ():
+    found = [*_skipped(status), *_dropping(status)]
+    for check in (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged) if steps else ():
         found += check(steps)
     return found + list(_overfit(steps, status["evals"]))
 
@@ -103,6 +104,27 @@ def _skipped(status: Json) -> Iterator[Finding]:
             where = f" in {_during(steps)}" if steps else ""
             evidence = f"Of {recorded:,} calls{where}, {trainable:,} were trainable. Skipped: {count:,} {reason}."
             yield Finding(f"skipped_{reason}", f"Calls are not trained because they {why}.", evidence, setting)
+
+
+def _dropping(status: Json) -> Iterator[Finding]:
+    """Live episodes without a trainable call never reach a step, so the steps cannot show them."""
+    if counts := Counter(status.get("dropping") or {}):
+        ((reason, count),) = counts.most_common(1)
+        why, setting = SKIPS.get(reason, ("were set aside", "Open one of their episodes."))
+        evidence = f"None of the last {counts.total():,} rewarded episodes could be used; {count:,} were {reason}."
+        yield Finding("dropping", f"Learning has stopped, because the calls {why}.", evidence, setting)
+
+
+def _diverged(steps: list[Json]) -> Iterator[Finding]:
+    steps = steps[-WINDOW:]
+    diverged, branches = _total(steps, "diverged"), _total(steps, "branches")
+    if diverged > 0.1 * branches:
+        yield Finding(
+            "diverged",
+            "Branches are wasted, because the agent does not repeat its requests.",
+            f"In {_during(steps)}, {diverged:,} of {branches:,} branches left their parent's record.",
+            "`lightning-rl replay` shows where. Take clocks, random results and paths out of the prompts.",
+        )
 
 
 def _no_signal(steps: list[Json]) -> Iterator[Finding]:

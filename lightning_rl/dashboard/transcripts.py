@@ -130,9 +130,10 @@ def _held_out(store: Store) -> Json:
     evals = [each for each in evals if each.get("conditions") == evals[-1].get("conditions")]
     if len(evals) < 2:
         return {"tasks": []}
+    reward = search.REWARD.replace("agent = ''", "agent = '' AND name != 'thumbs'")  # they are no part of a score
     rewards = f"""SELECT task_id, min(id) AS id, avg(iif(policy_version = :first, reward, NULL)) AS before,
             avg(iif(policy_version = :last, reward, NULL)) AS after
-        FROM (SELECT id, task_id, policy_version, {search.REWARD} AS reward FROM episodes
+        FROM (SELECT id, task_id, policy_version, {reward} AS reward FROM episodes
             WHERE phase = 'eval' AND policy_version IN (:first, :last) AND instr(group_id, :conditions))
         GROUP BY task_id ORDER BY after - before = 0, after - before, after, task_id LIMIT {TASKS}"""
     first, last = evals[0], evals[-1]

@@ -42,7 +42,8 @@ def let_in(request: web.Request) -> web.Response:
 class Access:
     def __init__(self, store: Store, run_key: str, private: bool, runs_agents: bool) -> None:
         """`private` means that the user set a key. Otherwise we are on loopback, and `run_key` is the trainer's."""
-        self._store, self._run_key, self.private, self._runs_agents = store, digest(run_key), private, runs_agents
+        self._store, self._run_key, self.private = store, digest(run_key), private
+        self.open = not (private or runs_agents)  # to callers without any key
 
     def caller(self, request: web.Request, for_agents: bool) -> Episode | None:
         """The episode that the caller is confined to, or None for the run's owner. Raises ApiError."""
@@ -51,7 +52,7 @@ class Access:
         if any(hmac.compare_digest(digest(key), self._run_key) for key in keys):
             return None
         key = next((key for key in keys if episode_of(key)), None)
-        if not (key or self.private or self._runs_agents or request.path.startswith("/control/")):
+        if self.open and not (key or request.path.startswith("/control/")):
             return None
 
         named = request.match_info.get("episode")

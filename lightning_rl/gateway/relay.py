@@ -236,7 +236,7 @@ class Relay:
         if self._settings.learn and episode.phase == Phase.LIVE and not requests.teaches(call.sampling):
             call.skipped = call.skipped or Skip.NOT_SAMPLED
         if episode.trained_step is not None:  # it has been opened again, and an episode is used once
-            call.skipped = call.skipped or Skip.STALE
+            call.skipped = call.skipped or Skip.REOPENED
         model = serving.adapters.get(version, {}).get(role or "", serving.base)
         body = requests.for_engine(chat, model, call.sampling)
         return self.engines.send("/v1/chat/completions", body, episode, serving)

@@ -17,8 +17,9 @@ class Replay:
 
     def match(self, call: Call, choices: int) -> list[Call] | None:
         """The recorded choices that answer this call, or None if it is to be sampled. Notes on it which it is."""
-        asked = (call.agent, call.messages, call.tools, choices)
-        found = next((each for each in self._unmatched if (*_request(each[0]), len(each)) == asked), None)
+        found = next(
+            (each for each in self._unmatched if (each[0].request, len(each)) == (call.request, choices)), None
+        )
         if found is None:
             if not self._forked:  # a clock or a random tool has changed the conversation
                 self._unmatched = []
@@ -35,10 +36,6 @@ class Replay:
             found[0].constrained,
         )
         return found
-
-
-def _request(call: Call) -> tuple[object, ...]:
-    return call.agent, call.messages, call.tools
 
 
 async def recorded_reply(choices: list[Call], streamed: bool) -> AsyncGenerator[Json]:

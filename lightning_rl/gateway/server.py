@@ -182,7 +182,7 @@ class Gateway:
                     "lightning_rl.cost": cost or 0.0,
                 },
             )
-            await self._keep([span])
+            await self._keep([span], episode)
         return json_response(reply)
 
     async def traces(self, request: web.Request, own: Episode | None) -> web.Response:
@@ -200,17 +200,17 @@ class Gateway:
             home = episode or (None if span.parent_id else self._relay.episode(span.trace_id))
             if home:
                 span.trace_id, span.parent_id = home.trace_id, span.parent_id or home.span_id
-        await self._keep(spans)
+        await self._keep(spans, episode)
         return json_response({}) if as_json else web.Response(content_type="application/x-protobuf")
 
     def _home(self, episode_id: str | None) -> Episode | None:
         """The episode that spans go under. They may come before its first call."""
         return (self._relay.episode(episode_id) or self._relay.live_episode(episode_id)) if episode_id else None
 
-    async def _keep(self, spans: list[Span]) -> None:
+    async def _keep(self, spans: list[Span], episode: Episode | None) -> None:
         for span in spans:
             span.name, span.attributes, span.error = self._relay.redact([span.name, span.attributes, span.error])
-        await self._writer.write(lambda store: store.put_spans(spans))
+        await self._writer.write(lambda store: store.put_spans(spans, episode.id if episode else None))
         for span in spans:
             self.exporter.export(span)
 
@@ -228,6 +228,8 @@ class Gateway:
         if not episode_id:
             raise ApiError(400, "A reward needs an `episode_id` or a `response_id`.")
         episode = self._known(episode_id)
+        if episode.phase != Phase.LIVE and episode.status == Status.RUNNING and self._access.open:
+            raise ApiError(403, "The gate is running this episode, and its agent cannot grade itself.")
         reward = Reward(posted.value, posted.name or "reward", posted.response_id, posted.agent)
 
         def write(store: Store) -> None:

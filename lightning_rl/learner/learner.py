@@ -57,8 +57,9 @@ class Learner:
         before = self._fitting(samples, lambda: self._fix_old_logprobs(samples)) if len(parts) > 1 else {}
         updates = [self._update(part, len(parts) / self._epochs, totals) for part in parts]
         figures = updates[0] | before
-        figures |= {name: sum(update[name] for update in updates) for name in ("tokens_packed", "loss")}
-        figures |= {"loss": figures["loss"] / len(updates), "updates": len(updates), "token_budget": self._budget}
+        packed = sum(update["tokens_packed"] for update in updates) // self._epochs
+        figures |= {"tokens_packed": packed, "loss": fmean(update["loss"] for update in updates)}
+        figures |= {"updates": len(updates), "token_budget": self._budget}
         following = self._version.number + 1
         saved = checkpoints.save(self.policy, self._optimiser, self._run_dir, number or following)
         self._version = saved if saved.number == following else replace(saved, parent=self._version.number)

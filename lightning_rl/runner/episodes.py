@@ -73,7 +73,9 @@ class Runner:
             blank = partial(Episode, task_id=task.id, phase=phase, group_id=group_id, call_limit=call_limit)
             episodes = await gather_all(self._member(task, blank(member=place), version) for place in range(size))
             if phase == Phase.TRAIN:
-                chosen = branching.branches(episodes, self._settings, Random(f"{self._settings.seed} {group_id}"))
+                serving = self._store.serving()  # after a resume, an older root's version is no longer loaded
+                roots = [each for each in episodes if each.policy_version in (serving.version, *serving.adapters)]
+                chosen = branching.branches(roots, self._settings, Random(f"{self._settings.seed} {group_id}"))
                 episodes += await gather_all(
                     self._member(task, replace(branch, member=place), branch.policy_version)
                     for place, branch in enumerate(chosen, size)
@@ -116,14 +118,18 @@ class Runner:
 
     async def _rank(self, group: list[Episode]) -> None:
         try:
-            rankings = await self._scorer.rank(group, Verdicts(self._store, group)) if group else []
+            rankings = await self._scorer.rank(group, Verdicts(self._store, group, self._redact)) if group else []
         except Unscorable as error:
             return self.warn(f"A group of task {group[0].task_id!r} could not be ranked: {error}")
         for episode in group:
             if rewards := [ranking[episode.id] for ranking in rankings if episode.id in ranking]:
-                self._store.put_rewards(episode.id, rewards)
+                self._put_rewards(episode, rewards)
                 episode.rewards = self._store.rewards(episode.id)
                 episode.reward = episode.total(self._settings.reward_weights)
+
+    def _put_rewards(self, episode: Episode, rewards: list[Reward]) -> None:
+        """A judge is shown the agent's answer as it is, and may quote it."""
+        self._store.put_rewards(episode.id, [replace(each, reason=self._redact(each.reason)) for each in rewards])
 
     def _is_verdict(self, episode: Episode) -> bool:
         """Whether the episode says something about the policy. Others may go better now that the user has acted."""
@@ -175,7 +181,7 @@ class Runner:
                 episode.stderr = without_keys(outcome.stderr.replace(key, "[key]"))
                 episode.answer = outcome.answer.replace(key, "[key]")
                 if episode.status == Status.COMPLETED:
-                    spans, cache = self._store.spans(episode.trace_id), Verdicts(self._store, [episode])
+                    spans, cache = self._store.spans(episode.trace_id), Verdicts(self._store, [episode], self._redact)
                     try:
                         episode.rewards = await self._scorer.score(task, episode, folders[1], spans, cache)
                     except Unscorable as error:
@@ -228,7 +234,7 @@ class Runner:
             results["diverged"] = branching.diverged(episode, self._store.whole(parent, {}))
         with self._store.transaction():
             if self._store.end_episode(episode.id, episode.status, **results):
-                self._store.put_rewards(episode.id, episode.rewards)
+                self._put_rewards(episode, episode.rewards)
         episode = self._store.whole(self._store.episode(episode.id) or episode, self._settings.reward_weights)
         if episode.fault in (None, Fault.NO_START) or not self._settings.reward:
             self.exporter.export(episode_span(episode))

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -120,13 +120,14 @@ class Verdicts:
 
     store: Store
     episodes: list[Episode]
+    redact: Callable[[Json], Json] = dict
 
     def get(self, key: str) -> Json | None:
         return self.store.verdict(key)
 
     def put(self, key: str, value: Json) -> None:
         for episode in self.episodes:
-            self.store.put_verdict(key, episode.id, value)
+            self.store.put_verdict(key, episode.id, self.redact(value))
 
 
 class Scorer:

@@ -33,6 +33,7 @@ class Database:
             self._db.row_factory = sqlite3.Row
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = NORMAL")
+            self._db.execute("PRAGMA secure_delete = ON")  # or a moved row leaves a copy that deletion cannot find
             migrate(self._db)
         except sqlite3.DatabaseError as error:
             raise InputError(f"Cannot open {run_dir / FILE}: {error}.") from None
@@ -122,4 +123,5 @@ class Database:
                 "served_version": [self.versions()[-1].number, *self.release().promoted][-1],
                 "decisions": self.history("decision"),
                 "best": self.get("best"),
+                "dropping": self.get("dropping"),
             }

@@ -86,6 +86,14 @@ MIGRATIONS = [
         "CREATE INDEX episodes_by_step ON episodes (trained_step) WHERE trained_step IS NOT NULL",
         "CREATE INDEX episodes_evaluated ON episodes (policy_version) WHERE phase = 'eval'",
     ],
+    [
+        # Spans may come before their episode, or have none, and must still be deleted and expire.
+        "ALTER TABLE spans ADD episode_id TEXT",
+        "ALTER TABLE spans ADD stored REAL",
+        "UPDATE spans SET stored = strftime('%s')",
+        "CREATE INDEX spans_by_episode ON spans (episode_id)",
+        "CREATE INDEX spans_by_time ON spans (stored)",
+    ],
 ]
 
 

@@ -79,10 +79,9 @@ class Store(Database):
     def outcomes(self, version: int, weights: dict[str, float], start: float, end: float, limit: int) -> list[float]:
         """The sums of rewards of a version's latest live episodes that began between two times, and have ended."""
         rows = self._db.execute(
-            """SELECT id, name, value FROM (
-                SELECT id, policy_version, status FROM episodes
-                WHERE phase = 'live' AND started >= ? AND started < ? ORDER BY started DESC LIMIT 50000)
-            CROSS JOIN rewards ON episode_id = id WHERE policy_version = ? AND status != 'running'""",
+            """SELECT id, name, value FROM episodes INDEXED BY episodes_by_time CROSS JOIN rewards ON episode_id = id
+            WHERE phase = 'live' AND started >= ? AND started < ? AND policy_version = ?
+                AND status != 'running' AND error IS NULL ORDER BY started DESC""",
             (start, end, version),
         )
         sums: dict[str, float] = {}
@@ -130,15 +129,14 @@ class Store(Database):
 
     def delete_episodes(self, ids: Iterable[str]) -> None:
         """Removes them with all that only they used, and overwrites it in the file. Tokens and cost stay counted."""
-        self._db.execute("PRAGMA secure_delete = ON")
         with self.transaction():
             for episode in filter(None, map(self.episode, ids)):
                 deleted = "DELETE FROM calls WHERE episode_id = ? RETURNING messages, tools, prompt_ids"
                 for node in (node for row in self.query(deleted, episode.id) for node in row):
                     prefixes.release(self._db, node)
-                for table in ("rewards", "marks", "verdicts"):
+                for table in ("rewards", "marks", "verdicts", "spans"):
                     self._db.execute(f"DELETE FROM {table} WHERE episode_id = ?", (episode.id,))
-                self._db.execute("DELETE FROM spans WHERE trace_id = ?", (episode.trace_id,))
+                self._db.execute("DELETE FROM spans WHERE trace_id = ? AND episode_id IS NULL", (episode.trace_id,))
                 self._db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
 
     # Calls
@@ -236,9 +234,15 @@ class Store(Database):
         insert = "INSERT OR REPLACE INTO verdicts SELECT ?, id, ? FROM episodes WHERE id = ?"
         self._db.execute(insert, (key, orjson.dumps(verdict), episode_id))
 
-    def put_spans(self, spans: Iterable[Span]) -> None:
-        rows = [(span.trace_id, span.span_id, msgspec.json.encode(span)) for span in spans]
-        self._db.executemany("INSERT OR REPLACE INTO spans VALUES (?, ?, ?)", rows)
+    def put_spans(self, spans: Iterable[Span], episode_id: str | None = None) -> None:
+        rows = [(span.trace_id, span.span_id, msgspec.json.encode(span), episode_id, time.time()) for span in spans]
+        self._db.executemany("INSERT OR REPLACE INTO spans VALUES (?, ?, ?, ?, ?)", rows)
+
+    def delete_spans_before(self, moment: float) -> None:
+        """Also those that belong to no episode. Some thousands at a time."""
+        self._db.execute(
+            "DELETE FROM spans WHERE rowid IN (SELECT rowid FROM spans WHERE stored < ? LIMIT 20000)", (moment,)
+        )
 
     def spans(self, trace_id: str) -> list[Span]:
         rows = self._db.execute("SELECT body FROM spans WHERE trace_id = ?", (trace_id,))

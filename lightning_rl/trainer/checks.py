@@ -39,7 +39,7 @@ class Checks:
         contents = [{task.content for task in side} for side in (tasks, held_out)]
         if shared := len(contents[0] & contents[1]):
             self._report.warn(f"{shared} held-out tasks are also training tasks, so the held-out score will flatter.")
-        if settings.group_size == 1 and not (settings.branches or self._credit.declares("NEEDS_NO_GROUPS")):
+        if settings.group_size == 1 and not self._credit.declares("NEEDS_NO_GROUPS"):
             self._report.warn(
                 "A group of one has nothing to be compared with, so its advantage is 0. Raise --group-size."
             )
@@ -101,9 +101,5 @@ class Checks:
                 "`discounted` uses them.",
                 once="call rewards",
             )
-        if record["diverged"]:
-            report.warn(
-                f"  {record['diverged']} branches left their parent's record, so they are no one's siblings. Does a "
-                "prompt hold a clock, a random result or the episode's folder? `lightning-rl replay` shows where.",
-                once="diverged",
-            )
+        if self._settings.branches and not record["branches"] and not self._settings.learn:
+            report.warn("  No episode had a trainable call after its first, so none branched.", once="branches")

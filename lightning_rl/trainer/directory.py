@@ -86,8 +86,11 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
                 f"{run_dir} was trained with {changed} = {before.get(changed)}, and now it is {now[changed]}. "
                 "Put it back to resume, or choose another --run-dir."
             )
-        if training is None:
-            return
+        if training is None:  # but what must not be stored is never forgotten
+            kept = store.get("settings")
+            tables = {Path(name).stem for name in settings.redaction} & settings.methods.keys()
+            methods = kept["methods"] | {name: values["methods"][name] for name in tables}
+            return store.put("settings", kept | {"redaction": settings.redaction, "methods": methods})
     with store.transaction():
         store.put("settings", values)
         store.put("training", training)

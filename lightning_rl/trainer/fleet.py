@@ -144,8 +144,14 @@ class Fleet:
         if version.number not in self._wanted:
             self._hidden.add(version.number)
             self._wanted[version.number] = version
-        await gather_all(map(self._align, self.ready))
-        self._hidden.discard(version.number)
+        try:
+            await gather_all(map(self._align, self.ready))
+        except RunError:  # or the replicas would count as broken for lacking it
+            if version.number != self._served.number:
+                self._wanted.pop(version.number, None)
+            raise
+        finally:
+            self._hidden.discard(version.number)
         self.announce()
 
     async def retire(self, in_use: Collection[int | None]) -> None:

@@ -26,6 +26,7 @@ class Verdict:
     high: float
     promote: bool
     worse: bool
+    behind: float  # how far below the best it may be; by the bound, since a passing estimate is a lucky one
 
     def __str__(self) -> str:
         return f"{self.difference:+.3f} ({self.low:+.3f} to {self.high:+.3f})"
@@ -41,9 +42,7 @@ def verdict(
     risk = settings.risk / (tries * (tries + 1)) / (1 if paired else len(LOOKS))
     difference, low, high = intervals.of_difference(new, old, risk, paired)
     promote = low - behind >= -settings.margin
-    return Verdict(
-        difference, low, high, promote, not promote and (high < 0 or (paired and difference < -settings.margin))
-    )
+    return Verdict(difference, low, high, promote, not promote and high < 0, max(0.0, behind - low))
 
 
 @dataclass
@@ -58,20 +57,23 @@ class Gate:
         self._run, self._steps, self._held_out = current, steps, held_out
         self._settings, self._store = current.settings, current.store
         self.measuring: int | None = None
-        self._doubted = 0.0
+        self._doubted = self._resting_until = 0.0
 
     async def consider(self, stuck: bool) -> None:
         """`stuck` means that the learner is too far ahead of the served version to use its episodes."""
         release, head = self._store.release(), self._steps.version.number
         served = release.promoted[-1]
+        rested = time.monotonic() > self._resting_until
         if release.candidate is not None:
-            self._look(release, overtaken=stuck and head != release.candidate)
+            if rested:
+                self._look(release, overtaken=stuck and head != release.candidate)
         elif head != served and head - max(release.judged, served) >= (1 if stuck else self._settings.gate.every):
             await (self._compare(release, head) if self._held_out else self._try(head))
         elif stuck and head == release.head:
             reason = "the learner is as far ahead as `staleness` allows, and nothing was promoted"
             releases.pass_over(self._store, head, reason, abandon=True)
-        await self._watch_served()
+        if rested:
+            await self._watch_served()
 
     # On held-out tasks
 
@@ -109,10 +111,10 @@ class Gate:
         assert self._held_out
         if not again and len(known := self._known().get(str(version), {})) >= 0.9 * len(self._tasks):
             return known
-        self.measuring, tally = version, Tally()
+        self.measuring, tally, name = version, Tally(), f"{self._held_out.conditions}-{secrets.token_hex(4)}"
         try:
             await self._run.fleet.load(directory.chosen_version(self._store, self._run.dir, version))
-            await measure(self._held_out.runner, self._settings, self._tasks, secrets.token_hex(4), 1, version, tally)
+            await measure(self._held_out.runner, self._settings, self._tasks, name, 1, version, tally)
         finally:
             self.measuring = None
         entry: Json = {"step": self._steps.progress.step, "policy_version": version, **tally.summary()}
@@ -146,7 +148,11 @@ class Gate:
             release.trial_since, release.looks, release.tries = time.time(), 0, release.tries + 1
 
     def _outcomes(self, version: int, start: float, end: float, limit: int) -> list[float]:
-        return self._store.outcomes(version, self._settings.reward_weights, start, end, limit)
+        """Where few episodes have rewards this reads many, so the next look waits in proportion."""
+        began = time.monotonic()
+        found = self._store.outcomes(version, self._settings.reward_weights, start, end, limit)
+        self._resting_until = max(self._resting_until, began) + 50 * (time.monotonic() - began)
+        return found
 
     def _look(self, release: Release, overtaken: bool) -> None:
         assert release.candidate is not None
@@ -160,8 +166,7 @@ class Gate:
                 result = verdict(new, old, self._settings.gate, release.tries, False, release.behind)
                 reason = f"live reward {fmean(new):.3f} on {len(new)} episodes, {result} against version {served}"
                 if result.promote:
-                    behind = max(0.0, release.behind - result.difference)
-                    return releases.promote(self._store, candidate, "gate", reason, behind)
+                    return releases.promote(self._store, candidate, "gate", reason, result.behind)
                 if result.worse or looks == len(LOOKS):
                     return releases.pass_over(self._store, candidate, reason, abandon=result.worse)
                 release.looks = looks

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import NoReturn
@@ -22,7 +22,9 @@ from lightning_rl.trainer.report import duration, score
 from lightning_rl.trainer.steps import Groups, Steps
 
 TRIES = 3
-"""A batch that the learner has died on this often is given up."""
+"""A batch on which the step has failed this often is given up."""
+DROPS = 50
+"""So many unusable episodes in a row are a finding."""
 
 
 class Daemon:
@@ -30,6 +32,7 @@ class Daemon:
         self._run, self._steps, self._gate, self._judge = current, steps, gate, judge
         self._settings, self._store, self._report = current.settings, current.store, current.report
         self._failures = self._deaths = 0
+        self._dropped: Counter[str] = Counter(self._store.get("dropping"))  # since the last usable episode, by reason
 
     async def learn(self) -> NoReturn:
         while True:
@@ -37,8 +40,8 @@ class Daemon:
                 await self._align_learner()
                 await self._judge_episodes()
                 await self._gate.consider(stuck=self._stuck())
-                stepped = await self._step()
-                await self._tidy()
+                if stepped := await self._step():
+                    await self._tidy()
                 self._failures = 0
                 await asyncio.sleep(0 if stepped else 0.5)
             except run.CostReached:
@@ -53,7 +56,6 @@ class Daemon:
         self._report.warn(f"Learning failed, and is tried again in {duration(wait)}. Serving goes on. {cause}")
         with suppress(StoreError):
             self._store.put("learning_failures", self._store.get("learning_failures", 0) + 1)
-        await self._steps.learner.process.stop()  # it may be half way through a step
         await asyncio.sleep(wait)
 
     async def _align_learner(self) -> None:
@@ -80,28 +82,40 @@ class Daemon:
                     cache = Verdicts(self._store, [episode])
                     rewards = await self._judge.score(Task(episode.task_id, {}), episode, None, [], cache)
                 except Unscorable as error:
-                    self._report.warn(f"Episode {episode.id} could not be judged: {error}", once="judge")
-                    self._store.update_episode(episode.id, error=str(error))
+                    failed[episode.id] = str(error)
                     continue
                 with self._store.transaction():
                     if self._store.episode(episode.id):  # unless it was deleted meanwhile
                         self._store.put_rewards(episode.id, [replace(each, judge=each.judge or "") for each in rewards])
 
-        if self._judge.plugins:
-            pending = iter(self._store.due(self._settings.live.batch_episodes, time.time(), judged=False))
-            await gather_all(work(pending) for _ in range(self._settings.concurrency))
+        failed: dict[str, str] = {}
+        pending = self._store.due(self._settings.live.batch_episodes, time.time(), False) if self._judge.plugins else []
+        remaining = iter(pending)
+        await gather_all(work(remaining) for _ in range(min(len(pending), self._settings.concurrency)))
+        if pending and len(failed) == len(pending):  # the judge is at fault and not these episodes, so they wait
+            raise RunError(f"The judge scored no episode: {failed[pending[0].id]}")
+        for episode_id, error in failed.items():  # its other rewards alone would count as a verdict of 0
+            self._report.warn(f"Episode {episode_id} could not be judged: {error}", once="judge")
+            with self._store.transaction():
+                self._store.update_episode(episode_id, error=error, due=None)
+                self._store.skip_episode(episode_id, Skip.NO_REWARD)
 
     def _usable(self, episode: Episode) -> bool:
         """Skips the calls that cannot teach, and takes an episode without others off the queue."""
         for call in (call for call in episode.calls if call.skipped is None):
             if not teaches(call.sampling):
                 call.skipped = Skip.NOT_SAMPLED
-            elif self._steps.distance(call.policy_version or 0) > self._settings.staleness and not self._stuck():
+            elif self._steps.distance(call.policy_version or 0) > self._settings.staleness:
                 call.skipped = Skip.STALE
             if call.skipped:
                 self._store.skip_calls([call.id], Skip(call.skipped))
         if not (usable := any(call.skipped is None for call in episode.calls)):
             self._store.update_episode(episode.id, due=None)
+            self._dropped.update(str(call.skipped) for call in episode.calls[:1])
+        if self._dropped.total() >= DROPS:
+            self._store.put("dropping", None if usable else self._dropped)
+        if usable:
+            self._dropped.clear()
         return usable
 
     def _batch(self) -> Groups | None:
@@ -128,26 +142,35 @@ class Daemon:
 
     async def _step(self) -> bool:
         steps, began = self._steps, time.monotonic()
-        if self._store.release().head != steps.version.number or self._stuck() or not (batch := self._batch()):
+        release, dropped = self._store.release(), self._dropped.total()
+        if self._stuck() and release.candidate is not None:
+            waiting = f"Learning waits for enough rewards to judge version {release.candidate}. See --staleness."
+            self._report.warn(waiting, once=waiting)
+        if release.head != steps.version.number or self._stuck():
+            return False
+        batch = self._batch()
+        if dropped < DROPS <= self._dropped.total():
+            steps.diagnose()
+        if not batch:
             return False
 
         async def gather() -> Groups:
             return batch
 
-        groups, credited, state = await steps.credit(gather, rounds=False)
-        episodes = [episode for group in groups for episode in group]
-        for episode in episodes:  # for the record, feedback on single replies counts too
-            episode.reward = sum(
-                each.value * self._settings.reward_weights.get(each.name, 1) for each in episode.rewards
-            )
+        episodes = [episode for group in batch for episode in group]
         try:
+            groups, credited, state = await steps.credit(gather, rounds=False)
+            for episode in episodes:  # for the record, feedback on single replies counts too
+                weights = self._settings.reward_weights
+                episode.reward = sum(each.value * weights.get(each.name, 1) for each in episode.rewards)
             version, record = await steps.learn(groups, credited, began)
-        except RunError:
+            steps.commit(groups, credited, state, version, record)
+        except Exception:
             self._deaths = (self._deaths + 1) % TRIES
             for episode in episodes if not self._deaths else ():
                 self._store.skip_episode(episode.id, Skip.LEARNER_FAILED)
+            await steps.learner.process.stop()  # it may be half way through the step
             raise
-        steps.commit(groups, credited, state, version, record)
         self._deaths = 0
         self._report.say(
             f"Step {record['step']}: reward {score(record['reward'])} on {len(episodes)} live episodes, "

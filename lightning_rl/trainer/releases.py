@@ -44,7 +44,11 @@ def roll_back(store: Store, version: int, by: str, reason: str) -> None:
     """Returns to this version, and forgets that those after it were promoted."""
     with deciding(store, "rolled_back", version, by, reason) as release:
         standing = release.promoted
-        release.promoted = standing[: standing.index(version)] if version in standing else standing[:-1]
+        release.promoted = (
+            standing[: standing.index(version)]
+            if version in standing
+            else [each for each in standing if each < version]
+        )
         _serve(release, version)
         release.fallback = None
         _go_on_from_served(store, release)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
-from lightning_rl.records import Call, Episode, Json, Phase
+from lightning_rl.records import Episode, Json, Phase
 from lightning_rl.runner.branching import branch_of
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.scoring import Scorer
@@ -39,7 +39,7 @@ async def replay(settings: Settings, report: Report, episode_id: str, point: int
     if (task := next((task for task in tasks if task.id == parent.task_id), None)) is None:
         raise InputError(f"The run's task files no longer have the task {parent.task_id!r}.")
 
-    async with scorer.started(), run.opened(settings, report, runs_agents=True) as current:
+    async with scorer.started(), run.opened(settings, report, runs_agents=True, remembers=False) as current:
         try:
             version = directory.chosen_version(current.store, current.dir, parent.policy_version)
         except InputError:
@@ -79,13 +79,9 @@ def _difference(episode: Episode, parent: Episode, point: int) -> str | None:
         )
     if now is None:
         return f"The agent ended without making call {then.index} of the record."
-    old, new = map(_request, (then, now))
+    old, new = as_text(then.request), as_text(now.request)
     at = next((place for place, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), len(old))
     shown = slice(max(0, at - 60), at + 60)
     return (
         f"The agent left the record at call {then.index}, and went on live.\n  then: {old[shown]}\n  now:  {new[shown]}"
     )
-
-
-def _request(call: Call) -> str:
-    return as_text([call.agent, call.messages, call.tools])

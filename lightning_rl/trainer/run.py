@@ -63,14 +63,15 @@ class Run:
                 "Name a model with --model, a running server with --engine URL, or a provider with --route."
             )
 
-    async def _open(self, runs_agents: bool, training: Json | None) -> None:
+    async def _open(self, runs_agents: bool, training: Json | None, remembers: bool) -> None:
         settings, stack, self._runs_agents = self.settings, self._stack, runs_agents
         connector = aiohttp.TCPConnector(force_close=True)  # few requests, and none may meet a stale connection
         self._session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         if self._learns and not settings.model:
             settings.model = await self._servers_model()
         self.store = stack.enter_context(directory.opened(self.dir))
-        directory.remember(self.store, self.dir, settings, training)
+        if remembers:
+            directory.remember(self.store, self.dir, settings, training)
         if self._learns or self.placement.replicas:
             self._prepare_model(str(settings.model))
         self._children = Children(self.dir)
@@ -192,10 +193,15 @@ class Run:
 
 @asynccontextmanager
 async def opened(
-    settings: Settings, report: Report, runs_agents: bool, learns: bool = False, training: Json | None = None
+    settings: Settings,
+    report: Report,
+    runs_agents: bool,
+    learns: bool = False,
+    training: Json | None = None,
+    remembers: bool = True,
 ) -> AsyncIterator[Run]:
     """A run whose gateway is listening. Its engines start with `run.fleet.start`."""
     async with AsyncExitStack() as stack:
         run = Run(settings, report, stack, learns)
-        await run._open(runs_agents, training)
+        await run._open(runs_agents, training, remembers)
         yield run

@@ -173,7 +173,7 @@ class Schedule:
         for group in groups if self._plugins else ():
             rewards = Batch.returns([episode for episode in group if not episode.parent_id])
             known = self.progress.scores.get(group[0].task_id, [])
-            self.progress.scores[group[0].task_id] = (known + rewards)[-2 * len(group) :]
+            self.progress.scores[group[0].task_id] = (known + rewards)[-2 * (self._settings.group_size or 1) :]
         return groups
 
     async def close(self) -> None:

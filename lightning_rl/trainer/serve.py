@@ -15,7 +15,7 @@ from lightning_rl.records import Json
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.scoring import Scorer
 from lightning_rl.store import StoreError, erase
-from lightning_rl.trainer import conditions, directory, run
+from lightning_rl.trainer import conditions, directory, releases, run
 from lightning_rl.trainer.evaluate import load_tasks, note_episode
 from lightning_rl.trainer.gate import Gate, HeldOut
 from lightning_rl.trainer.live import Daemon
@@ -64,6 +64,8 @@ async def _prepare_learning(current: run.Run, stack: AsyncExitStack) -> tuple[Da
         if not settings.reward:
             raise InputError("The gate needs --reward, to score the agent on --eval-tasks.")
         tasks = load_tasks(settings.eval_tasks, command, scorer)
+        if len(tasks) < 50:
+            current.report.warn(f"On {len(tasks)} held-out tasks, the gate can promote only large gains. Give it 200.")
         await stack.enter_async_context(scorer.started())
         runner = await current.runner(command, scorer, tasks)
         runner.on_finished = lambda episode: note_episode(current.report, episode)
@@ -121,12 +123,16 @@ async def _follow(current: run.Run, gate: Gate | None) -> NoReturn:
                     if entry["time"] > told.get("time", 0):
                         report.say(decision(told := entry), "bold")
             release, serving = store.release(), store.serving()
-            if not release.promoted or not fleet.replicas:
+            if not release.promoted or not fleet.ready:
                 continue
             candidate = release.candidate if gate else None
             if (release.promoted[-1], candidate) != (serving.version, serving.candidate):
                 if candidate is not None:
-                    await fleet.load(directory.chosen_version(store, current.dir, candidate))
+                    try:
+                        await fleet.load(directory.chosen_version(store, current.dir, candidate))
+                    except (InputError, RunError) as error:
+                        releases.pass_over(store, candidate, f"it cannot be loaded. {error}", abandon=False)
+                        continue
                 fleet.candidate = candidate
                 await fleet.publish(directory.chosen_version(store, current.dir, release.promoted[-1]))
             if fleet.loaded - {release.promoted[-1], candidate}:
@@ -142,8 +148,11 @@ async def _expire(current: run.Run) -> NoReturn:
     """Deletes the episodes that are older than `keep_days`, a few at a time so that calls never wait long."""
     days = current.settings.keep_days
     while True:
-        old = current.store.older_than(time.time() - days * 86400, 100) if days else []
+        moment = time.time() - days * 86400 if days else 0
+        old = current.store.older_than(moment, 100)
         with suppress(StoreError):
+            if days:
+                current.store.delete_spans_before(moment)
             if old:
                 await asyncio.to_thread(erase, current.dir, old)
         await asyncio.sleep(0.05 if len(old) == 100 else min(60, (days or 1) * 86400))

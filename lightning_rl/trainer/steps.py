@@ -3,7 +3,7 @@
 import copy
 import shutil
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from lightning_rl.trainer.checks import Checks
 from lightning_rl.trainer.processes import Service
 from lightning_rl.trainer.schedule import Progress
 
-_NOT_MEASURED = {"tokens_packed": 0, "logprob_gap": None, "drift": None, "entropy": None}
+_NOT_MEASURED = {"tokens_packed": 0, "logprob_gap": None, "drift": None}
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 Groups = list[list[Episode]]
@@ -78,9 +78,10 @@ class Steps:
         return version, {
             "step": self.progress.step + 1,
             "policy_version": version.number,
-            **figures.of_batch(groups, credited),
             "staleness": max(self.distance(episode.policy_version) for group in groups for episode in group),
             **measured,
+            "tokens_sent": sum(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples),
+            **figures.of_batch(groups, credited),
             "gap_alarm": self.checks.alarm,
             "learner_seconds": time.monotonic() - gathered,
             "seconds": time.monotonic() - began,
@@ -126,11 +127,15 @@ class Steps:
         with ExitStack() as stack:
             for plugin in plugins:
                 self._sinks.append(sink := plugin(run_dir=self._run.dir, run_settings=values))
+                if not isinstance(sink, Generator):
+                    raise InputError(
+                        f"The sink {plugin.name!r} must be a generator: `step, figures = yield` in a loop."
+                    )
                 next(stack.enter_context(closing(sink)))
             yield
 
     def tell(self, kind: str, entry: Json) -> None:
-        """Passes a step or an evaluation on to the sinks, and shows each finding when it first appears."""
+        """Passes a step or an evaluation on to the sinks."""
         numbers = {f"{kind}/{name}": value for name, value in entry.items() if type(value) in (int, float)}
         for sink in list(self._sinks):
             try:
@@ -140,6 +145,10 @@ class Steps:
             except Exception as error:
                 self._sinks.remove(sink)
                 self._report.warn(f"A sink failed, and gets no more figures: {type(error).__name__}: {error}")
+        self.diagnose()
+
+    def diagnose(self) -> None:
+        """Shows each finding when it first appears."""
         found = findings(self._store.status())
         for finding in (finding for finding in found if finding.name not in self._shown):
             self._report.warn(f"  {finding}")

@@ -55,6 +55,8 @@ PROVOKED = {
     "skipped_no_reward": (history(calls=calls(no_reward=20)), "Skipped: 100 no_reward", "--reward"),
     "skipped_bad_logprobs": (history(1, calls=calls(bad_logprobs=1)), "127 were trainable", "doctor"),
     "skipped_frozen_agent": (history(1, calls=calls(frozen_agent=128), groups_with_signal=0), "0 were", "--train-"),
+    "dropping": (history() | {"dropping": {"redacted": 45, "stale": 5}}, "45 were redacted", "patterns"),
+    "diverged": (history(branches=32, diverged=8), "40 of 160 branches", "replay"),
     "cut_off": (history(cut_off=50), "250 of 640 replies were cut off", "--max-tokens"),
     "entropy_collapse": (history(entropy=lambda n: 0.8**n, reward=0.3), "from 0.51 to 0.018", "learning_rate"),
     "gap": (history(logprob_gap=0.4), "differ by 0.4", "doctor"),

@@ -6,6 +6,8 @@ import {
 } from "./dom.js";
 
 const hidden = new Set();
+// Groups without signal never reach the learner, so packing saves nothing on them.
+const unpacked = (step) => step.tokens_sent ?? step.tokens_flat;
 const colour = (place) => `var(--series-${place % 6})`;
 const bounds = (entry) => entry?.interval?.map(number).join(" to ");
 const comparable = ({ evals }) => evals.filter((each) => each.conditions === evals.at(-1).conditions);
@@ -16,7 +18,7 @@ function tiles(status) {
   const { steps, calls, usage, settings } = status;
   const [evals, latest] = [comparable(status), steps.at(-1)];
   const learnt = steps.filter((step) => step.tokens_packed);
-  const [flat, packed] = ["tokens_flat", "tokens_packed"].map((name) => sum(learnt.map((step) => step[name])));
+  const [flat, packed] = [sum(learnt.map(unpacked)), sum(learnt.map((step) => step.tokens_packed))];
   return h("dl.tiles",
     evals.length > 0 && tile("Held-out reward",
       [evals.length > 1 && h("span.muted", `${number(evals[0].reward)} → `), number(evals.at(-1).reward)],
@@ -83,7 +85,7 @@ function charts(runs, names) {
         ["learner", (step) => step.learner_seconds]],
         { format: (value) => `${number(value)} s` }),
       simple("Saved by packing", "of the learner's tokens",
-        (step) => step.tokens_packed ? 1 - step.tokens_packed / step.tokens_flat : null,
+        (step) => step.tokens_packed ? 1 - step.tokens_packed / unpacked(step) : null,
         { format: percent, range: [0, 1] })),
   ];
 }

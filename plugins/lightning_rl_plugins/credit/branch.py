@@ -32,7 +32,9 @@ def branch(batch: Batch, settings: Settings) -> Advantages:
         roots = [episode for episode in group if not episode.parent_id]
         values = [_value(root, forks[root.id], -1) for root in roots]
         for root, advantage in zip(roots, against_the_others(values), strict=True):
-            advantages |= _along(root, forks[root.id], advantage, settings.inherit)
+            advantages |= _along(root, forks.pop(root.id), advantage, settings.inherit)
+        for siblings in (each for own in forks.values() for each in own.values()):  # their root has no score
+            advantages |= _at_fork(siblings, against_the_others(Batch.returns(siblings)), 1.0, settings.inherit)
     return advantages
 
 
@@ -49,16 +51,24 @@ def _value(root: Episode, forks: dict[int, list[Episode]], after: int) -> float:
 def _along(root: Episode, forks: dict[int, list[Episode]], advantage: float, inherit: bool) -> Advantages:
     """The advantages of a root's calls and of its branches', each times its node's weight."""
     advantages: Advantages = {}
-    weight = 1.0
-    for call in root.calls:
-        own = inherit or call is root.calls[0]
-        if siblings := forks.get(call.index):
-            original = [] if siblings[0].by_surprise else [_value(root, forks, call.index)]
+    weight, calls = 1.0, {call.index: call for call in root.calls}
+    for index in sorted(calls.keys() | forks.keys()):  # a fork may be at a teammate's call, which is credited apart
+        own = inherit or index == min(calls, default=0)
+        if siblings := forks.get(index):
+            original = [] if siblings[0].by_surprise else [_value(root, forks, index)]
             values = against_the_others(Batch.returns(siblings) + original)
-            share = weight / len(values)
-            for sibling, value in zip(siblings, values, strict=False):
-                advantages |= {each.id: share * value for each in sibling.calls if inherit or each.sibling_of}
+            advantages |= _at_fork(siblings, values, weight, inherit)
             if original:
-                weight, advantage, own = share, values[-1], True
-        advantages[call.id] = weight * advantage * own
+                weight, advantage, own = weight / len(values), values[-1], True
+        if index in calls:
+            advantages[calls[index].id] = weight * advantage * own
     return advantages
+
+
+def _at_fork(siblings: list[Episode], values: list[float], weight: float, inherit: bool) -> Advantages:
+    return {
+        call.id: weight * value / len(values)
+        for sibling, value in zip(siblings, values, strict=False)
+        for call in sibling.calls
+        if inherit or call.sibling_of
+    }

@@ -6,7 +6,7 @@ from lightning_rl import Advantages, Batch, hookimpl
 from lightning_rl.config import Section
 from lightning_rl_plugins.credit import by_call, centred, observation, returns_to_go, standardised
 
-USES_CALL_REWARDS = True
+USES_CALL_REWARDS = WITHOUT_BRANCHES = True
 
 
 class Settings(Section):
@@ -20,9 +20,8 @@ def group_in_group(batch: Batch, settings: Settings) -> Advantages:
     compare = standardised if settings.standardise else centred
     advantages: Advantages = {}
     for group in batch.groups:
-        totals = [(episode.reward or 0.0) + sum(call.reward or 0.0 for call in episode.calls) for episode in group]
         steps = (pair for episode in group for pair in returns_to_go(episode, settings.discount))
         own = by_call((((call.agent, observation(call)), call, value) for call, value in steps), compare)
-        for episode, shared in zip(group, compare(totals), strict=True):
+        for episode, shared in zip(group, compare(batch.totals(group)), strict=True):
             advantages |= {call.id: shared + settings.weight * own[call.id] for call in episode.calls}
     return advantages

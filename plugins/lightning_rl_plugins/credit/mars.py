@@ -3,7 +3,7 @@
 from lightning_rl import Advantages, Batch, hookimpl
 from lightning_rl_plugins.credit import by_agent, by_call, centred, step_rewards, to_go
 
-USES_CALL_REWARDS = True
+USES_CALL_REWARDS = WITHOUT_BRANCHES = True
 
 
 @hookimpl(specname="credit")

@@ -6,7 +6,7 @@ from lightning_rl import Advantages, Batch, hookimpl
 from lightning_rl.config import Section
 from lightning_rl_plugins.credit import by_agent, by_call, standardised
 
-USES_CALL_REWARDS = True
+USES_CALL_REWARDS = WITHOUT_BRANCHES = True
 
 
 class Settings(Section):

@@ -8,7 +8,8 @@ from lightning_rl import hookimpl
 from lightning_rl.config import Section
 
 EMAIL = r"(?<![\w.+-])[\w.+-]{1,64}@[\w-]{1,63}(?:\.[\w-]{1,63})+"
-CARD = r"(?<![\w.])\d{4}(?:[ -]?\d){9,15}(?!\w)"
+CARD = r"(?:(?<![\w.])|(?<=\\[nrt]))[2-6]\d{3}(?:[ -]?\d){9,15}(?!\w)"
+"""Also after an escape in JSON text. Timestamps begin with 1, and cards do not."""
 
 
 class Settings(Section):

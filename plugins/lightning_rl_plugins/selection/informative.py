@@ -5,4 +5,4 @@ from lightning_rl import Batch, hookimpl
 
 @hookimpl(specname="select")
 def informative(batch: Batch) -> Batch:
-    return Batch([group for group in batch.groups if len(set(batch.returns(group))) > 1])
+    return Batch([group for group in batch.groups if len(set(batch.totals(group))) > 1])

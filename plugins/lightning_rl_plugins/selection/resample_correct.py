@@ -9,6 +9,8 @@ from lightning_rl import Batch, Episode, hookimpl
 from lightning_rl.config import Section
 from lightning_rl_plugins.shaping import tool_errors
 
+WITHOUT_BRANCHES = True
+
 
 class Settings(Section):
     keep: float = Field(0.5, gt=0, le=1, description="share of each group")

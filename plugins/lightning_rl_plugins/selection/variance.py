@@ -14,5 +14,5 @@ class Settings(Section):
 
 @hookimpl(specname="select")
 def most_varied(batch: Batch, settings: Settings) -> Batch:
-    ranked = sorted(batch.groups, key=lambda group: pstdev(batch.returns(group)), reverse=True)
+    ranked = sorted(batch.groups, key=lambda group: pstdev(batch.totals(group)), reverse=True)
     return Batch(ranked[: max(1, int(settings.keep * len(ranked)))])
