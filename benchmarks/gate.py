@@ -39,6 +39,20 @@ def live(rng, change, candidates, best=0.7):
     return False
 
 
+def slide(rng, candidates=30, best=0.7, others=4):
+    """Whether candidates that are each 0.02 below the served version ever take it further down than the margin."""
+    served, behind, tries = best, 0.0, 0
+    for _ in range(candidates):
+        tries += 1
+        new, old = (
+            (rng.random(n * LOOKS[-1]) < p).astype(float).tolist() for n, p in ((1, served - 0.02), (others, served))
+        )
+        results = (verdict(new[:size], old[: others * size], SETTINGS, tries, False, behind) for size in LOOKS)
+        if (result := next((each for each in results if each.promote or each.worse), None)) and result.promote:
+            served, behind, tries = served - 0.02, result.behind, 0
+    return served < best - SETTINGS.margin
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--campaigns", type=int, default=1000)
@@ -51,6 +65,9 @@ def main():
     for name, gate in (gates | {"Live trial": lambda *more: live(rng, *more)}).items():
         rates = [sum(gate(*case) for _ in range(campaigns)) / campaigns for case in cases]
         print(f"| {name} | " + " | ".join(f"{rate:.1%}" for rate in rates) + " |", flush=True)
+    print(
+        f"Live trials that slid past the margin: {sum(slide(rng) for _ in range(campaigns // 5))} of {campaigns // 5}"
+    )
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ CATALOGUE = {
     **{name: {"selection": name} for name in ("informative", "refill", "variance")},
     "resample-correct": {"selection": "resample-correct", "batch_size": 2, "group_size": 8},
     "self-imitation": {"selection": "self-imitation", "methods.self-imitation.warm_up": 10},
-    "overlong": {"shaping": "overlong"},
+    "overlong": {"shaping": "overlong", "methods.overlong.min_limit": 1},
     "tool-errors": {"shaping": "tool-errors"},
     "pass-rate": {"schedule": "pass-rate"},
     "scaling-inter": {

@@ -7,6 +7,7 @@ from contextlib import closing
 from lightning_rl.store import Store
 from support.command import eventually, http
 from support.gateway import episode_of, stored
+from support.scripted import Say
 
 
 def version_of(body):
@@ -118,6 +119,8 @@ def test_a_trial_on_live_episodes_then_a_collapse(project, engine, tiny_model):
             db.execute("UPDATE rewards SET value = 1")  # so version 0 has a good record to fall from
         traffic(("rolled_back", 0), "nothing")
         eventually(lambda: "live reward fell" in served.process.log.read_text())
+        engine.script = lambda _: Say(edit=lambda reply: reply.pop("prompt_token_ids"))
+        eventually(lambda: finish(served, served.chat(), 1) or "Learning has stopped" in served.process.log.read_text())
     stale = [line for line in project.export() if line["skipped"] == "stale"]
     assert stale and all(line["advantage"] is None for line in stale)
 

@@ -30,6 +30,7 @@ def test_each_try_needs_more_evidence_and_earlier_losses_count():
 
 def test_false_promotions_stay_near_the_stated_risk():
     rng = np.random.default_rng(0)
-    assert sum(simulation.live(rng, -SETTINGS.margin, 2) for _ in range(100)) <= 5
+    assert sum(simulation.live(rng, -SETTINGS.margin, 2) for _ in range(300)) <= 0.05 * 300
+    assert not any(simulation.slide(rng) for _ in range(5))
     assert sum(simulation.held_out(rng, 200, -2 * SETTINGS.margin, 10) for _ in range(200)) <= 10
     assert sum(simulation.held_out(rng, 200, 0.1, 1) for _ in range(100)) > 90

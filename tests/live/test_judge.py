@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import time
+from contextlib import closing
 
 import pytest
 
 from lightning_rl import Call, Episode
 from lightning_rl.config import Settings
-from lightning_rl.records import Phase, Task
+from lightning_rl.records import Phase, Status, Task
 from lightning_rl.runner.reward_worker import Unscorable
 from lightning_rl.runner.scoring import Scorer, Verdicts
 from lightning_rl.store import Store
@@ -123,8 +125,12 @@ def test_the_daemon_learns_from_a_judge_alone(project, engine, judge, tiny_model
         "--learn", "--model", tiny_model(), "--engine", engine.url, "--reward", "judge", *settings
     ) as served:
         names = [episode_of(served.chat(text)) for text in ("odd", "good", "bad")]
-        for name in names:
-            served.post(f"/v1/episodes/{name}/end", {})
+        served.post("/v1/rewards", {"episode_id": names[0], "value": 1})
+        served.post(f"/v1/episodes/{names[0]}/end", {})
+        eventually(lambda: "The judge scored no episode" in served.process.log.read_text())
+        with closing(Store(project.run_dir)) as store, store.transaction():  # so that they come together
+            for name in names[1:]:
+                store.end_episode(name, Status.COMPLETED, due=time.time())
         eventually(lambda: stored(project, names[-1]).trained_step)
     assert [stored(project, name).calls[0].advantage for name in names] == [
         None,

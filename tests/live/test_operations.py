@@ -1,5 +1,6 @@
 """Running for months: redaction, deletion, retention and metrics."""
 
+import json
 import shutil
 import urllib.request
 from contextlib import closing
@@ -9,8 +10,10 @@ from random import Random
 from prometheus_client.parser import text_string_to_metric_families
 
 from lightning_rl import Call, Episode
+from lightning_rl.config import Settings
 from lightning_rl.records import Phase
 from lightning_rl.store import Store
+from lightning_rl.store.redaction import Redactor
 from support.command import eventually, http
 from support.gateway import TOOL, episode_of, stored, stored_spans
 from support.scripted import Say
@@ -89,3 +92,40 @@ def test_old_episodes_expire_and_running_ones_stay(project, engine):
         served.post(f"/v1/episodes/{ended}/end", {})
         eventually(lambda: stored(project, ended) is None)
         assert stored(project, running).calls
+
+
+def test_spans_that_came_early_are_deleted_and_those_without_an_episode_expire(project, engine):
+    def spans(name):
+        return {
+            "resourceSpans": [{"scopeSpans": [{"spans": [{"traceId": "1" * 32, "spanId": "2" * 16, "name": name}]}]}]
+        }
+
+    with project.serve("--engine", engine.url) as served:
+        served.post("/e/early/v1/traces", spans("before its call"))
+        served.post("/v1/traces", spans("of no episode"))
+        served.chat("Hi", "early", {"traceparent": f"00-{'3' * 32}-{'4' * 16}-01"})
+        assert delete(served, "early") == 200
+        assert b"before its call" not in files(project) and b"of no episode" in files(project)
+    with project.serve("--set", "keep_days=1e-6"), closing(Store(project.run_dir)) as store:
+        eventually(lambda: not store.query("SELECT * FROM spans"))
+
+
+def test_cards_are_found_inside_json_and_timestamps_are_not_cards():
+    redact = Redactor(Settings(redaction="patterns"))
+    text = json.dumps({"note": "Card:\n4111 1111 1111 1111", "created_ms": 1798200552000})
+    assert json.loads(redact(text)) == {"note": "Card:\n[redacted]", "created_ms": 1798200552000}
+
+
+def test_a_trained_run_keeps_its_redaction_and_a_version_that_will_not_load_is_never_served(project, engine):
+    shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1", project.folder, dirs_exist_ok=True)
+    flags = ["--engine", engine.url]
+    with project.serve(*flags, "--set", "redaction=patterns"):
+        pass
+    with project.serve(*flags) as served:
+        engine.refuses_adapters = True
+        promoting = project.start("promote", "run", 1)
+        eventually(lambda: "cannot be changed" in served.process.log.read_text())
+        assert served.chat("I am ada@example.com").status == 200 and "-v2-" in engine.requests[-1]["model"]
+        engine.refuses_adapters = False
+        assert "Version 1 is in service" in project.finish(promoting).stdout
+    assert b"ada@" not in files(project)

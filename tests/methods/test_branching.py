@@ -7,8 +7,9 @@ from random import Random
 
 import pytest
 
-from lightning_rl import Batch, Call, Episode
+from lightning_rl import Batch, Call, Episode, InputError
 from lightning_rl.config import Settings
+from lightning_rl.credit import Credit
 from lightning_rl.gateway.replay import Replay
 from lightning_rl.hooks import Method
 from lightning_rl.records import Phase, Status
@@ -99,6 +100,24 @@ def test_without_inheritance_only_forks_have_credit():
     assert list(given.values()) == pytest.approx([0, -half, 0, half, 0, 0, 0])
 
 
+def test_a_fork_at_a_teammates_call_counts_and_siblings_outlive_their_root():
+    numbers, credit = itertools.count(), Method("credit", "branch", {})
+    root = played((0, 0, 0), Episode(task_id="t", phase=Phase.TRAIN), numbers)
+    siblings = [played(way, branching.branch_of(root, 1), numbers) for way in ((0, 1, 1), (0, 1, 0))]
+    half = (REWARD[0, 1, 1] - REWARD[0, 1, 0]) / 2
+    assert list(credit(batch=Batch([siblings]), state={}).values()) == pytest.approx([half, half, -half, -half])
+    whole = credit(batch=Batch([[root, *siblings]]), state={})
+    for episode in (root, *siblings):
+        episode.calls = [call for call in episode.calls if call.index != 1]
+    assert credit(batch=Batch([[root, *siblings]]), state={}).items() < whole.items()
+
+
+def test_what_branches_cannot_go_with():
+    for settings in ({"credit": "gigpo"}, {"selection": "resample-correct"}):
+        with pytest.raises(InputError, match="would misjudge branches"):
+            Credit(Settings(branches=2, **settings))
+
+
 def asking(text, index=0):
     messages = [{"role": "user", "content": text}]
     return Call(episode_id="e", response_id=f"r{index}", index=index, messages=messages, response={"content": ""})
@@ -141,7 +160,7 @@ def test_an_unchanged_agent_branches_and_is_replayed(project, engine, scripted_t
     result = project.run(*flags, "--branches", 4, "--json", *project.agent(CHAIN))
     (step,) = result.json["steps"]
     assert (step["episodes"], step["branches"], step["diverged"]) == (8, 8, 4)
-    assert "4 branches left their parent's record" in result.stderr
+    assert "4 of 8 branches left their parent's record" in result.stderr
 
     lines, episodes = project.export(), {each["episode_id"]: each for each in project.export("episodes")}
     fresh = [line for line in lines if line["skipped"] != "replayed"]

@@ -15,6 +15,7 @@ from lightning_rl.config import Settings
 from lightning_rl.credit import Credit
 from lightning_rl.hooks import Method, installed
 from lightning_rl.records import Phase, Skip, Totals
+from lightning_rl.trainer.figures import of_batch
 from lightning_rl_plugins.credit import critic
 
 ids = itertools.count(1)
@@ -167,6 +168,14 @@ def test_refilling_asks_for_more_until_the_batch_is_full_or_the_rounds_are_spent
     assert selected("refill", [mixed, flat]) == Batch([mixed], wants_more=True)
     assert selected("refill", [mixed, flat], round=10) == Batch([mixed])
     assert selected("refill", [mixed, flat, mixed, mixed], round=2) == Batch([mixed, mixed])
+
+
+def test_rewards_for_calls_are_signal_and_equal_rewards_are_not():
+    credit = Credit(Settings(credit="discounted", selection="informative"))
+    assert list(credit.assign([[episode(None, [1]), episode(None, [0])]], {}).advantages.values()) == [0.5, -0.5]
+    groups = [[episode(1, [None] * 3), episode(1, [None] * 3)]]
+    figures = of_batch(groups, Credit(Settings(credit="discounted")).assign(groups, {}))
+    assert (figures["groups_with_signal"], figures["all_high"], figures["entropy"]) == (0, 1, 1)
 
 
 def test_resample_on_correct_keeps_the_ratio_and_the_cleanest():

@@ -63,7 +63,7 @@ class ScriptedEngine:
         self.requests, self.paths, self.headers = [], [], []
         self.adapters, self.most_adapters, self.missed_adapters = {}, 0, []
         self.running = self.most_running = self.cancelled = 0
-        self.weight_version, self.cache_clears = "default", True
+        self.weight_version, self.cache_clears, self.refuses_adapters = "default", True, False
         self.port, self._serial = 0, 0
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
@@ -115,6 +115,8 @@ class ScriptedEngine:
                 )
             case "/tokenize":
                 return web.json_response({"count": len(prompt_ids(body)), "tokens": prompt_ids(body)})
+            case "/v1/load_lora_adapter" if self.refuses_adapters:
+                return refusal(404, "No adapter found")
             case "/v1/load_lora_adapter":
                 self.adapters[body["lora_name"]] = body["lora_path"]
                 self.most_adapters = max(self.most_adapters, len(self.adapters))
