@@ -4,6 +4,7 @@ Feedback is 1 if the message reached the right team, and names only the id of th
 """
 
 import argparse
+import itertools
 import json
 import os
 import threading
@@ -15,7 +16,7 @@ from messages import split
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--url", default="http://127.0.0.1:8765/v1")
-parser.add_argument("--messages", type=int, default=1200, help="how many to send")
+parser.add_argument("--messages", type=int, default=900, help="how many to send")
 parser.add_argument("--skip", type=int, default=0, help="how many an earlier run has sent")
 parser.add_argument("--rate", type=float, default=2.0, help="messages a second")
 parser.add_argument("--delay", type=float, default=20.0, help="seconds until the feedback")
@@ -26,7 +27,7 @@ os.environ.update(OPENAI_BASE_URL=arguments.url, OPENAI_API_KEY=key)
 
 from desk import handle  # noqa: E402  (its client reads the environment as it is built)
 
-results, failures = [], []
+results, failures, answered = [], [], itertools.count(1)
 
 
 def feedback(response_id: str, right: bool) -> None:
@@ -44,8 +45,8 @@ def customer(task: dict) -> None:
         return failures.append(error)
     results.append(team == task["answer"])
     threading.Timer(arguments.delay, feedback, (response_id, team == task["answer"])).start()
-    if len(results) % 100 == 0:
-        print(f"{len(results)} messages; {sum(results[-100:])} of the last 100 reached the right team", flush=True)
+    if (count := next(answered)) % 100 == 0:
+        print(f"{count} messages; {sum(results[-100:])} of the last 100 reached the right team", flush=True)
 
 
 with ThreadPoolExecutor(64) as pool:
