@@ -36,6 +36,16 @@ def test_a_step_makes_the_better_reply_likelier_than_it_was_beside_the_worse(lea
     assert margin() > before + 0.01
 
 
+def test_later_updates_are_clipped_against_the_policy_from_before_the_step(tiny_model, tmp_path, monkeypatch):
+    norms, clip = [], torch.nn.utils.clip_grad_norm_
+    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *given: norms.append(clip(*given)) or norms[-1])
+    learner, sample = learner_for(tiny_model(), tmp_path, epochs=8, learning_rate=3e-3), call("Hi", "4")
+    sample.logprobs = learner.score(sample, "policy")
+    _, figures = learner.step([sample], totals([sample]))
+    assert (figures["updates"], figures["tokens_packed"]) == (8, 2) and figures["logprob_gap"] < 1e-5
+    assert norms[0] > 0 and norms[-1] == 0
+
+
 def test_row_05_a_word_sampled_as_two_tokens_is_trained_as_the_two(learner):
     two, one = [call("Say:", "th")], [call("Say:", [TH])]
     gradient = packed(learner, two)[1]

@@ -49,6 +49,7 @@ def test_row_14_updates_reach_the_engine_and_the_gap_stays_near_zero(
     if engine_kind == "embedded":  # vLLM is not seeded, so ten small steps on it are too noisy for a threshold
         assert steps[-1]["reward"] > steps[0]["reward"] + 0.15
     assert [(entry["step"], entry["policy_version"]) for entry in evals] == [(0, 0), (10, 10)]
+    assert result.json["best"]["policy_version"] in (0, 10) and evals[-1]["interval"]
     assert (project.run_dir / "reward.png").read_bytes().startswith(b"\x89PNG")
     assert not project.processes()
     assert ("seed" in project.export()[0]["sampling"]) == (engine_kind == "embedded")

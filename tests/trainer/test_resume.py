@@ -9,7 +9,7 @@ import pytest
 from chaos import Chaos
 from support.command import eventually
 from support.scripted import Say, refusal
-from support.scripts import in_turn
+from support.scripts import in_turn, question
 
 
 def order(project):
@@ -121,3 +121,22 @@ def test_a_mended_agent_is_measured_again_and_never_passes_for_learning(project,
     assert project.run("eval", "--json").json["episodes"] == 2
     assert {body["messages"][0]["content"] for body in engine.requests} == held_out
     assert engine.requests[0]["chat_template_kwargs"] == {"mood": "calm"}
+
+
+def test_the_best_version_is_kept_and_chosen_on_other_tasks_than_report_it(project, engine, scripted_training):
+    training = in_turn("42", "41")
+
+    def reply(body):
+        if body["temperature"]:
+            return training(body)
+        return "42" if "-v1-" in body["model"] and question(body) != "h1" else "no"
+
+    engine.script = reply
+    project.tasks(4)
+    project.tasks([{"question": f"h{number}", "answer": "42"} for number in range(4)], "held.jsonl")
+    flags = ["--eval-tasks", "held.jsonl", "--steps", 3, "--set=evaluation.every=1", "--set=learner.keep_versions=1"]
+    result = project.run(*scripted_training, *flags, "--json", *project.agent())
+    assert [result.json["best"][name] for name in ("policy_version", "chosen_by", "reward")] == [1, 1, 0.5]
+    assert sorted(path.name for path in (project.run_dir / "versions").iterdir()) == ["1", "3"]
+    project.run("promote", "run", 1)
+    assert project.run("eval", "--json").json["reward"] == 0.75
