@@ -56,7 +56,8 @@ def estimate(
     size = 2 if settings.dtype == "bfloat16" or (settings.dtype == "auto" and used) else 4
     context = settings.max_context or min(text.get("max_position_embeddings") or 8192, 8192)
     cache = settings.cache_gb * GIB if placement.kind == "embedded" else 2 * layers * keys * size * context
-    engine = (parameters * size + cache) / settings.vllm.tensor_parallel if placement.replicas else 0
+    copy = 2 if placement.kind == "embedded" and size == 4 and not used else 0  # a CPU decodes from 16-bit weights
+    engine = (parameters * (size + copy) + cache) / settings.vllm.tensor_parallel if placement.replicas else 0
 
     # Full training holds float32 weights, gradients and two moments. A GPU keeps only each layer's input.
     weights = parameters * (16 if settings.learner.weights == "full" else size)

@@ -131,7 +131,7 @@ class Learner:
             loss = self._tree_loss(role, tree, own, totals, seen)
             loss.backward()
             seen["loss"].append(loss.item())
-            seen["packed"].append(len(tree.tokens))
+            seen["packed"].append(tree.computed)
         means = {name: fmean(seen[name]) if seen[name] else None for name in ("logprob_gap", "drift", "entropy", "kl")}
         return means | {"loss": sum(seen["loss"]), "tokens_packed": sum(seen["packed"])}
 

@@ -9,7 +9,8 @@ from lightning_rl.runner.scoring import Scorer
 from lightning_rl.trainer.evaluate import load_tasks
 from lightning_rl.trainer.settings import resolve
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").rglob("*.toml"))
+FOLDER = Path(__file__).parents[2] / "examples"
+EXAMPLES = sorted(file for file in FOLDER.rglob("*.toml") if file.parent.name not in ("live", "plugin"))
 TEXT = '# Réglages\nmodel = "a/b"\ntasks = "tasks.jsonl"\n\n[learner]\nlora_rank = 8\n'
 
 
@@ -22,6 +23,15 @@ def test_every_shipped_settings_file_loads_and_holds_its_tasks_out(file):
     )
     assert len(held_out) >= 200
     assert not {task.fields["question"] for task in train} & {task.fields["question"] for task in held_out}
+
+
+def test_the_live_example_loads_and_reports_on_other_tasks_than_its_gate():
+    settings = resolve("serve", config.read_file(FOLDER / "live/lightning-rl.toml"), {"learn": True})
+    gate, held_out = (
+        {task.content for task in load_tasks(path, Command(settings), Scorer(settings))}
+        for path in (settings.eval_tasks, FOLDER / "live/held_out.jsonl")
+    )
+    assert (len(gate), len(held_out), len(gate & held_out)) == (100, 200, 0)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
