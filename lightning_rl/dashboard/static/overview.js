@@ -17,14 +17,17 @@ export const load = () => api("/api/overview");
 function tiles(status) {
   const { steps, calls, usage, settings } = status;
   const [evals, latest] = [comparable(status), steps.at(-1)];
+  // Behind a gate, the latest evaluation may be of a version that was never served.
+  const served = evals.findLast((each) => each.policy_version === status.served_version) ?? evals.at(-1);
+  const bounded = !settings.learn && settings.steps >= latest?.step;
   const learnt = steps.filter((step) => step.tokens_packed);
   const [flat, packed] = [sum(learnt.map(unpacked)), sum(learnt.map((step) => step.tokens_packed))];
   return h("dl.tiles",
     evals.length > 0 && tile("Held-out reward",
-      [evals.length > 1 && h("span.muted", `${number(evals[0].reward)} → `), number(evals.at(-1).reward)],
-      `on ${count(evals.at(-1).episodes, "task")}, at step ${evals.at(-1).step}`),
+      [evals.length > 1 && h("span.muted", `${number(evals[0].reward)} → `), number(served.reward)],
+      `on ${count(served.episodes, "task")}, at step ${served.step}`),
     latest && tile("Training reward", number(latest.reward), `over ${count(latest.episodes, "episode")}`),
-    latest && tile("Steps", [latest.step, settings.steps >= latest.step && h("span.muted", ` of ${settings.steps}`)],
+    latest && tile("Steps", [latest.step, bounded && h("span.muted", ` of ${settings.steps}`)],
       `${seconds(sum(steps.map((step) => step.seconds)) / steps.length)} each`),
     tile("Policy version", status.policy_version, `version ${status.served_version} is served`),
     tile("Calls", number(calls.recorded), `${number(calls.trainable)} trainable`),
