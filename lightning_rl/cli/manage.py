@@ -32,21 +32,14 @@ def versions(arguments: Namespace) -> int:
         "best": [(status["best"] or {}).get("policy_version")],
         "latest": [status["policy_version"]],
     }
-    rows = [
-        {
-            "version": number,
-            "held_out": held_out.get(number),
-            "roles": [role for role in roles if number in roles[role]],
-        }
-        for number in kept
-    ]
+    named = {number: [role for role in roles if number in roles[role]] for number in kept}
+    rows = [{"version": number, "held_out": held_out.get(number), "roles": named[number]} for number in kept]
     if arguments.json:
         print(json.dumps({"served": status["served_version"], "versions": rows, "decisions": status["decisions"]}))
         return 0
     print("version  held out")
     for number in kept:
-        named = ", ".join(role for role in roles if number in roles[role])
-        print(f"{number:7}  {score(held_out[number]) if number in held_out else '-':>8}  {named}")
+        print(f"{number:7}  {score(held_out[number]) if number in held_out else '-':>8}  {', '.join(named[number])}")
     print(end="\nLatest decisions\n" * bool(status["decisions"]))
     for entry in status["decisions"][-20:]:
         print(f"  {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(entry['time']))}  {decision(entry)}")
