@@ -23,7 +23,7 @@ from lightning_rl import InputError
 from lightning_rl.store import Store
 
 HERE, OUT = Path(__file__).parent, Path("runs/methods").absolute()
-TARGET, BUDGET, SHORT_BUDGET = 0.75, 20_000, 10_000
+TARGET, BUDGET, SHORT_BUDGET, LONG_BUDGET = 0.75, 20_000, 10_000, 60_000
 COMMON = {"batch_size": 4, "group_size": 4, "steps": 200, "max_tokens": 8, "evaluation.every": 4, "dtype": "float32"}
 RATE = "learner.learning_rate"
 
@@ -137,7 +137,8 @@ def main():
             row(f"{name}, tuning", results)
             tuned[name] = tries[min(range(len(tries)), key=lambda place: cost(results[place]))]
         for name, settings in tuned.items() if "seeds" in arguments.parts else ():
-            row(f"{name} {settings}, seeds 1 to 3", pool.map(run, [settings | {"seed": seed} for seed in (1, 2, 3)]))
+            seeded = [settings | {"seed": seed} for seed in (1, 2, 3)]
+            row(f"{name} {settings}, seeds 1 to 3", pool.map(partial(run, budget=LONG_BUDGET), seeded))
         if "catalogue" in arguments.parts:
             runs = [{RATE: 2e-3} | settings for settings in CATALOGUE.values()]
             for name, result in zip(CATALOGUE, pool.map(partial(run, budget=SHORT_BUDGET), runs), strict=True):

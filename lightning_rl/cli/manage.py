@@ -56,7 +56,7 @@ def promote(arguments: Namespace) -> int:
 
 def rollback(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        served, number = store.status()["served_version"], arguments.number
+        served, number = store.promoted()[-1], arguments.number
         earlier = store.release().promoted[:-1] or [
             each for each in _on_disk(store, arguments.run_dir) if each < served
         ]

@@ -76,13 +76,12 @@ class Database:
     def clear(self, *kinds: str) -> None:
         self._db.executemany("DELETE FROM history WHERE kind = ?", [(kind,) for kind in kinds])
 
-    def history(self, kind: str) -> list[Json]:
-        rows = self._db.execute("SELECT body FROM history WHERE kind = ? ORDER BY seq", (kind,))
-        return [orjson.loads(body) for (body,) in rows]
+    def history(self, kind: str, recent: int = 2**62) -> list[Json]:
+        rows = self.query("SELECT body FROM history WHERE kind = ? ORDER BY seq DESC LIMIT ?", kind, recent)
+        return [orjson.loads(body) for (body,) in reversed(rows)]
 
     def latest(self, kind: str) -> Json:
-        rows = self.query("SELECT body FROM history WHERE kind = ? ORDER BY seq DESC LIMIT 1", kind)
-        return orjson.loads(rows[0][0]) if rows else {}
+        return next(iter(self.history(kind, 1)), {})
 
     def versions(self) -> list[PolicyVersion]:
         """Every version so far. A version's number is its place."""
@@ -93,6 +92,10 @@ class Database:
 
     def release(self) -> Release:
         return msgspec.convert(self.get("release", {}), Release)
+
+    def promoted(self) -> list[int]:
+        """The last of them is in service. Until something has been promoted, that is the latest version."""
+        return self.release().promoted or [self.latest("version").get("number", 0)]
 
     def tallies(self) -> Json:
         rows = self._db.execute("SELECT * FROM tallies").fetchall()
@@ -110,18 +113,18 @@ class Database:
             (input_tokens, cost),
         )
 
-    def status(self) -> Json:
+    def status(self, recent: int = 2**62) -> Json:
         self._db.execute("BEGIN")  # one moment's view of a run that is going on
         with self._db:
-            steps, evals = self.history("step"), self.history("eval")
+            steps, evals = self.history("step", recent), self.history("eval", recent)
             return {
-                "step": len(steps),
-                "policy_version": self.versions()[-1].number,
+                "step": steps[-1]["step"] if steps else 0,
+                "policy_version": self.latest("version").get("number", 0),
                 **self.tallies(),
                 "evals": evals,
                 "steps": steps,
-                "served_version": [self.versions()[-1].number, *self.release().promoted][-1],
-                "decisions": self.history("decision"),
+                "served_version": self.promoted()[-1],
+                "decisions": self.history("decision", recent),
                 "best": self.get("best"),
                 "dropping": self.get("dropping"),
             }

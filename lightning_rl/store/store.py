@@ -67,13 +67,13 @@ class Store(Database):
         return list(self._episodes(f"seq IN ({running} AND coalesce(last_call, started) < ?)", phase, idle_since))
 
     def due(self, limit: int, before: float, judged: bool | None = None) -> list[Episode]:
-        """Live episodes that have ended and await their step, and have had no news since `before`. Oldest first.
+        """Live episodes that have ended and await their step, and have had no news since `before`: the latest.
 
         With `judged`, only those that a judge has or has not yet tried to score.
         """
         tried = "(error NOT NULL OR EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge NOT NULL))"
         which = {None: "", True: f"AND {tried}", False: f"AND NOT {tried}"}[judged]
-        first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due LIMIT ?"
+        first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due DESC LIMIT ?"
         return list(self._episodes(f"seq IN ({first})", before, limit))
 
     def outcomes(self, version: int, weights: dict[str, float], start: float, end: float, limit: int) -> list[float]:

@@ -109,10 +109,10 @@ def whole_groups(store: Store) -> Iterator[list[Episode]]:
 def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:
     """Without a number, the promoted version, or else the latest."""
     versions = store.versions()
-    number = [None, *store.release().promoted][-1] if number is None else number
-    if number is not None and not 0 <= number < len(versions):
+    number = store.promoted()[-1] if number is None else number
+    if not 0 <= number < len(versions):
         raise InputError(f"There is no version {number}: the latest in {run_dir} is {len(versions) - 1}.")
-    version = versions[-1 if number is None else number]
+    version = versions[number]
     if missing := [
         path for path in (*version.adapters.values(), version.weights) if path and not (run_dir / path).is_dir()
     ]:

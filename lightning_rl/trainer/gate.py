@@ -79,7 +79,7 @@ class Gate:
 
     async def _compare(self, before: Release, candidate: int) -> None:
         known = {version: await self._scores(version) for version in before.promoted}
-        best = max(known, key=lambda version: (fmean(known[version].values() or [-math.inf]), version))
+        best = self._best(before.promoted)
         new, old = _paired(await self._scores(candidate), known[best])
         with self._store.transaction(durable=True):
             release = self._store.release()
@@ -107,6 +107,10 @@ class Gate:
         """Each task's score, for the versions that were measured under the present conditions."""
         return self._store.get("held_out_scores", {}).get(self._held_out and self._held_out.conditions, {})
 
+    def _best(self, versions: list[int]) -> int:
+        means = {int(name): fmean(scores.values()) for name, scores in self._known().items() if scores}
+        return max(versions, key=lambda version: (means.get(version, -math.inf), version))
+
     async def _scores(self, version: int, again: bool = False) -> dict[str, float]:
         assert self._held_out
         if not again and len(known := self._known().get(str(version), {})) >= 0.9 * len(self._tasks):
@@ -130,10 +134,9 @@ class Gate:
 
     def forget_old_promotions(self) -> None:
         """Only the latest few and the best can be returned to."""
-        known = {int(name): fmean(scores.values()) for name, scores in self._known().items() if scores}
         with self._store.transaction():
             release = self._store.release()
-            best = max(release.promoted, key=lambda version: (known.get(version, -math.inf), version))
+            best = self._best(release.promoted)
             kept = {best, release.fallback, *release.promoted[-self._settings.learner.keep_versions :]}
             if not kept >= set(release.promoted):
                 release.promoted = [version for version in release.promoted if version in kept]

@@ -182,8 +182,5 @@ class Daemon:
 
     async def _tidy(self) -> None:
         self._gate.forget_old_promotions()
-        release, latest = self._store.release(), len(self._steps.versions) - 1
-        recent = range(latest - self._settings.learner.keep_versions + 1, latest)
-        kept = {*self._run.fleet.loaded, *recent, (self._store.get("best") or {}).get("policy_version", 0)}
-        resumable = {*release.promoted, release.head or 0, release.candidate or 0}
-        await asyncio.to_thread(directory.prune, self._run.dir, latest, kept, resumable)
+        release = self._store.release()
+        await self._steps.prune({*release.promoted, release.head or 0, release.candidate or 0})

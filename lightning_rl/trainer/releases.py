@@ -13,7 +13,7 @@ def deciding(store: Store, action: str, version: int, by: str, reason: str) -> I
     """Saves what the block does to the release, with a line in the history."""
     with store.transaction(durable=True):
         release = store.release()
-        release.promoted = release.promoted or [store.latest("version").get("number", 0)]
+        release.promoted = store.promoted()
         release.candidate = None
         yield release
         store.put("release", release)

@@ -33,7 +33,8 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
     # A run that `train` made keeps its own settings.
     training: Json | None = {} if settings.learn and not directory.stored_value(settings.run_dir, "training") else None
     async with run.opened(settings, report, False, settings.learn, training) as current, AsyncExitStack() as stack:
-        jobs: list[Callable[[], Awaitable[Any]]] = [lambda: _expire(current)]
+        days = settings.keep_days
+        jobs: list[Callable[[], Awaitable[Any]]] = [lambda: _expire(current, days)] if days else []
         gate = None
         if settings.learn:
             daemon, gate = await _prepare_learning(current, stack)
@@ -48,7 +49,7 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
         version = current.store.serving().version
         on_ready({"url": f"{current.url}/v1", "policy_version": version, "run_dir": str(settings.run_dir)})
         try:
-            await current.supervised(gather_all(job() for job in jobs))
+            await current.supervised(gather_all([asyncio.Future(), *(job() for job in jobs)]))
         except run.CostReached as reached:
             report.warn(str(reached))
         finally:
@@ -73,7 +74,7 @@ async def _prepare_learning(current: run.Run, stack: AsyncExitStack) -> tuple[Da
     begin_history(current)
     with store.transaction():
         release = store.release()
-        release.promoted = release.promoted or [store.versions()[-1].number]
+        release.promoted = store.promoted()
         release.head = release.promoted[-1] if release.head is None else release.head
         release.candidate = None if held_out else release.candidate
         store.put("release", release)
@@ -144,15 +145,12 @@ async def _follow(current: run.Run, gate: Gate | None) -> NoReturn:
             await asyncio.sleep(1)
 
 
-async def _expire(current: run.Run) -> NoReturn:
+async def _expire(current: run.Run, days: float) -> NoReturn:
     """Deletes the episodes that are older than `keep_days`, a few at a time so that calls never wait long."""
-    days = current.settings.keep_days
     while True:
-        moment = time.time() - days * 86400 if days else 0
-        old = current.store.older_than(moment, 100)
+        moment, old = time.time() - days * 86400, []
         with suppress(StoreError):
-            if days:
-                current.store.delete_spans_before(moment)
-            if old:
+            current.store.delete_spans_before(moment)
+            if old := current.store.older_than(moment, 100):
                 await asyncio.to_thread(erase, current.dir, old)
-        await asyncio.sleep(0.05 if len(old) == 100 else min(60, (days or 1) * 86400))
+        await asyncio.sleep(0.05 if len(old) == 100 else min(60, days * 86400))

@@ -1,5 +1,6 @@
 """What `train` and `serve --learn` share: a learner beside the engines, and one step from groups to a commit."""
 
+import asyncio
 import copy
 import shutil
 import time
@@ -16,7 +17,7 @@ from lightning_rl.dashboard.diagnosis import findings
 from lightning_rl.errors import InputError
 from lightning_rl.hooks import Method
 from lightning_rl.records import Episode, Json, PolicyVersion, Skip
-from lightning_rl.trainer import figures, preflight, run
+from lightning_rl.trainer import directory, figures, preflight, run
 from lightning_rl.trainer.checks import Checks
 from lightning_rl.trainer.processes import Service
 from lightning_rl.trainer.schedule import Progress
@@ -111,6 +112,13 @@ class Steps:
         self.versions += [version] * (version != self.version)
         self.version = version
 
+    async def prune(self, resumable: set[int]) -> None:
+        """Removes versions from the disk, but not the latest few, the best, those loaded or those named."""
+        latest = len(self.versions) - 1
+        recent = range(latest - self._settings.learner.keep_versions + 1, latest)
+        kept = {*self._run.fleet.loaded, *recent, (self._store.get("best") or {}).get("policy_version", 0)}
+        await asyncio.to_thread(directory.prune, self._run.dir, latest, kept, resumable)
+
     def distance(self, other: int) -> int:
         """The updates that lie between a version and the learner's, through their common ancestor."""
         ends, updates = [other, self.version.number], 0
@@ -149,7 +157,7 @@ class Steps:
 
     def diagnose(self) -> None:
         """Shows each finding when it first appears."""
-        found = findings(self._store.status())
+        found = findings(self._store.status(recent=1000))
         for finding in (finding for finding in found if finding.name not in self._shown):
             self._report.warn(f"  {finding}")
         self._shown = {finding.name for finding in found}

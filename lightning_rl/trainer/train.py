@@ -1,6 +1,5 @@
 """The training loop: episodes, credit, a learner's step, one commit, a new version."""
 
-import asyncio
 import shlex
 import time
 from statistics import fmean
@@ -68,7 +67,8 @@ class Trainer:
         steps.commit(groups, credited, state, version, record)
         if version != before:
             await self._run.fleet.publish(version)
-        await self._tidy()
+        await self._run.fleet.retire(self._runner.versions)
+        await steps.prune(set(self._store.release().promoted))
 
         episodes = [episode for group in groups for episode in group]
         self._seconds = [*self._seconds[-4:], time.monotonic() - began]
@@ -80,14 +80,6 @@ class Trainer:
         )
         steps.tell("train", record)
         steps.checks.step(record, credited, episodes)
-
-    async def _tidy(self) -> None:
-        latest = self._steps.version.number
-        await self._run.fleet.retire(self._runner.versions)
-        recent = range(latest - self._settings.learner.keep_versions + 1, latest)
-        best = (self._store.get("best") or {}).get("policy_version", 0)
-        kept = {*self._run.fleet.loaded, *recent, best, *self._store.release().promoted}
-        await asyncio.to_thread(directory.prune, self._run.dir, latest, kept, set())
 
     def _evals(self) -> list[Json]:
         return conditions.comparable(self._store.history("eval"), self._conditions)
