@@ -1,4 +1,4 @@
-"""An engine that answers at once, and a collector that counts spans: `python -m benchmarks.canned PORT`.
+"""An engine that answers at once, and a collector of spans: `python -m benchmarks.canned PORT [DELAY]`.
 
 It speaks just enough HTTP to cost far less than any gateway in front of it. Each reply has 1,024 prompt ids, of which
 the first 512 are common to all calls and the rest belong to this call alone, and 64 sampled ids with log-probabilities.
@@ -50,8 +50,8 @@ def _replies(rng: random.Random) -> tuple[bytes, bytes, bytes]:
 class Connection(asyncio.Protocol):
     transport: asyncio.Transport
 
-    def __init__(self, replies: list[tuple[bytes, bytes, bytes]], counts: Counter[str]) -> None:
-        self._replies, self._counts, self._received = replies, counts, b""
+    def __init__(self, replies: list[tuple[bytes, bytes, bytes]], counts: Counter[str], delay: float) -> None:
+        self._replies, self._counts, self._delay, self._received = replies, counts, delay, b""
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self.transport = transport
@@ -62,7 +62,9 @@ class Connection(asyncio.Protocol):
         if not ended or ((length := _LENGTH.search(head)) and len(body) < int(length[1])):
             return
         self._received, path = b"", head.split(b" ", 2)[1]
-        if path.endswith(b"/chat/completions"):
+        if path.endswith(b"/chat/completions") and self._delay:
+            asyncio.get_running_loop().call_later(self._delay, self._chat, False)
+        elif path.endswith(b"/chat/completions"):
             self._chat(bool(_STREAMED.search(body)))
         elif path == b"/v1/traces":
             self._counts["spans"] += body.count(b"gen_ai.response.id")
@@ -100,12 +102,12 @@ class Connection(asyncio.Protocol):
         )
 
 
-async def serve(port: int) -> None:
+async def serve(port: int, delay: float = 0.0) -> None:
     replies, counts = [_replies(random.Random(seed)) for seed in range(1, 102)], Counter(calls=0, spans=0)
     loop = asyncio.get_running_loop()
-    server = await loop.create_server(lambda: Connection(replies, counts), "127.0.0.1", port, backlog=1024)
+    server = await loop.create_server(lambda: Connection(replies, counts, delay), "127.0.0.1", port, backlog=1024)
     await server.serve_forever()
 
 
 if __name__ == "__main__":
-    uvloop.run(serve(int(sys.argv[1])))
+    uvloop.run(serve(*map(int, sys.argv[1:])))

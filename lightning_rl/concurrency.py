@@ -1,7 +1,12 @@
-"""Running coroutines together so that none is left behind, and errors arrive unwrapped."""
+"""Running coroutines so that none is left behind, errors arrive unwrapped, and signals stop them in order."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+import contextlib
+import os
+import resource
+import signal
+import sys
+from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -39,3 +44,34 @@ async def watched(job: Awaitable[T], watchers: Iterable[Awaitable[Any]]) -> T:
         return main.result()
     finally:
         await cancel_all(everything)
+
+
+def allow_many_files() -> None:
+    """Each episode takes three descriptors and each call two, and shells often allow 1,024. Children inherit it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
+
+
+def interruptible(job: Coroutine[Any, Any, Any], parting: str = "") -> Any:
+    """The job's result. SIGINT, SIGTERM and SIGHUP stop it in good order, and raise KeyboardInterrupt."""
+    allow_many_files()
+
+    async def main() -> Any:
+        task = asyncio.ensure_future(job)
+
+        def stop() -> None:
+            if task.cancelling():
+                os._exit(130)  # asked twice; the keepers end every child when we are gone
+            task.cancel()
+
+        ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
+        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not ignores_hangup)):
+            asyncio.get_running_loop().add_signal_handler(number, stop)
+        return await task
+
+    try:
+        return asyncio.run(main())
+    except asyncio.CancelledError:
+        print(f"Stopped. {parting}".strip(), file=sys.stderr)
+        raise KeyboardInterrupt from None

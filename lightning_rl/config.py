@@ -55,9 +55,30 @@ class LearnerSettings(Section):
     gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
     keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")
+    ranks: int = Field(1, ge=1, description="processes that share each step, one per GPU")
+    parallel: Literal["ddp", "fsdp"] = Field("ddp", description="each rank holds the whole model, or a part of it")
+
+    @property
+    def sharded(self) -> bool:
+        return self.ranks > 1 and self.parallel == "fsdp"
 
     def budget(self, on_gpu: bool) -> int:
         return self.token_budget or (16384 if on_gpu else 1024)
+
+
+class RunnerSettings(Section):
+    backend: Literal["local", "workers", "ray"] = Field("local", description="where the agent runs")
+    lease_seconds: float = Field(30, ge=1, description="a worker that is silent for this long loses its episodes")
+    address: str | None = Field(
+        None, description="of a Ray cluster; by default RAY_ADDRESS, else a local one is started"
+    )
+    workers: int = Field(2, ge=1, description="workers on Ray, which share `concurrency` equally")
+    cpus: float = Field(1, ge=0, description="that Ray reserves for each worker")
+    resources: dict[str, float] = Field({}, description="other Ray resources that each worker needs")
+
+    @property
+    def remote(self) -> bool:
+        return self.backend != "local"
 
 
 class LiveSettings(Section):
@@ -126,6 +147,7 @@ class Settings(Section):
     sinks: Names = Field([], description="plugins that are sent each step's figures")
     methods: dict[str, dict[str, Any]] = Field({}, description="each plugin's own settings, by its name")
     run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
+    store: str | None = Field(None, description="a postgresql:// URL; by default SQLite in the run directory")
     version: int | None = Field(
         None, ge=0, description="the policy version for eval and serve; by default the promoted one, else the latest"
     )
@@ -159,9 +181,14 @@ class Settings(Section):
     max_cost: float | None = Field(None, ge=0, description="stop when hosted calls have cost this many US dollars")
     host: str = Field("127.0.0.1", description="the gateway's address")
     port: int | None = Field(None, ge=0, le=65535, description="the gateway's port: 8765 for serve, else a free one")
+    gateways: int = Field(1, ge=1, description="gateway processes on this machine, on consecutive ports")
+    public_host: str | None = Field(
+        None, description="this machine's name for others; by default host, or its own name"
+    )
     idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
     learn: bool = Field(False, description="whether serve learns from the rewards that it is sent")
     keep_days: float | None = Field(None, gt=0, description="serve deletes episodes older than this; never by default")
+    runner: RunnerSettings = RunnerSettings()
     live: LiveSettings = LiveSettings()
     gate: GateSettings = GateSettings()
     evaluation: EvaluationSettings = EvaluationSettings()
@@ -177,6 +204,13 @@ class Settings(Section):
         if not engines or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in engines):
             raise ValueError("give auto, embedded or vllm, or URLs such as http://127.0.0.1:8000")
         return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in engines))
+
+    @field_validator("store")
+    @classmethod
+    def _check_store(cls, store: str | None) -> str | None:
+        if store is not None and not re.match("postgres(ql)?://", store):
+            raise ValueError("give a URL such as postgresql://user@host/database, or leave it out for SQLite")
+        return store
 
     @field_validator("answer")
     @classmethod
@@ -199,6 +233,12 @@ class Settings(Section):
             )
         if self.branches and self.staleness and learner.weights == "full":
             raise ValueError("a branch needs its parent's version, so with full weights --branches needs --staleness 0")
+        if self.gateways > 1 and self.max_cost is not None:
+            raise ValueError("--max-cost is kept by a single gateway, so it needs gateways = 1")
+        if self.port and self.port + self.gateways > 2**16:
+            raise ValueError(f"{self.gateways} gateways need as many ports, from --port upwards")
+        if self.runner.remote and self.redaction:
+            raise ValueError('workers send answers through the store, so redaction needs runner.backend = "local"')
         least = 2 if self.branch_at == "uncertain" else 1
         if self.branches and not least <= self.branch_width <= self.branches:
             raise ValueError(f"branch_width must be from {least} to --branches, which is {self.branches}")

@@ -1,4 +1,4 @@
-"""The two ways a command fails. Each message names the cause and the fix."""
+"""The ways a command fails. Each message names the cause and the fix."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -10,6 +10,10 @@ class InputError(Exception):
 
 class RunError(Exception):
     """The run could not go on. Exit code 1."""
+
+
+class StoreError(Exception):
+    """The store cannot be used just now: its disk is full, its server is down, or a writer holds it. Exit code 1."""
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -85,8 +85,8 @@ class Hooks:
     def loss(self, tokens: Tokens, settings: Any) -> "Tensor":  # type: ignore[empty-body]
         """These tokens' part of the batch's loss. The parts are summed.
 
-        Calls without advantage are left out, unless the module sets `NEEDS_ALL_CALLS = True`. `tokens.entropy` has a
-        gradient with `NEEDS_ENTROPY = True`. `EPOCHS` and `MINIBATCHES` are the defaults of the learner's settings.
+        Calls without advantage are left out, unless the module sets `NEEDS_ALL_CALLS = True`. `tokens.entropy` is
+        there with `NEEDS_ENTROPY = True`. `EPOCHS` and `MINIBATCHES` are the defaults of the learner's settings.
         """
 
     @hookspec(firstresult=True)

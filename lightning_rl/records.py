@@ -196,6 +196,18 @@ class Episode(Struct, kw_only=True):
         return sum(values) if values else None
 
 
+class Result(Struct, kw_only=True):
+    """How an episode's agent ended."""
+
+    status: Status
+    fault: Fault | None = None
+    error: str | None = None
+    answer: str | None = None
+    exit_code: int | None = None
+    stderr: str = ""
+    rewards: list[Reward] | None = None  # those of the reward functions, if they ran beside the agent
+
+
 class Batch(Struct):
     """Scored episodes with their trainable calls, grouped by task."""
 

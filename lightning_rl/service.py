@@ -8,6 +8,7 @@ import errno
 import importlib
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
@@ -19,15 +20,17 @@ class Channel:
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
+        self.lines: Iterator[bytes] = iter(sys.stdin.buffer)
+        self.answers = True  # of several ranks, the others only report failures
 
     def send(self, result: Any = None, **failure: str) -> None:
-        self._out.write(msgspec.json.encode({"result": result, **failure}) + b"\n")
-        self._out.flush()
+        if self.answers or failure:
+            self._out.write(msgspec.json.encode({"result": result, **failure}) + b"\n")
+            self._out.flush()
 
 
-def run(module: str) -> None:
-    channel = Channel()
-    spec = msgspec.json.decode(sys.stdin.buffer.readline())
+def run(module: str, channel: Channel) -> None:
+    spec = msgspec.json.decode(next(channel.lines))
     try:
         importlib.import_module(module).main(channel, spec)
     except InputError as error:
@@ -41,4 +44,4 @@ def run(module: str) -> None:
 
 
 if __name__ == "__main__":
-    run(sys.argv[1])
+    run(sys.argv[1], Channel())

@@ -6,7 +6,6 @@ python tests/chaos.py [KILLS] [SEED]
 import contextlib
 import json
 import random
-import socket
 import sys
 import tempfile
 import time
@@ -17,7 +16,7 @@ from pathlib import Path
 import psutil
 from safetensors.numpy import load_file
 
-from support.command import Project, eventually, http
+from support.command import Project, eventually, free_port, http
 from support.tiny import write_model
 
 KEY = "the-chaos-key"
@@ -41,8 +40,7 @@ for turn in "ab":
 class Chaos:
     def __init__(self, project, model, seed):
         self._project, self._rng = project, random.Random(seed)
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            self._port = reserved.getsockname()[1]
+        self._port = free_port()
         project.tasks(TASKS)
         project.tasks([{"question": "held out"}], "eval.jsonl")
         project.write("agent.py", AGENT)

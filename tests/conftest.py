@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import os
 import signal
@@ -5,6 +6,10 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lightning_rl.keys import PASSWORD_VARIABLE
+from lightning_rl.store import Store
+from lightning_rl.store.connection import point
+from support import postgres
 from support.command import Project
 from support.scripted import ScriptedEngine
 from support.tiny import write_model
@@ -15,7 +20,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The developer's own keys, addresses and collectors must not reach a test, and nothing reports home.
-for name in [name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_", "OTEL_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("OPENAI_", "ANTHROPIC_", "AZURE_", "OTEL_", "RAY_", "PG"))
+]:
     del os.environ[name]
 os.environ.pop("LIGHTNING_RL_API_KEY", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
@@ -45,6 +52,22 @@ def gateway(project, engine):
     with project.serve("--engine", engine.url) as served:
         yield served
     assert "Traceback" not in project.log("gateway")
+
+
+@pytest.fixture(scope="session")
+def database():
+    with contextlib.closing(postgres.Server()) as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def empty_store(request, tmp_path, monkeypatch):
+    """That of the run directory `tmp_path`, in each kind of database."""
+    if request.param == "postgres":
+        monkeypatch.setenv(PASSWORD_VARIABLE, postgres.PASSWORD)
+        point(tmp_path, request.getfixturevalue("database").url())
+    with contextlib.closing(Store(tmp_path, create=True)) as made:
+        yield made
 
 
 @pytest.fixture(scope="session")

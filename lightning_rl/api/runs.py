@@ -45,13 +45,15 @@ def evaluate(agent: Any, tasks: Tasks, *, reward: Scoring | None = None, **setti
 def _run(command: str, agent: Any, values: Json) -> Json:
     from lightning_rl import config
     from lightning_rl.api.snapshot import in_snapshot
-    from lightning_rl.cli import runs
+    from lightning_rl.concurrency import interruptible
     from lightning_rl.trainer import evaluate, train
     from lightning_rl.trainer.report import Report
     from lightning_rl.trainer.settings import resolve
 
     if refused := values.keys() & {"command", "python", "fork"}:
         raise InputError(f"The setting {refused.pop()} is for agents that the command line starts.")
+    if isinstance(values.get("runner"), Mapping) and values["runner"].get("backend", "local") != "local":
+        raise InputError("Workers cannot reach an agent in this process. Put it in a file, and use the command line.")
     held = {"agent": wrap(agent), "reward": values["reward"]}
     values = {name: value for name, value in values.items() if value is not None}
     with tempfile.TemporaryDirectory(prefix="lightning-rl-") as name:
@@ -70,7 +72,7 @@ def _run(command: str, agent: Any, values: Json) -> Json:
 
         def job() -> Json:
             report, start = Report(), train.train if command == "train" else evaluate.evaluate
-            return runs.interruptible(start(settings, report), report)
+            return interruptible(start(settings, report))
 
         return in_snapshot(job, _HELD, held, folder / "outcome.json")
 

@@ -2,14 +2,14 @@
 
 import errno
 import os
-import sqlite3
 import sys
 from importlib import import_module
 
 from lightning_rl.cli.arguments import parse
-from lightning_rl.errors import InputError, RunError
+from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.text import printable
 
+_STORE_FAILED = "Is its disk or its server failing? The same command resumes the run."
 _DISK_FULL = "The disk is full. Nothing that was acknowledged is lost: make room, and the same command resumes the run."
 
 
@@ -29,9 +29,10 @@ def main() -> None:
     except BrokenPipeError:  # as in `export | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         code = 0
-    except sqlite3.DatabaseError as error:
+    except StoreError as error:
         code = _fail(
-            _DISK_FULL if "full" in str(error) else f"The run's store failed: {error}. Is its disk full or failing?", 1
+            _DISK_FULL if "full" in str(error) else f"The run's store failed: {error}. {_STORE_FAILED}",
+            1,
         )
     except OSError as error:
         code = _fail(_DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error), 1)

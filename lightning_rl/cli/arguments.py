@@ -8,7 +8,7 @@ from typing import NoReturn
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 
-_MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir"]
+_MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir", "store"]
 _GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "host", "port"]
 _EPISODES = [
     *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
@@ -86,6 +86,15 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         "sft", "sft:sft", "train an adapter to imitate replies, for `train` to start from", "Model", "Imitation"
     )
     sft.add_argument("--out", type=Path, help="the adapter's folder; by default learner.start_from, or runs/sft")
+
+    worker = command("worker", "worker:worker", "run a training run's episodes on this machine; it needs no torch")
+    worker.add_argument("--url", action="append", required=True, help="one of the run's gateways; repeatable")
+    worker.add_argument("--concurrency", type=int, default=32, metavar="N", help="episodes at once (default: 32)")
+    worker.add_argument(
+        "--directory", type=Path, help="the agent's folder; by default the trainer's path if it is here, else this one"
+    )
+    worker.add_argument("--python", help="the interpreter for --agent")
+    worker.epilog = "The run needs --set runner.backend=workers, and both need the same LIGHTNING_RL_API_KEY."
 
     def on_run(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
         added = command(name, handler, summary)

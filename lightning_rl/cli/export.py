@@ -48,7 +48,7 @@ def _write_lines(lines: Iterator[Json], out: Path | None, run_dir: Path) -> None
     if out is None:
         sys.stdout.buffer.writelines(encoded)
         return
-    if out.is_dir() or out.resolve() in [path.resolve() for path in run_dir.glob("store.sqlite*")]:
+    if out.is_dir() or out.resolve() in [path.resolve() for path in run_dir.glob("store.*")]:
         raise InputError(f"--out {out} is a folder or the run's own store. Name a new file.")
     if out.exists() and not out.is_file():  # such as /dev/stdout
         with out.open("wb") as file:

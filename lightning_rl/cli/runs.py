@@ -1,22 +1,20 @@
 """The commands that start processes: train, eval, serve and doctor."""
 
-import asyncio
 import contextlib
 import json
 import os
-import resource
 import shutil
-import signal
 import sys
 import tempfile
 import tomllib
 from argparse import Namespace
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from lightning_rl import config
 from lightning_rl.cli.arguments import FLAGS
+from lightning_rl.concurrency import interruptible
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.store import Store
@@ -79,50 +77,24 @@ def result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
         yield lambda result: print(json.dumps(result), file=stdout, flush=True) if wanted else None
 
 
-def interruptible(job: Coroutine[Any, Any, Any], report: Report, parting: str = "") -> Any:
-    """The job's result. SIGINT, SIGTERM and SIGHUP stop it in good order, and raise KeyboardInterrupt."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # each episode takes three descriptors, and each call two
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 65536 if hard < 0 else min(hard, 65536)), hard))
-
-    async def main() -> Any:
-        task = asyncio.ensure_future(job)
-
-        def stop() -> None:
-            if task.cancelling():
-                os._exit(130)  # asked twice; the keepers end every child when we are gone
-            task.cancel()
-
-        ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
-        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not ignores_hangup)):
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-        return await task
-
-    try:
-        return asyncio.run(main())
-    except asyncio.CancelledError:
-        report.say(f"Stopped. {parting}".strip())
-        raise KeyboardInterrupt from None
-
-
 def train(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show:
-        show(interruptible(train_command.train(settings, report), report, "The same command resumes the run."))
+        show(interruptible(train_command.train(settings, report), "The same command resumes the run."))
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show:
-        show(result := interruptible(evaluate_command.evaluate(settings, report), report))
+        show(result := interruptible(evaluate_command.evaluate(settings, report)))
     return 0 if result["completed"] else 1
 
 
 def serve(arguments: Namespace) -> int:
     settings, report = settings_from(arguments), Report()
     with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
-        interruptible(serve_command.serve(settings, report, show), report)
+        interruptible(serve_command.serve(settings, report, show))
     return 0
 
 
@@ -132,7 +104,7 @@ def replay(arguments: Namespace) -> int:
     given, report = config.anchored(config.merged(*map(_assignment, arguments.set)), Path.cwd()), Report()
     settings = config.validated(config.Settings, config.merged(stored, given))
     with result_channel(arguments.json) as show:
-        show(interruptible(replay_command.replay(settings, report, arguments.episode, arguments.point), report))
+        show(interruptible(replay_command.replay(settings, report, arguments.episode, arguments.point)))
     return 0
 
 
@@ -146,7 +118,7 @@ def doctor(arguments: Namespace) -> int:
     settings.run_dir.chmod(0o755)
     try:
         with result_channel(arguments.json) as show:
-            show(result := interruptible(doctor_command.doctor(settings, report), report))
+            show(result := interruptible(doctor_command.doctor(settings, report)))
     except InputError:
         shutil.rmtree(settings.run_dir)
         raise

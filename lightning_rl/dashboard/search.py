@@ -19,14 +19,34 @@ from lightning_rl.text import message_text
 
 PAGE, SLICE, SECONDS = 50, 1000, 0.2
 
-REWARD = """(SELECT sum(rewards.value * coalesce((SELECT value FROM json_each(:weights) WHERE key = rewards.name), 1))
-    FROM rewards WHERE episode_id = episodes.id AND response_id = '' AND agent = '')"""
+REWARD = """(SELECT sum(rewards.value * $weight) FROM rewards
+    WHERE episode_id = episodes.id AND response_id = '' AND agent = '')"""
 """`Episode.total`, for a row of `episodes`."""
 
+_DIALECTS = {
+    "sqlite": {
+        "weight": "coalesce((SELECT value FROM json_each(:weights) WHERE key = rewards.name), 1)",
+        "agent": "json_extract(CAST(detail AS TEXT), '$.agent')",
+        "like": "LIKE",
+        # A quick look at the stored JSON first. Then a true one, at its strings and not at its keys.
+        "says": """CAST({0} AS TEXT) LIKE :quoted ESCAPE '^' AND EXISTS (
+            SELECT 1 FROM json_tree(CAST({0} AS TEXT), '{1}')
+            WHERE atom LIKE :text ESCAPE '^' AND key NOT IN ('role', 'type'))""",
+    },
+    "postgres": {
+        "weight": "coalesce(CAST(CAST(:weights AS jsonb) ->> rewards.name AS float8), 1)",
+        "agent": "parsed(detail) ->> 'agent'",
+        "like": "ILIKE",
+        "says": """convert_from({0}, 'UTF8') ILIKE :quoted ESCAPE '^' AND EXISTS (
+            SELECT 1 FROM jsonb_path_query(parsed({0}), 'strict {1}.**', '{{}}', true) AS part,
+                jsonb_each(CASE jsonb_typeof(part) WHEN 'object' THEN part END)
+            WHERE jsonb_typeof(value) = 'string' AND value #>> '{{}}' ILIKE :text ESCAPE '^'
+                AND key NOT IN ('role', 'type'))""",
+    },
+}
+"""Where the two databases differ. A statement names these as `$weight` or `$says(column, path)`."""
+
 _SLICE, _CALLS = "seq >= :low AND seq < :high", "FROM calls WHERE episode_id = episodes.id"
-# A quick look at the stored JSON first. Then a true one, at its strings and not at its keys.
-_SAYS = """CAST({0} AS TEXT) LIKE :quoted ESCAPE '^' AND EXISTS (SELECT 1 FROM json_tree(CAST({0} AS TEXT), '{1}')
-    WHERE atom LIKE :text ESCAPE '^' AND key NOT IN ('role', 'type'))"""
 _FILTERS = {
     "step": f"""seq IN (SELECT seq FROM episodes WHERE trained_step = :step AND {_SLICE} UNION ALL
         SELECT seq FROM episodes WHERE phase = 'eval' AND policy_version = :evaluated AND {_SLICE})""",
@@ -36,12 +56,12 @@ _FILTERS = {
     "min": f"{REWARD} >= :min",
     "max": f"{REWARD} <= :max",
     "skipped": f"EXISTS (SELECT 1 {_CALLS} AND skipped = :skipped)",
-    "agent": f"EXISTS (SELECT 1 {_CALLS} AND json_extract(CAST(detail AS TEXT), '$.agent') = :agent)",
-    "text": f"""({" OR ".join(f"{name} LIKE :text ESCAPE '^'" for name in ("id", "answer", "error", "stderr"))}
-        OR EXISTS (SELECT 1 {_CALLS} AND {_SAYS.format("detail", "$.response")})
+    "agent": f"EXISTS (SELECT 1 {_CALLS} AND $agent = :agent)",
+    "text": f"""({" OR ".join(f"{name} $like :text ESCAPE '^'" for name in ("id", "answer", "error", "stderr"))}
+        OR EXISTS (SELECT 1 {_CALLS} AND $says(detail, $.response))
         OR EXISTS (WITH RECURSIVE chain (node) AS (
                 SELECT messages {_CALLS} UNION SELECT parent FROM nodes JOIN chain ON nodes.id = node)
-            SELECT 1 FROM chain JOIN nodes ON nodes.id = node WHERE {_SAYS.format("data", "$")}))""",
+            SELECT 1 FROM chain JOIN nodes ON nodes.id = node WHERE $says(data, $)))""",
 }
 
 
@@ -66,6 +86,8 @@ def weights(store: Store) -> dict[str, float]:
 def select(store: Store, statement: str, **values: Any) -> list[Json]:
     """The rows of a statement with named parameters, which may use `REWARD`."""
     values["weights"] = orjson.dumps(weights(store)).decode()
+    own = _DIALECTS[store.db.dialect]
+    statement = re.sub(r"\$(\w+)(?:\((\w+), (\S+?)\))?", lambda m: own[m[1]].format(m[2], m[3]), statement)
     names = list(dict.fromkeys(re.findall(r":(\w+)", statement)))
     numbered = re.sub(r":(\w+)", lambda match: f"?{names.index(match[1]) + 1}", statement)
     return [dict(row) for row in store.query(numbered, *(values[name] for name in names))]

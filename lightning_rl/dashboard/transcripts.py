@@ -131,12 +131,14 @@ def _held_out(store: Store) -> Json:
     if len(evals) < 2:
         return {"tasks": []}
     reward = search.REWARD.replace("agent = ''", "agent = '' AND name != 'thumbs'")  # they are no part of a score
-    rewards = f"""SELECT task_id, min(id) AS id, avg(iif(policy_version = :first, reward, NULL)) AS before,
-            avg(iif(policy_version = :last, reward, NULL)) AS after
+    rewards = f"""SELECT * FROM (SELECT task_id, min(id) AS id,
+            avg(reward) FILTER (WHERE policy_version = :first) AS before,
+            avg(reward) FILTER (WHERE policy_version = :last) AS after
         FROM (SELECT id, task_id, policy_version, {reward} AS reward FROM episodes
-            WHERE phase = 'eval' AND policy_version IN (:first, :last) AND instr(group_id, :conditions))
-        GROUP BY task_id ORDER BY after - before = 0, after - before, after, task_id LIMIT {TASKS}"""
+            WHERE phase = 'eval' AND policy_version IN (:first, :last) AND group_id LIKE :conditions) AS scored
+        GROUP BY task_id) AS tasks
+        ORDER BY after - before = 0 NULLS FIRST, after - before, after, task_id LIMIT {TASKS}"""
     first, last = evals[0], evals[-1]
     versions = {"first": first["policy_version"], "last": last["policy_version"]}
-    tasks = search.select(store, rewards, conditions=last.get("conditions", ""), **versions)
+    tasks = search.select(store, rewards, conditions=f"%{last.get('conditions', '')}%", **versions)
     return {"tasks": [task | {"prompt": search.prompt(store, task["id"])} for task in tasks], "evals": [first, last]}

@@ -12,6 +12,9 @@ from lightning_rl.config import Settings
 from lightning_rl.engine.template import parsers
 from lightning_rl.errors import InputError
 
+LOOPBACK_COLLECTIVES = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values that --max-lora-rank takes."""
 
@@ -66,9 +69,12 @@ def chosen_gpus(settings: Settings, available: list[str]) -> list[str]:
 
 
 def place(settings: Settings, learns: bool, available: list[str]) -> Placement:
-    """The learner takes the last GPU, and servers take the others. With too few for that, they share."""
+    """The learner takes the last GPU for each rank, and servers take the others. With too few, they share."""
     chosen = chosen_gpus(settings, available)
-    learner = chosen[-1:] if learns else []
+    ranks = settings.learner.ranks
+    learner = chosen[-ranks:] if learns else []
+    if learner and len(learner) < ranks and settings.learner.device != "cpu":
+        raise InputError(f"learner.ranks is {ranks}, but there are only {len(chosen)} GPUs to use.")
     if settings.attached:
         return Placement("attached", [], learner)
     kind = settings.engine[0]
@@ -81,7 +87,7 @@ def place(settings: Settings, learns: bool, available: list[str]) -> Placement:
     width = settings.vllm.tensor_parallel
     if width > max(len(chosen), 1):
         raise InputError(f"vllm.tensor_parallel is {width}, but there are only {len(chosen)} GPUs to use.")
-    serving = chosen[:-1] if learns and len(chosen) > width else chosen
+    serving = chosen[:-ranks] if learns and len(chosen) >= ranks + width else chosen
     return Placement(kind, [serving[i : i + width] for i in range(0, len(serving) - width + 1, width)] or [[]], learner)
 
 
@@ -127,13 +133,11 @@ def vllm_command(settings: Settings, placement: Placement, template_file: Path, 
 
 def vllm_environment(settings: Settings, key: str) -> dict[str, str]:
     updates = "VLLM_SERVER_DEV_MODE" if settings.learner.weights == "full" else "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
     return {
         updates: "1",
         "VLLM_API_KEY": key,
         "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
+        **LOOPBACK_COLLECTIVES,
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
         # vLLM runs tools from its own environment, such as ninja.

@@ -61,9 +61,12 @@ def estimate(
 
     # Full training holds float32 weights, gradients and two moments. A GPU keeps only each layer's input.
     weights = parameters * (16 if settings.learner.weights == "full" else size)
+    if used and settings.learner.sharded:  # only the layers are divided
+        weights *= 1 - layers * per_layer / parameters * (1 - 1 / settings.learner.ranks)
     tokens = settings.learner.budget(bool(used))
     layer = size * (10 * width + 5 * inner)
     learner = (weights + tokens * (layer + layers * (size * width if used else layer)) + GIB) * learns
+    learner *= 1 if used else settings.learner.ranks
     device = min(gpus[gpu] for gpu in used) if used else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
     share = settings.vllm.shared_memory_fraction if placement.shared and placement.kind == "vllm" else 1
     shared = placement.shared or not used

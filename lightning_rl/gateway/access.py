@@ -51,8 +51,10 @@ class Access:
         keys = offered_keys(request)
         if any(hmac.compare_digest(digest(key), self._run_key) for key in keys):
             return None
+        if request.path.startswith("/control/") and self._store.get("control_key") in map(digest, keys):
+            return None  # the trainer, which need not know the key of another machine's gateway
         key = next((key for key in keys if episode_of(key)), None)
-        if self.open and not (key or request.path.startswith("/control/")):
+        if self.open and not (key or request.path.startswith(("/control/", "/v1/leases"))):
             return None
 
         named = request.match_info.get("episode")

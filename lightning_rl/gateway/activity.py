@@ -48,7 +48,7 @@ class Activity:
         if not entry.handlers:
             entry.waiting_since = time.monotonic()
         entry.handlers.add(handler := asyncio.current_task())
-        entry.begun += 1
+        entry.begun = max(entry.begun, episode.turns) + 1  # another gateway may have answered some
         try:
             yield entry.begun - 1
         finally:

@@ -33,7 +33,7 @@ class Metrics:
             "engines_ready": (len(serving.replicas), "Replicas that can answer"),
             "served_version": (serving.version, "The version that new episodes get"),
             "candidate_version": (serving.candidate, "The version on trial"),
-            "episodes_due": (store.query("SELECT count(*) FROM episodes WHERE due NOT NULL")[0][0], "Awaiting a step"),
+            "episodes_due": (store.awaiting_step(), "Awaiting a step"),
             "learning_failures": (store.get("learning_failures", 0), "Times that learning failed and began again"),
             "steps": (step.get("step", 0), "Finished steps"),
             "step_timestamp_seconds": (step.get("time"), "When the last step finished"),

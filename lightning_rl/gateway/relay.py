@@ -34,7 +34,7 @@ MAX_PROMPTS = 1000
 
 def store_failure(error: StoreError) -> ApiError:
     return outage(
-        f"The run's store cannot be written ({error}), so nothing was recorded. If the disk is full, make room."
+        f"The run's store cannot be written ({error}), so nothing was recorded. Is its disk full, or its server down?"
     )
 
 
@@ -168,8 +168,13 @@ class Relay:
         known = self._agents.get(key, name)
         owner = name if known == name else None  # a prompt that two agents share tells nothing
         if self._settings.train_agents and self._agents.get(key, "") != owner and len(self._agents) < MAX_PROMPTS:
-            noted = self._agents = self._agents | {key: owner}
-            await self._writer.write(lambda store: store.put("agents_by_prompt", noted))
+
+            def note(store: Store) -> None:
+                noted = store.get("agents_by_prompt", {})  # with what other gateways have seen
+                self._agents = noted | {key: owner if noted.get(key, owner) == owner else None}
+                store.put("agents_by_prompt", self._agents)
+
+            await self._writer.write(note)
         return name
 
     async def _check_length(self, episode: Episode) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import gc
 import logging
 import os
-import resource
 import secrets
 import signal
 import time
@@ -27,6 +26,7 @@ from lightning_rl.gateway import attribution
 from lightning_rl.gateway.access import Access, let_in, offered_keys
 from lightning_rl.gateway.bodies import JSON_PARTS, OTLP_PARTS, Bodies, busy
 from lightning_rl.gateway.errors import ApiError
+from lightning_rl.gateway.leases import Leases
 from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.protocols.chat import ChatCompletions
 from lightning_rl.gateway.protocols.messages import Messages
@@ -96,6 +96,12 @@ class Gateway:
         app.router.add_get("/control/load", self._guarded(self.load))
         app.router.add_get("/control/episodes/{id}/waited", self._guarded(self.waited))
         app.router.add_post("/control/episodes/{id}/close", self._guarded(self.close))
+        leases = Leases(self._store, self._writer, self._bodies, self._relay.activity)
+        app.router.add_post("/v1/leases", self._guarded(leases.take))
+        app.router.add_post("/v1/leases/renew", self._guarded(leases.renew))
+        app.router.add_post("/v1/leases/{id}/waited", self._guarded(self.waited))
+        app.router.add_post("/v1/leases/{id}/close", self._guarded(leases.close))
+        app.router.add_post("/v1/leases/{id}/result", self._guarded(leases.settle))
         return app
 
     def _guarded(self, route: Route, for_agents: bool = False, shape: type[Protocol] = Protocol) -> Handler:
@@ -143,7 +149,9 @@ class Gateway:
         return await self._guarded(refuse, for_agents=True)(request)
 
     async def health(self, _: web.Request) -> web.Response:
-        ready = bool(self._store.serving().replicas) or "*" in self.settings.route
+        ready = False
+        with contextlib.suppress(StoreError):
+            ready = bool(self._store.serving().replicas) or "*" in self.settings.route
         return json_response({"ready": ready}, 200 if ready else 503)
 
     async def metrics(self, request: web.Request, own: Episode | None) -> web.Response:
@@ -273,9 +281,10 @@ class Gateway:
     async def end_idle_episodes(self) -> None:
         while True:
             await asyncio.sleep(min(5, self.settings.idle_seconds / 2))
-            idle = self._store.running(Phase.LIVE, idle_since=time.time() - self.settings.idle_seconds)
-            endings = [self._end(episode) for episode in idle if not self._relay.activity.calls(episode.id)]
-            await asyncio.gather(*endings, return_exceptions=True)  # a full disk is tried again next time
+            with contextlib.suppress(StoreError):  # a failing store is tried again next time
+                idle = self._store.running(Phase.LIVE, idle_since=time.time() - self.settings.idle_seconds)
+                endings = [self._end(episode) for episode in idle if not self._relay.activity.calls(episode.id)]
+                await asyncio.gather(*endings, return_exceptions=True)
 
     # The trainer's own routes
 
@@ -326,9 +335,5 @@ def main(channel: Channel, spec: dict[str, Any]) -> None:
             sweeper.result()
         os._exit(0)  # everything acknowledged is stored, and open connections need no farewell
 
-    with contextlib.suppress(ValueError, OSError):  # each call holds two sockets, and shells often allow only 1,024
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        wanted = 4 * MAX_REQUESTS if hard == resource.RLIM_INFINITY else min(hard, 4 * MAX_REQUESTS)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
     uvloop.run(serve())

@@ -1,5 +1,6 @@
 """Turns a batch of samples into the next version, by one update or several."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -14,13 +15,16 @@ from torch import Tensor
 from lightning_rl.config import Settings
 from lightning_rl.errors import RunError
 from lightning_rl.hooks import Method
-from lightning_rl.learner import checkpoints
+from lightning_rl.learner import checkpoints, ranks
 from lightning_rl.learner.logprobs import sampled_logprobs
-from lightning_rl.learner.packing import Tree, pack
+from lightning_rl.learner.packing import Tree, pack, shares
 from lightning_rl.learner.policy import Policy
 from lightning_rl.records import Json, PolicyVersion, Sample, Tokens, Totals
 
 T = TypeVar("T")
+_MEANS = ("logprob_gap", "drift", "kl")
+_IDLE = [Sample(prompt_ids=[0], response_ids=[0], logprobs=[0.0])]
+"""What a rank computes, for no gradient, while the others need its shards."""
 
 
 def default_learning_rate(weights: str, width: int) -> float:
@@ -38,7 +42,9 @@ class Learner:
         self._budget = self._settings.budget(self._on_gpu)
         width = self.policy.model.config.get_text_config().hidden_size
         self._rate = self._settings.learning_rate or default_learning_rate(self._settings.weights, width)
-        self._optimiser = torch.optim.AdamW(self.policy.parameters.values(), self._rate, weight_decay=0.0, fused=True)
+        self._parameters: list[Tensor] = list(self.policy.parameters.values())
+        groups = [{"params": kind} for kind in ranks.by_kind(self._parameters)]
+        self._optimiser = torch.optim.AdamW(groups, self._rate, weight_decay=0.0, fused=True)
         if version.number:
             checkpoints.restore_optimiser(self.policy, self._optimiser, run_dir, version.number)
 
@@ -48,6 +54,7 @@ class Learner:
             "dtype": str(self.policy.dtype).removeprefix("torch."),
             "vocabulary": self.policy.model.get_input_embeddings().num_embeddings,
             "learning_rate": self._rate,
+            "ranks": ranks.count(),
             "unpacked_reason": self.policy.unpacked_reason,
         }
 
@@ -81,12 +88,12 @@ class Learner:
     def _update(self, samples: list[Sample], scale: float, totals: Totals) -> Json:
         samples = [replace(sample, weight=sample.weight * scale) for sample in samples]
         figures = self._fitting(samples, lambda: self.accumulate(samples, totals))
-        norm = torch.nn.utils.clip_grad_norm_(self.policy.parameters.values(), self._settings.max_grad_norm)
-        if not norm.isfinite():
+        ranks.sum_gradients(self._parameters)
+        if not math.isfinite(norm := ranks.clip_gradients(self._parameters, self._settings.max_grad_norm)):
             raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
         self._optimiser.step()
         self._optimiser.zero_grad()
-        return figures | {"grad_norm": norm.item()}
+        return figures | {"grad_norm": norm}
 
     def _fitting(self, samples: list[Sample], work: Callable[[], T]) -> T:
         """Does the work, with half the token budget each time that it runs out of memory."""
@@ -97,6 +104,8 @@ class Learner:
             except torch.OutOfMemoryError:
                 pass  # leaving the handler frees the tensors that its traceback holds
             longest = max(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples)
+            if self._settings.sharded:  # the other ranks are in the middle of a pass with this one
+                raise RunError("The learner ran out of memory. Lower learner.token_budget, or give it more ranks.")
             if self._budget < longest:
                 raise RunError(
                     f"The learner ran out of memory on a single call of {longest:,} tokens. "
@@ -106,18 +115,26 @@ class Learner:
             torch.cuda.empty_cache()
 
     def _trees(self, samples: list[Sample]) -> Iterator[tuple[str, Tree, list[Sample]]]:
+        """This rank's share. Under FSDP every rank must make the same passes, one for each tree."""
+        sharded = self._settings.sharded
         for role in sorted({sample.role for sample in samples}):
-            own = [sample for sample in samples if sample.role == role]
-            yield from ((role, tree, own) for tree in pack(own, self._budget, self._branching))
+            own = shares([sample for sample in samples if sample.role == role], ranks.count())[ranks.own()]
+            trees = pack(own, self._budget, self._branching, trunks=not sharded)
+            idle = max(ranks.gathered(len(trees))) - len(trees) if sharded else 0
+            yield from ((role, tree, own) for tree in trees)
+            yield from ((role, pack(_IDLE, 1)[0], _IDLE) for _ in range(idle))
 
     @torch.no_grad()
     def _fix_old_logprobs(self, samples: list[Sample]) -> Json:
         """Later updates need the probabilities from before the first. Returns their distance from the engine's."""
+        places, found = {id(sample): place for place, sample in enumerate(samples)}, {}
         for role, tree, own in self._trees(samples):
             with self.policy.playing(role):
                 values = iter(sampled_logprobs(self.policy.model, tree, own, self._branching)[0].tolist())
-            for place in tree.samples:
-                own[place].old_logprobs = [next(values) for _ in own[place].response_ids]
+            for sample in () if own is _IDLE else (own[place] for place in tree.samples):
+                found[places[id(sample)]] = [next(values) for _ in sample.response_ids]
+        for place, logprobs in (pair for part in ranks.gathered(found) for pair in part.items()):
+            samples[place].old_logprobs = logprobs
         seen: dict[str, list[float]] = {"logprob_gap": [], "drift": []}
         for sample in (sample for sample in samples if not sample.constrained):
             pairs = zip(sample.old_logprobs or [], sample.logprobs, strict=True)
@@ -128,23 +145,32 @@ class Learner:
         """Adds the batch's gradient to the parameters, a tree at a time, and returns what it measured."""
         seen: dict[str, list[float]] = defaultdict(list)
         for role, tree, own in self._trees(samples):
+            if own is _IDLE:
+                (0 * self._logprobs(role, tree, own)[0].sum()).backward()
+                continue
             loss = self._tree_loss(role, tree, own, totals, seen)
             loss.backward()
             seen["loss"].append(loss.item())
             seen["packed"].append(tree.computed)
-        means = {name: fmean(seen[name]) if seen[name] else None for name in ("logprob_gap", "drift", "entropy", "kl")}
+        parts = ranks.gathered(seen)
+        seen = {name: [value for part in parts for value in part[name]] for name in (*_MEANS, "loss", "packed")}
+        means = {name: fmean(seen[name]) if seen[name] else None for name in _MEANS}
         return means | {"loss": sum(seen["loss"]), "tokens_packed": sum(seen["packed"])}
 
-    def _tree_loss(self, role: str, tree: Tree, samples: list[Sample], totals: Totals, seen: Json) -> Tensor:
+    def _logprobs(self, role: str, tree: Tree, samples: list[Sample]) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The policy's, with their entropies and the base model's where the loss needs those."""
+        base, wanted = None, self._settings.gradient_checkpointing
         if self._settings.kl:
             with torch.no_grad(), self.policy.playing(None):
                 base, _ = sampled_logprobs(self.policy.model, tree, samples, self._branching)
-        wanted = self._settings.gradient_checkpointing
-        self.policy.checkpoint_layers(self._on_gpu or len(tree.tokens) > self._budget if wanted is None else wanted)
+        usual = self._on_gpu or self._settings.sharded or len(tree.tokens) > self._budget
+        self.policy.checkpoint_layers(usual if wanted is None else wanted)
         with self.policy.playing(role):
             bonus = bool(self._loss.declares("NEEDS_ENTROPY"))
-            logprobs, entropies = sampled_logprobs(self.policy.model, tree, samples, self._branching, bonus)
+            return *sampled_logprobs(self.policy.model, tree, samples, self._branching, bonus), base
 
+    def _tree_loss(self, role: str, tree: Tree, samples: list[Sample], totals: Totals, seen: Json) -> Tensor:
+        logprobs, entropies, base = self._logprobs(role, tree, samples)
         calls = [samples[place] for place in tree.samples]
         lengths = torch.tensor([len(call.response_ids) for call in calls])
 
@@ -159,7 +185,6 @@ class Learner:
         gaps = (old - recorded).abs()
         seen["logprob_gap"] += gaps[~constrained & fresh].tolist()
         seen["drift"] += gaps[~constrained & ~fresh].tolist()
-        seen["entropy"] += entropies.tolist()
 
         tokens = Tokens(
             logprobs=logprobs,
@@ -174,7 +199,7 @@ class Learner:
             entropy=entropies,
         )
         loss = self._loss(tokens=tokens)
-        if self._settings.kl:
+        if base is not None:
             difference = (base - logprobs).clamp(max=20)
             divergence = difference.exp() - difference - 1
             seen["kl"] += divergence.tolist()

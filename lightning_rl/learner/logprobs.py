@@ -19,11 +19,11 @@ KEPT_MASK_PAIRS = 2**24
 
 
 def sampled_logprobs(
-    model: Any, tree: Tree, samples: list[Sample], branching: bool, entropy_gradient: bool = False
-) -> tuple[Tensor, Tensor]:
+    model: Any, tree: Tree, samples: list[Sample], branching: bool, with_entropy: bool = False
+) -> tuple[Tensor, Tensor | None]:
     """Log-probabilities and entropies, one per sampled token, in the order of `tree.samples`.
 
-    The entropies carry gradient only if asked to, since that keeps a second tensor the size of the logits.
+    The entropies come only if asked for, since they keep a second tensor the size of the logits.
     """
     device = model.device
     if branching:
@@ -47,8 +47,9 @@ def sampled_logprobs(
         logits = output_logits(model, hidden[part])
         distribution = (logits / divisors[part, None] if scaled else logits).log_softmax(-1)
         del logits
-        measured = distribution if entropy_gradient else distribution.detach()
-        entropy = -(measured.exp() * measured).sum(-1)
+        entropy = (
+            -(distribution.exp() * distribution).sum(-1) if with_entropy else divisors.new_zeros(len(distribution))
+        )
         return distribution[own_rows, own_targets], entropy[own_rows]
 
     size = max(1, TILE_LOGITS // model.get_output_embeddings().weight.shape[0])
@@ -61,7 +62,7 @@ def sampled_logprobs(
         logprobs[inside], entropies[inside] = (
             tile(*arguments) if last else checkpoint(tile, *arguments, use_reentrant=False)
         )
-    return logprobs, entropies if entropy_gradient else entropies.detach()
+    return logprobs, entropies if with_entropy else None
 
 
 def _tree_states(model: Any, tree: Tree) -> Tensor:

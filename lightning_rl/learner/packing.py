@@ -1,5 +1,6 @@
 """Packs calls into prefix trees, so that a token shared by many calls is computed once."""
 
+from bisect import bisect_left
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
@@ -52,7 +53,7 @@ class Tree:
         self.predictors += self._path[len(sample.prompt_ids) - 1 :]
 
 
-def pack(samples: list[Sample], budget: int, branching: bool = True) -> list[Tree]:
+def pack(samples: list[Sample], budget: int, branching: bool = True, trunks: bool = True) -> list[Tree]:
     """Trees of at most `budget` tokens. A call is never cut, so one that is longer has a tree to itself.
 
     Without `branching` each tree is a single row, for models whose layers cannot take a tree's mask.
@@ -71,9 +72,38 @@ def pack(samples: list[Sample], budget: int, branching: bool = True) -> list[Tre
             shared = 0
         trees[-1].add(place, samples[place], context, shared)
         previous = context
-    if branching:
+    if branching and trunks:
         _share_trunks(trees, [contexts[tree.samples[0]] for tree in trees])
     return trees
+
+
+def shares(samples: list[Sample], count: int) -> list[list[Sample]]:
+    """Cuts the batch's tree into `count` runs of neighbouring calls, so that the dearest run costs least."""
+    if count == 1:
+        return [samples]
+    order = sorted(samples, key=lambda sample: sample.prompt_ids + sample.response_ids)
+    contexts = [sample.prompt_ids + sample.response_ids[:-1] for sample in order]
+    shared = [_common_length(a, b) for a, b in pairwise([[], *contexts])]
+
+    def cost(place: int, known: int) -> int:
+        """In tokens. Attention doubles the cost of one at a depth of some 8,000, and logits add about a quarter."""
+        length = len(contexts[place])
+        return length - known + (length**2 - known**2) // 16384 + len(order[place].response_ids) // 4
+
+    def runs(limit: int) -> list[list[Sample]]:
+        found: list[list[Sample]] = []
+        spent = 0
+        for place, sample in enumerate(order):
+            spent += cost(place, shared[place])
+            if not found or spent > limit:  # a new run pays for its prefix again
+                found.append([])
+                spent = cost(place, 0)
+            found[-1].append(sample)
+        return found
+
+    limits = range(sum(cost(place, 0) for place in range(len(order))) + 1)
+    best = runs(bisect_left(limits, True, key=lambda limit: len(runs(limit)) <= count))
+    return best + [[] for _ in range(count - len(best))]
 
 
 def _share_trunks(trees: list[Tree], openings: list[list[int]]) -> None:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
+from lightning_rl.learner import ranks
 from lightning_rl.modeling.attention import use_tree_attention
 from lightning_rl.modeling.loading import choose_device, choose_dtype, load_model
 from lightning_rl.records import PolicyVersion
@@ -48,7 +49,10 @@ class Policy:
         full = settings.learner.weights == "full"
         # Trained weights are float32, or small updates would round away. Autocast does the arithmetic in `dtype`.
         source = run_dir / version.weights if version.weights else settings.model
-        self.model = load_model(str(source), self.device, torch.float32 if full else self.dtype)
+        if ranks.count() > 1 and self.device.type == "mps":
+            raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
+        home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
+        self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
         self.unpacked_reason = use_tree_attention(self.model)
         if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method
             enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
@@ -67,6 +71,9 @@ class Policy:
         embeddings = self.model.get_input_embeddings().weight
         if embeddings is self.model.get_output_embeddings().weight:
             embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head
+        if settings.learner.sharded:
+            ranks.shard(self.model.base_model, self.device)
+            self.model.to(self.device)
         self.parameters = {
             name: parameter
             for name, parameter in self.model.named_parameters()
@@ -113,10 +120,14 @@ class Policy:
             if hasattr(module, "gradient_checkpointing"):
                 module.training = on
 
-    def save(self, folder: Path) -> tuple[dict[str, str], str | None]:
+    def whole_weights(self) -> dict[str, torch.Tensor] | None:
+        """What `save` needs from the other ranks."""
+        return None if self._peft else ranks.whole(self.model.state_dict())
+
+    def save(self, folder: Path, weights: dict[str, torch.Tensor] | None) -> tuple[dict[str, str], str | None]:
         """Writes the weights. Returns the adapters' subfolders by role, or the full weights' subfolder."""
         if self._peft is None:
-            self.model.save_pretrained(folder / "weights")
+            self.model.save_pretrained(folder / "weights", state_dict=weights)
             return {}, "weights"
         subfolders = {role: f"adapter{place or ''}" for place, role in enumerate(self._adapters)}
         for role, subfolder in subfolders.items():

@@ -1,7 +1,6 @@
 """The learner's process: one JSON request per line in, one JSON reply per line out."""
 
 import gc
-import sys
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +9,7 @@ import msgspec
 from transformers import AutoTokenizer
 
 from lightning_rl.config import Settings
+from lightning_rl.learner import ranks
 from lightning_rl.learner.learner import Learner
 from lightning_rl.records import Json, PolicyVersion, Sample, Totals
 from lightning_rl.service import Channel
@@ -47,8 +47,11 @@ class Requests:
         """Writes an adapter that moves the sample's log-probabilities so far that ignoring it shows."""
         plain = self.score(sample)
         for noise in PROBE_NOISES:
-            self.learner.policy.save_adapter(self._settings.roles[0], self._run_dir / adapter, noise)
-            if fmean(abs(a - b) for a, b in zip(plain, self.score(sample, adapter), strict=True)) > 0.5:
+            if not ranks.own():
+                self.learner.policy.save_adapter(self._settings.roles[0], self._run_dir / adapter, noise)
+            ranks.gathered(None)
+            moved = fmean(abs(a - b) for a, b in zip(plain, self.score(sample, adapter), strict=True))
+            if ranks.gathered(moved)[0] > 0.5:
                 return
 
     def decode(self, ids: list[int]) -> str:
@@ -59,6 +62,7 @@ def main(channel: Channel, spec: dict[str, Any]) -> None:
     settings = Settings.model_validate(spec["settings"])
     requests = Requests(settings, Path(spec["run_dir"]), msgspec.convert(spec["version"], PolicyVersion))
     channel.send(requests.learner.describe())
-    for line in sys.stdin.buffer:
-        request = msgspec.json.decode(line)
-        channel.send(getattr(requests, request["method"])(**request["arguments"]))
+    for request in map(msgspec.json.decode, channel.lines):
+        result = getattr(requests, request["method"])(**request["arguments"])
+        ranks.gathered(None)  # the answer means that every rank is done
+        channel.send(result)

@@ -59,11 +59,11 @@ class _Tail(asyncio.Protocol):
 
 
 class Agent:
-    def __init__(self, settings: Settings, command: Command, gateway: str, scratch: Path) -> None:
-        self._settings, self._command, self._gateway, self._scratch = settings, command, gateway, scratch
+    def __init__(self, settings: Settings, command: Command, gateways: list[str], scratch: Path) -> None:
+        self._settings, self._command, self._gateway, self._scratch = settings, command, gateways[0], scratch
         running = os.environ.pop(SERVER_VARIABLE, None)
         keep_own_environment(scratch, list(settings.route))
-        self._env = shared_environment(gateway, scratch) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
+        self._env = shared_environment(gateways, scratch) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
         if command.isolated and "-m" in command.argv:  # Python looks for that module in the working directory
             self._env["PYTHONPATH"] += os.pathsep + str(command.directory)
         self._launcher = (
@@ -144,14 +144,16 @@ class Agent:
             source, copy, True, lambda folder, names: [n for n in names if Path(folder, n).resolve() in ours]
         )
 
-    async def run(self, task: Task, episode: Episode, key: str, folders: tuple[Path, Path], waited: Waited) -> Outcome:
+    async def run(
+        self, task: Task, episode: Episode, gateway: str, key: str, folders: tuple[Path, Path], waited: Waited
+    ) -> Outcome:
         private, workdir = folders
         reserved: Json = {"episode": episode.id, "workdir": str(workdir)}
         argv = self._command.filled({**task.fields, **reserved})
         if self._settings.agent:
             (private / "arguments").write_text(json.dumps(self._arguments(task, reserved)))
             argv = [*argv, "call", self._settings.agent, str(private / "out"), str(private / "arguments")]
-        outcome, stdout = await self._execute(argv, episode_environment(self._gateway, episode, key), workdir, waited)
+        outcome, stdout = await self._execute(argv, episode_environment(gateway, episode, key), workdir, waited)
 
         source = self._settings.answer
         if source.startswith("file:"):

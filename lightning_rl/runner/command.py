@@ -29,7 +29,8 @@ class Command:
         self.directory = settings.directory.absolute()
         # An answer file in a shared directory would be overwritten by the episodes beside this one.
         self.isolated = bool(settings.workspace) or settings.answer.startswith("file:")
-        for folder in (self.directory, settings.workspace):
+        self._here = not settings.runner.remote  # workers check what is on their own machines
+        for folder in (self.directory, settings.workspace) if self._here else ():
             if folder and not folder.is_dir():
                 raise InputError(f"There is no folder at {folder}.")
         if settings.agent:
@@ -45,7 +46,7 @@ class Command:
             self._script = (settings.workspace or self.directory) / script[0] if script not in ([], ["-m"]) else None
         else:
             raise InputError("Name the agent: end the command with `-- python my_agent.py {question}`, or use --agent.")
-        if self._script and not _PLACEHOLDER.search(str(self._script)) and not self._script.is_file():
+        if self._here and self._script and not _PLACEHOLDER.search(str(self._script)) and not self._script.is_file():
             raise InputError(f"There is no Python file at {self._script}.")
 
     @property
@@ -59,7 +60,7 @@ class Command:
             found = self._reachable(name) if any(map(shutil.which, places)) else None
         else:
             found = shutil.which(name) or (sys.executable if name in ("python", "python3") else None)
-        if found is None and (" " in name or not _PLACEHOLDER.search(name)):
+        if found is None and self._here and (" " in name or not _PLACEHOLDER.search(name)):
             hint = (
                 "Give each argument separately, not as one quoted string."
                 if " " in name

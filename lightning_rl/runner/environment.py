@@ -9,6 +9,7 @@ from urllib.parse import urlsplit
 
 from lightning_rl.config import KEY_VARIABLE
 from lightning_rl.errors import InputError
+from lightning_rl.keys import PASSWORD_VARIABLE
 from lightning_rl.records import Episode, Phase
 from lightning_rl.runner.inside.context import EPISODE_VARIABLE, SCRATCH_VARIABLE
 
@@ -51,11 +52,12 @@ def keep_own_environment(scratch: Path, routed: list[str]) -> None:
     (scratch / "environment.json").write_text(json.dumps({"own": own, "routed": routed}))
 
 
-def shared_environment(gateway: str, scratch: Path) -> dict[str, str]:
+def shared_environment(gateways: list[str], scratch: Path) -> dict[str, str]:
     """What every episode has, and the fork server too: the user's own, less our secrets and their collector."""
-    withheld = (KEY_VARIABLE, "OTEL_EXPORTER_OTLP_", "OPENAI_PROXY")
+    withheld = (KEY_VARIABLE, PASSWORD_VARIABLE, "RAY_AUTH_TOKEN", "OTEL_EXPORTER_OTLP_", "OPENAI_PROXY")
     env = {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | _QUIET
-    direct = dict.fromkeys([env.get("no_proxy"), env.get("NO_PROXY"), "localhost", urlsplit(gateway).hostname])
+    hosts = [urlsplit(url).hostname for url in gateways]
+    direct = dict.fromkeys([env.get("no_proxy"), env.get("NO_PROXY"), "localhost", *hosts])
     env["no_proxy"] = env["NO_PROXY"] = "*" if "*" in direct else ",".join(filter(None, direct))
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
     env["LIGHTNING_RL_ADAPTERS"] = "\n".join(map("=".join, adapters()))

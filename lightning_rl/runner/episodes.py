@@ -5,25 +5,23 @@ import contextlib
 import hashlib
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
 from operator import attrgetter
 from random import Random
-from typing import Protocol
 
 from msgspec.structs import replace
 
-from lightning_rl import keys
 from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
-from lightning_rl.records import Episode, Fault, Json, Phase, Reward, Skip, Status, Task
+from lightning_rl.records import Episode, Fault, Phase, Reward, Skip, Status, Task
 from lightning_rl.runner import branching
-from lightning_rl.runner.agent import Agent, Outcome
+from lightning_rl.runner.backends import Backend
+from lightning_rl.runner.play import Played
 from lightning_rl.runner.reward_worker import Unscorable
 from lightning_rl.runner.scoring import Scorer, Verdicts
 from lightning_rl.store import Store, StoreError
 from lightning_rl.store.redaction import Redactor
-from lightning_rl.text import message_text, without_keys
 from lightning_rl.tracing.exporter import Exporter
 from lightning_rl.tracing.spans import episode_span
 
@@ -32,20 +30,13 @@ FAILURE = "failure"
 """The name of the failure reward."""
 
 
-class Services(Protocol):
-    """What the runner needs from the processes around it."""
-
-    async def control(self, method: str, path: str) -> Json:
-        """Calls one of the gateway's routes for the trainer."""
-
-    async def ready(self) -> None:
-        """Waits until calls can be answered."""
-
-
 class Runner:
-    def __init__(self, settings: Settings, store: Store, agent: Agent, scorer: Scorer, services: Services) -> None:
-        self._settings, self._store, self._services = settings, store, services
-        self._agent, self._scorer = agent, scorer
+    def __init__(
+        self, settings: Settings, store: Store, backend: Backend, scorer: Scorer, ready: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`ready` waits until calls can be answered."""
+        self._settings, self._store, self._ready = settings, store, ready
+        self._backend, self._scorer = backend, scorer
         self._slots = asyncio.Semaphore(settings.concurrency)
         self.exporter = Exporter()
         self._redact = Redactor(settings)
@@ -158,79 +149,36 @@ class Runner:
             self.exporter.export(episode_span(episode))
 
     async def _attempt(self, task: Task, episode: Episode, version: int | None) -> Episode:
-        async with self._slots, self._agent.workspace() as folders:
-            await self._services.ready()
-            key = keys.episode_key(episode.id)
+        async with self._slots:
+            await self._ready()
             place = f"{self._settings.seed}/{episode.group_id}/{episode.member}"
-            episode.seed = int.from_bytes(hashlib.sha256(place.encode()).digest()[:6])
+            episode.seed, episode.started = int.from_bytes(hashlib.sha256(place.encode()).digest()[:6]), time.time()
             episode.policy_version = self._store.serving().version if version is None else version
-            episode.key_hash, episode.started = keys.digest(key), time.time()
-            self._store.add_episode(episode)
             self._pins[episode.group_id].add(episode.policy_version)
-            route = f"/control/episodes/{episode.id}"
-
-            async def waited() -> float:
-                return (await self._services.control("GET", f"{route}/waited"))["seconds"]
-
             try:
-                outcome = await self._agent.run(task, episode, key, folders, waited)
-                # If the gateway has died this raises, so what the agent did without it is never scored.
-                recorded = (await self._services.control("POST", f"{route}/close"))["recorded"]
-                episode = self._store.whole(self._store.episode(episode.id) or episode, {})
-                self._judge(episode, outcome, recorded)
-                episode.stderr = without_keys(outcome.stderr.replace(key, "[key]"))
-                episode.answer = outcome.answer.replace(key, "[key]")
-                if episode.status == Status.COMPLETED:
-                    spans, cache = self._store.spans(episode.trace_id), Verdicts(self._store, [episode], self._redact)
-                    try:
-                        episode.rewards = await self._scorer.score(task, episode, folders[1], spans, cache)
-                    except Unscorable as error:
-                        episode.error = str(error)
-                return self._finish(episode)
+                async with self._backend.play(task, episode) as played:
+                    if played.result.status == Status.COMPLETED and not played.result.error:
+                        await self._score(task, played)
+                    return self._finish(played.episode)
             except BaseException:
                 with contextlib.suppress(StoreError):  # the next start does it, if the store cannot now
                     self._store.end_episode(episode.id, Status.INTERRUPTED)
                 raise
 
-    def _judge(self, episode: Episode, outcome: Outcome, recorded: bool) -> None:
-        """Sets the episode's status, and says whose doing a failure was."""
-        answered = [call for call in episode.calls if call.response is not None]
-        # An error that the client's own retry got past did no harm.
-        unmet = [
-            call.error
-            for call in episode.calls
-            if call.skipped == Skip.ENGINE_ERROR
-            and not any(later.index > call.index and later.messages == call.messages for later in answered)
-        ]
-        overflow = next((call for call in episode.calls if call.skipped == Skip.CONTEXT_OVERFLOW), None)
-        refusal = next((call.error for call in episode.calls if call.skipped == Skip.REFUSED), None)
-        episode.exit_code = outcome.exit_code
-        if self._settings.answer == "last-reply":
-            outcome.answer = message_text(answered[-1].response or {}) if answered else ""
-
-        fault, error = outcome.fault, outcome.error
-        if unmet or not recorded or outcome.exit_code is None:
-            episode.status, episode.fault = Status.OUTAGE, None
-            episode.error = (
-                unmet[0] if unmet else "its keeper process was killed" if recorded else "the store could not be written"
+    async def _score(self, task: Task, played: Played) -> None:
+        episode = played.episode
+        spans, cache = self._store.spans(episode.trace_id), Verdicts(self._store, [episode], self._redact)
+        try:
+            episode.rewards = await self._scorer.score(
+                task, episode, played.workdir, spans, cache, played.result.rewards
             )
-            return
-        if episode.fault == Fault.TOO_MANY_CALLS and episode.call_limit and not fault:
-            error = None  # cut off by the schedule, and scored as it stands
-        elif episode.fault == Fault.TOO_MANY_CALLS:
-            fault, error = episode.fault, f"tried to make more than {self._settings.max_calls} calls"
-        elif overflow:
-            fault, error = Fault.CONTEXT_OVERFLOW, f"outgrew the model's context: {overflow.error}"
-        elif outcome.exit_code and not fault and not self._scorer.scores_crashes:
-            fault = Fault.CRASH if answered else Fault.NO_START
-            error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
-        episode.fault, episode.error = fault, error if fault else None
-        episode.status = Status.TIMED_OUT if fault == Fault.TIMEOUT else Status.FAILED if fault else Status.COMPLETED
+        except Unscorable as error:
+            episode.error = str(error)
 
     def _finish(self, episode: Episode) -> Episode:
         results = {name: self._redact(getattr(episode, name)) for name in ("error", "answer", "stderr")}
         results |= {"fault": episode.fault, "exit_code": episode.exit_code}
-        if parent := self._store.episode(episode.parent_id or ""):
+        if episode.parent_id and (parent := self._store.episode(episode.parent_id)):
             results["diverged"] = branching.diverged(episode, self._store.whole(parent, {}))
         with self._store.transaction():
             if self._store.end_episode(episode.id, episode.status, **results):

@@ -135,9 +135,9 @@ class Scorer:
 
     def __init__(self, settings: Settings, live: bool = False) -> None:
         """With `live`, only the plugins that can score an episode without a task."""
-        self._settings, self._several = settings, len(settings.rewards) > 1
+        self._settings, self.several = settings, len(settings.rewards) > 1
         self._shapers = [Method("shape", name, settings.methods) for name in settings.shaping if not live]
-        self._functions = [target for target in settings.rewards if ".py:" in target and not live]
+        self.functions = [target for target in settings.rewards if ".py:" in target and not live]
         self._workers: dict[str, _Workers] = {}
         self.plugins: list[Method] = []
         self.source = ""
@@ -150,6 +150,12 @@ class Scorer:
                 plugin = Method("reward", target, settings.methods)
                 self.plugins += [plugin] if not live or plugin.declares("SCORES_LIVE") else []
         self.scores_crashes = any(plugin.declares("SCORES_CRASHES") for plugin in self.plugins)
+        for plugin in self.plugins if settings.runner.remote else ():
+            if "workdir" in plugin.arguments:
+                raise InputError(
+                    f"The reward plugin {plugin.name!r} takes `workdir`, which is on a worker's machine. "
+                    "Make it a FILE.py:FUNCTION, since those run there."
+                )
 
     @property
     def fields(self) -> list[str]:
@@ -168,23 +174,39 @@ class Scorer:
     @contextlib.asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
         with contextlib.ExitStack() as stack:
-            for target in self._functions:
+            for target in () if self._settings.runner.remote else self.functions:
                 workers = stack.enter_context(contextlib.closing(_Workers(target, self._settings.timeout)))
                 self._workers[target] = workers
                 await workers.add()
             yield
 
-    async def score(
-        self, task: Task, episode: Episode, workdir: Path | None, spans: list[Span], cache: Cache | None = None
-    ) -> list[Reward]:
-        """Raises Unscorable."""
-        if not self._workers and not self.plugins:
-            return []
-        offered = {"task": copy.deepcopy(task.fields), "answer": episode.answer, "episode": episode, "workdir": workdir}
-        expected, rewards = task.fields.get(self._settings.expected_field), list[Reward]()
+    def _offered(self, task: Task, episode: Episode, workdir: Path | None) -> Json:
+        return {"task": copy.deepcopy(task.fields), "answer": episode.answer, "episode": episode, "workdir": workdir}
+
+    async def call_functions(self, task: Task, episode: Episode, workdir: Path | None) -> list[Reward]:
+        """The part of `score` that happens where the agent ran. Raises Unscorable."""
+        rewards = list[Reward]()
         with self._failures():
             for target, workers in self._workers.items():
-                rewards += self._named(await workers.score(offered), target.rpartition(":")[2])
+                scored = await workers.score(self._offered(task, episode, workdir))
+                rewards += self._named(scored, target.rpartition(":")[2])
+        return rewards
+
+    async def score(
+        self,
+        task: Task,
+        episode: Episode,
+        workdir: Path | None,
+        spans: list[Span],
+        cache: Cache | None = None,
+        given: list[Reward] | None = None,
+    ) -> list[Reward]:
+        """`given` is what a worker had from `call_functions`. Raises Unscorable."""
+        if not self.functions and not self.plugins:
+            return []
+        rewards = await self.call_functions(task, episode, workdir) if given is None else list(given)
+        offered, expected = self._offered(task, episode, workdir), task.fields.get(self._settings.expected_field)
+        with self._failures():
             for plugin in self.plugins:  # in the trainer's own loop, so a plugin is quick or async
                 result = await self._awaited(plugin(**offered, expected=expected, cache=cache))
                 rewards += self._named(as_rewards(result), plugin.name)
@@ -201,7 +223,7 @@ class Scorer:
 
     def _named(self, rewards: list[Reward], source: str) -> list[Reward]:
         """Among several, a plain number is named after what gave it, for `reward_weights`."""
-        return [replace(each, name=source) if self._several and each.name == "reward" else each for each in rewards]
+        return [replace(each, name=source) if self.several and each.name == "reward" else each for each in rewards]
 
     async def _awaited(self, result: Any) -> Any:
         return await asyncio.wait_for(result, self._settings.timeout) if inspect.isawaitable(result) else result

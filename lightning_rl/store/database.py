@@ -1,6 +1,5 @@
-"""The connection to a run's SQLite file, and what is stored about the run as a whole."""
+"""A connection to a run's store, and what is stored about the run as a whole."""
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,72 +8,51 @@ from typing import Any
 import msgspec
 import orjson
 
-from lightning_rl.errors import InputError
 from lightning_rl.records import Json, PolicyVersion, Release, Serving
-from lightning_rl.store.schema import migrate
-
-StoreError = sqlite3.OperationalError
-"""The store cannot be used just now: the disk is full, or another writer holds it too long."""
-
-FILE = "store.sqlite"
-LOCK_SECONDS = 20
+from lightning_rl.store.connection import Row, connect
 
 
 class Database:
     """One connection. Any number of processes may each have their own."""
 
-    def __init__(self, run_dir: Path, create: bool = False) -> None:
-        if not create and not (run_dir / FILE).is_file():
-            raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
-        try:
-            self._db = sqlite3.connect(
-                run_dir / FILE, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False
-            )
-            self._db.row_factory = sqlite3.Row
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
-            self._db.execute("PRAGMA secure_delete = ON")  # or a moved row leaves a copy that deletion cannot find
-            migrate(self._db)
-        except sqlite3.DatabaseError as error:
-            raise InputError(f"Cannot open {run_dir / FILE}: {error}.") from None
+    def __init__(self, run_dir: Path, create: bool = False, url: str | None = None) -> None:
+        """`url` names the database of a directory that may not know it yet."""
+        self.db = connect(run_dir, create, url)
 
     def close(self) -> None:
-        self._db.close()
+        self.db.close()
 
     @contextmanager
-    def transaction(self, durable: bool = False) -> Iterator[None]:
+    def transaction(self, durable: bool = False, writes: bool = True) -> Iterator[None]:
         """All or nothing; one inside another joins it. Any commit survives a crash, a durable one a power cut too."""
-        if self._db.in_transaction:
+        if self.db.in_transaction:
             yield
             return
-        if durable:
-            self._db.execute("PRAGMA synchronous = FULL")
         try:
-            self._db.execute("BEGIN IMMEDIATE")
+            self.db.begin(writes, durable)
             yield
-            self._db.execute("COMMIT")
+            self.db.execute("COMMIT")
         finally:
-            if self._db.in_transaction:  # after a full disk, SQLite has already rolled back
-                self._db.execute("ROLLBACK")
-            if durable:
-                self._db.execute("PRAGMA synchronous = NORMAL")
+            if self.db.in_transaction:  # after a full disk or a lost connection, it has already been rolled back
+                self.db.execute("ROLLBACK")
 
-    def query(self, statement: str, *values: Any) -> list[sqlite3.Row]:
-        return self._db.execute(statement, values).fetchall()
+    def query(self, statement: str, *values: Any) -> list[Row]:
+        return self.db.execute(statement, values)
 
     def get(self, key: str, default: Any = None) -> Any:
-        row = self._db.execute("SELECT value FROM state WHERE key = ?", (key,)).fetchone()
-        return orjson.loads(row[0]) if row else default
+        rows = self.query("SELECT value FROM state WHERE key = ?", key)
+        return orjson.loads(rows[0][0]) if rows else default
 
     def put(self, key: str, value: Any) -> None:
-        self._db.execute("INSERT OR REPLACE INTO state VALUES (?, ?)", (key, msgspec.json.encode(value)))
+        put = "INSERT INTO state VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value"
+        self.query(put, key, msgspec.json.encode(value))
 
     def append(self, kind: str, entry: Any) -> None:
         """Adds to the run's history of a kind: step, eval, version or decision."""
-        self._db.execute("INSERT INTO history (kind, body) VALUES (?, ?)", (kind, msgspec.json.encode(entry)))
+        self.db.execute("INSERT INTO history (kind, body) VALUES (?, ?)", (kind, msgspec.json.encode(entry)))
 
     def clear(self, *kinds: str) -> None:
-        self._db.executemany("DELETE FROM history WHERE kind = ?", [(kind,) for kind in kinds])
+        self.db.executemany("DELETE FROM history WHERE kind = ?", [(kind,) for kind in kinds])
 
     def history(self, kind: str, recent: int = 2**62) -> list[Json]:
         rows = self.query("SELECT body FROM history WHERE kind = ? ORDER BY seq DESC LIMIT ?", kind, recent)
@@ -98,7 +76,7 @@ class Database:
         return self.release().promoted or [self.latest("version").get("number", 0)]
 
     def tallies(self) -> Json:
-        rows = self._db.execute("SELECT * FROM tallies").fetchall()
+        rows = self.query("SELECT * FROM tallies")
         skipped = {row["reason"]: row["calls"] for row in rows if row["calls"]}
         return {
             "calls": {"recorded": sum(skipped.values()), "trainable": skipped.pop("", 0), "skipped": skipped},
@@ -107,15 +85,14 @@ class Database:
 
     def add_usage(self, input_tokens: int, cost: float) -> None:
         """Counts what was spent on embeddings, which are not calls."""
-        self._db.execute(
+        self.db.execute(
             """INSERT INTO tallies VALUES ('embeddings', 0, ?1, 0, ?2)
-            ON CONFLICT DO UPDATE SET input_tokens = input_tokens + ?1, cost = cost + ?2""",
+            ON CONFLICT (reason) DO UPDATE SET input_tokens = tallies.input_tokens + ?1, cost = tallies.cost + ?2""",
             (input_tokens, cost),
         )
 
     def status(self, recent: int = 2**62) -> Json:
-        self._db.execute("BEGIN")  # one moment's view of a run that is going on
-        with self._db:
+        with self.transaction(writes=False):  # one moment's view of a run that is going on
             steps, evals = self.history("step", recent), self.history("eval", recent)
             return {
                 "step": steps[-1]["step"] if steps else 0,

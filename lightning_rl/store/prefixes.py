@@ -1,33 +1,34 @@
 """Stores sequences by shared prefix, so that a conversation's size grows with its length and not with its square."""
 
 import hashlib
-import sqlite3
 import struct
 from array import array
 from itertools import accumulate
+
+from lightning_rl.store.connection import Connection
 
 BLOCK_BYTES = 512
 """128 token ids."""
 
 
-def put(db: sqlite3.Connection, pieces: list[bytes], uses: int = 1) -> int | None:
+def put(db: Connection, pieces: list[bytes], uses: int = 1) -> int | None:
     """The node that ends this sequence, held for `uses` calls. Only what follows the stored prefix is written."""
     hashes = list(
         accumulate(pieces, lambda before, piece: hashlib.sha256(before + piece).digest()[:16], initial=bytes(16))
     )
-    known, node = len(pieces), None
-    while known and not (node := db.execute("SELECT id FROM nodes WHERE hash = ?", (hashes[known],)).fetchone()):
+    known, node = len(pieces), []
+    while known and not (node := db.execute("SELECT id FROM nodes WHERE hash = ?", (hashes[known],))):
         known -= 1
-    parent = node[0] if node else None
+    parent = node[0][0] if node else None
     if parent:
         db.execute("UPDATE nodes SET uses = uses + ? WHERE id = ?", (uses if known == len(pieces) else 1, parent))
     for place in range(known, len(pieces)):
         row = (hashes[place + 1], parent, pieces[place], uses if place + 1 == len(pieces) else 1)
-        parent = db.execute("INSERT INTO nodes (hash, parent, data, uses) VALUES (?, ?, ?, ?)", row).lastrowid
+        parent = db.execute("INSERT INTO nodes (hash, parent, data, uses) VALUES (?, ?, ?, ?) RETURNING id", row)[0][0]
     return parent
 
 
-def release(db: sqlite3.Connection, node: int | None) -> None:
+def release(db: Connection, node: int | None) -> None:
     """Gives up one use of a sequence, and deletes the part of it that nothing else uses."""
     while node:
         ((uses, parent),) = db.execute("UPDATE nodes SET uses = uses - 1 WHERE id = ? RETURNING uses, parent", (node,))
@@ -37,7 +38,7 @@ def release(db: sqlite3.Connection, node: int | None) -> None:
         node = parent
 
 
-def get(db: sqlite3.Connection, node: int | None) -> list[bytes]:
+def get(db: Connection, node: int | None) -> list[bytes]:
     rows = db.execute(
         """WITH RECURSIVE chain (parent, data) AS (
             SELECT parent, data FROM nodes WHERE id = ?
@@ -48,10 +49,10 @@ def get(db: sqlite3.Connection, node: int | None) -> list[bytes]:
     return [data for (data,) in rows][::-1]
 
 
-def put_ids(db: sqlite3.Connection, ids: list[int], uses: int) -> int | None:
+def put_ids(db: Connection, ids: list[int], uses: int) -> int | None:
     packed = struct.pack(f"{len(ids)}i", *ids)
     return put(db, [packed[start : start + BLOCK_BYTES] for start in range(0, len(packed), BLOCK_BYTES)], uses)
 
 
-def get_ids(db: sqlite3.Connection, node: int | None) -> list[int]:
+def get_ids(db: Connection, node: int | None) -> list[int]:
     return array("i", b"".join(get(db, node))).tolist()

@@ -28,10 +28,11 @@ _CALL_COLUMNS = [
 ]
 _STORED_OTHERWISE = ("id", "index", "messages", "tools", "prompt_ids", "response_ids", "logprobs", "reward")
 _CALL_DETAIL = [name for name in Call.__struct_fields__ if name not in (*_CALL_COLUMNS, *_STORED_OTHERWISE)]
-_INSERT_EPISODE = f"INSERT OR IGNORE INTO episodes ({', '.join(_EPISODE)}) VALUES ({', '.join('?' * len(_EPISODE))})"
+_INSERT_EPISODE = f"""INSERT INTO episodes ({", ".join(_EPISODE)}) VALUES ({", ".join("?" * len(_EPISODE))})
+    ON CONFLICT DO NOTHING"""
 _INSERT_CALL = f"""INSERT INTO calls
     (place, messages, tools, prompt_ids, response_ids, logprobs, detail, {", ".join(_CALL_COLUMNS)})
-    VALUES ({", ".join("?" * (7 + len(_CALL_COLUMNS)))})"""
+    VALUES ({", ".join("?" * (7 + len(_CALL_COLUMNS)))}) RETURNING id"""
 
 
 class Store(Database):
@@ -39,11 +40,11 @@ class Store(Database):
 
     def add_episode(self, episode: Episode) -> None:
         """Does nothing if it is already there."""
-        self._db.execute(_INSERT_EPISODE, [getattr(episode, name) for name in _EPISODE])
+        self.db.execute(_INSERT_EPISODE, [getattr(episode, name) for name in _EPISODE])
 
     def update_episode(self, episode_id: str, **values: Any) -> None:
         assignments = ", ".join(f"{name} = ?" for name in values)
-        self._db.execute(f"UPDATE episodes SET {assignments} WHERE id = ?", [*values.values(), episode_id])
+        self.db.execute(f"UPDATE episodes SET {assignments} WHERE id = ?", [*values.values(), episode_id])
 
     def end_episode(self, episode_id: str, status: Status, **values: Any) -> bool:
         """False if it had already ended: only the first result counts."""
@@ -71,25 +72,25 @@ class Store(Database):
 
         With `judged`, only those that a judge has or has not yet tried to score.
         """
-        tried = "(error NOT NULL OR EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge NOT NULL))"
+        verdict = "SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge IS NOT NULL"
+        tried = f"(error IS NOT NULL OR EXISTS ({verdict}))"
         which = {None: "", True: f"AND {tried}", False: f"AND NOT {tried}"}[judged]
         first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due DESC LIMIT ?"
         return list(self._episodes(f"seq IN ({first})", before, limit))
 
     def outcomes(self, version: int, weights: dict[str, float], start: float, end: float, limit: int) -> list[float]:
         """The sums of rewards of a version's latest live episodes that began between two times, and have ended."""
-        rows = self._db.execute(
-            """SELECT id, name, value FROM episodes INDEXED BY episodes_by_time CROSS JOIN rewards ON episode_id = id
-            WHERE phase = 'live' AND started >= ? AND started < ? AND policy_version = ?
-                AND status != 'running' AND error IS NULL ORDER BY started DESC""",
-            (start, end, version),
+        rows = self.query(
+            """SELECT episode_id, name, value FROM rewards WHERE episode_id IN (
+                SELECT id FROM episodes INDEXED BY episodes_by_time
+                WHERE phase = 'live' AND started >= ? AND started < ? AND policy_version = ? AND status != 'running'
+                    AND error IS NULL AND EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id)
+                ORDER BY started DESC LIMIT ?)""",
+            *(start, end, version, limit),
         )
         sums: dict[str, float] = {}
-        with closing(rows):
-            for episode_id, name, value in rows:
-                if episode_id not in sums and len(sums) == limit:
-                    break
-                sums[episode_id] = sums.get(episode_id, 0.0) + value * weights.get(name, 1.0)
+        for episode_id, name, value in rows:
+            sums[episode_id] = sums.get(episode_id, 0.0) + value * weights.get(name, 1.0)
         return list(sums.values())
 
     def live_versions(self) -> set[int]:
@@ -110,13 +111,13 @@ class Store(Database):
         after = 0
         query = """SELECT seq, group_id FROM episodes AS first WHERE seq > ? AND NOT EXISTS
             (SELECT 1 FROM episodes WHERE group_id = first.group_id AND seq < first.seq) ORDER BY seq LIMIT 500"""
-        while rows := self._db.execute(query, (after,)).fetchall():
+        while rows := self.query(query, after):
             after = rows[-1]["seq"]
             yield from (self.group(row["group_id"]) for row in rows)
 
     def _episodes(self, condition: str, *values: Any) -> Iterator[Episode]:
-        rows = self._db.execute(f"SELECT {', '.join(_EPISODE)} FROM episodes WHERE {condition} ORDER BY seq", values)
-        return (msgspec.convert(dict(row), Episode, strict=False) for row in rows.fetchall())
+        rows = self.db.execute(f"SELECT {', '.join(_EPISODE)} FROM episodes WHERE {condition} ORDER BY seq", values)
+        return (msgspec.convert(dict(row), Episode, strict=False) for row in rows)
 
     def whole(self, episode: Episode, weights: dict[str, float]) -> Episode:
         """The episode with its calls and rewards."""
@@ -128,16 +129,19 @@ class Store(Database):
         return episode
 
     def delete_episodes(self, ids: Iterable[str]) -> None:
-        """Removes them with all that only they used, and overwrites it in the file. Tokens and cost stay counted."""
+        """Removes them with all that only they used. Tokens and cost stay counted."""
         with self.transaction():
             for episode in filter(None, map(self.episode, ids)):
                 deleted = "DELETE FROM calls WHERE episode_id = ? RETURNING messages, tools, prompt_ids"
                 for node in (node for row in self.query(deleted, episode.id) for node in row):
-                    prefixes.release(self._db, node)
+                    prefixes.release(self.db, node)
                 for table in ("rewards", "marks", "verdicts", "spans"):
-                    self._db.execute(f"DELETE FROM {table} WHERE episode_id = ?", (episode.id,))
-                self._db.execute("DELETE FROM spans WHERE trace_id = ? AND episode_id IS NULL", (episode.trace_id,))
-                self._db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
+                    self.db.execute(f"DELETE FROM {table} WHERE episode_id = ?", (episode.id,))
+                self.db.execute("DELETE FROM spans WHERE trace_id = ? AND episode_id IS NULL", (episode.trace_id,))
+                self.db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
+
+    def awaiting_step(self) -> int:
+        return self.query("SELECT count(*) FROM episodes WHERE due IS NOT NULL")[0][0]
 
     # Calls
 
@@ -145,15 +149,15 @@ class Store(Database):
         """Records the choices of one request, and gives each its id and index."""
         first = calls[0]
         with self.transaction():
-            ((recorded,),) = self._db.execute(
+            ((recorded,),) = self.db.execute(
                 """UPDATE episodes SET recorded = recorded + ?, turns = turns + ?, last_call = ?
                 WHERE id = ? RETURNING recorded""",
                 (len(calls), first.response is not None, first.ended, first.episode_id),
-            ).fetchall()
+            )
             shared = [
-                prefixes.put(self._db, [orjson.dumps(message) for message in first.messages], len(calls)),
-                prefixes.put(self._db, [orjson.dumps(first.tools)] if first.tools else [], len(calls)),
-                prefixes.put_ids(self._db, first.prompt_ids, len(calls)),
+                prefixes.put(self.db, [orjson.dumps(message) for message in first.messages], len(calls)),
+                prefixes.put(self.db, [orjson.dumps(first.tools)] if first.tools else [], len(calls)),
+                prefixes.put_ids(self.db, first.prompt_ids, len(calls)),
             ]
             for index, call in enumerate(calls, recorded - len(calls)):
                 row = [
@@ -164,10 +168,9 @@ class Store(Database):
                     orjson.dumps({name: getattr(call, name) for name in _CALL_DETAIL}),
                     *(getattr(call, name) for name in _CALL_COLUMNS),
                 ]
-                call.index, call.id = index, self._db.execute(_INSERT_CALL, row).lastrowid or 0
-            self._db.executemany(
-                "INSERT OR IGNORE INTO marks VALUES (?, ?)", [(mark, first.episode_id) for mark in marks]
-            )
+                call.index, call.id = index, self.db.execute(_INSERT_CALL, row)[0][0]
+            for mark in marks:
+                self.query("INSERT INTO marks VALUES (?, ?) ON CONFLICT DO NOTHING", mark, first.episode_id)
 
     def call(self, response_id: str) -> Call | None:
         """The first choice of the reply with this id."""
@@ -181,27 +184,27 @@ class Store(Database):
     def marked(self, mark: bytes) -> list[str]:
         """Up to two of the running episodes that have this mark."""
         query = "SELECT id FROM marks JOIN episodes ON id = episode_id WHERE mark = ? AND status = 'running' LIMIT 2"
-        return [episode_id for (episode_id,) in self._db.execute(query, (mark,))]
+        return [episode_id for (episode_id,) in self.db.execute(query, (mark,))]
 
     def skip_calls(self, ids: Iterable[int], reason: Skip) -> None:
-        self._db.executemany(
+        self.db.executemany(
             "UPDATE calls SET skipped = ? WHERE id = ? AND skipped IS NULL", [(reason, id) for id in ids]
         )
 
     def skip_episode(self, episode_id: str, reason: Skip) -> None:
-        self._db.execute("UPDATE calls SET skipped = ? WHERE episode_id = ? AND skipped IS NULL", (reason, episode_id))
+        self.db.execute("UPDATE calls SET skipped = ? WHERE episode_id = ? AND skipped IS NULL", (reason, episode_id))
 
     def set_advantages(self, advantages: dict[int, float]) -> None:
-        self._db.executemany("UPDATE calls SET advantage = ?2 WHERE id = ?1", advantages.items())
+        self.db.executemany("UPDATE calls SET advantage = ?2 WHERE id = ?1", advantages.items())
 
     def _calls(self, condition: str, *values: Any) -> Iterator[Call]:
-        for row in self._db.execute(f"SELECT * FROM calls WHERE {condition}", values).fetchall():
+        for row in self.db.execute(f"SELECT * FROM calls WHERE {condition}", values):
             yield Call(
                 id=row["id"],
                 index=row["place"],
-                messages=[orjson.loads(piece) for piece in prefixes.get(self._db, row["messages"])],
-                tools=row["tools"] and orjson.loads(prefixes.get(self._db, row["tools"])[0]),
-                prompt_ids=prefixes.get_ids(self._db, row["prompt_ids"]),
+                messages=[orjson.loads(piece) for piece in prefixes.get(self.db, row["messages"])],
+                tools=row["tools"] and orjson.loads(prefixes.get(self.db, row["tools"])[0]),
+                prompt_ids=prefixes.get_ids(self.db, row["prompt_ids"]),
                 response_ids=array("i", row["response_ids"]).tolist(),
                 logprobs=array("d", row["logprobs"]).tolist(),
                 **{name: row[name] for name in _CALL_COLUMNS},
@@ -216,14 +219,21 @@ class Store(Database):
             (episode_id, each.response_id or "", each.agent or "", each.name, each.value, each.reason, each.judge)
             for each in rewards
         ]
-        self._db.executemany("INSERT OR REPLACE INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?)", rows)
+        self.db.executemany(
+            """INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (episode_id, response_id, agent, name)
+            DO UPDATE SET value = excluded.value, reason = excluded.reason, judge = excluded.judge""",
+            rows,
+        )
         if rows:
             waiting = "id = ? AND phase = 'live' AND trained_step IS NULL"
-            self._db.execute(f"UPDATE episodes SET due = ? WHERE {waiting}", (time.time(), episode_id))
+            self.db.execute(f"UPDATE episodes SET due = ? WHERE {waiting}", (time.time(), episode_id))
 
     def rewards(self, episode_id: str) -> list[Reward]:
         columns = "value, name, nullif(response_id, ''), nullif(agent, ''), reason, judge"
-        return [Reward(*row) for row in self.query(f"SELECT {columns} FROM rewards WHERE episode_id = ?", episode_id)]
+        rows = self.query(
+            f"SELECT {columns} FROM rewards WHERE episode_id = ? ORDER BY response_id, agent, name", episode_id
+        )
+        return [Reward(*row) for row in rows]
 
     def verdict(self, key: str) -> Json | None:
         rows = self.query("SELECT body FROM verdicts WHERE key = ? LIMIT 1", key)
@@ -231,27 +241,30 @@ class Store(Database):
 
     def put_verdict(self, key: str, episode_id: str, verdict: Json) -> None:
         """It is kept for as long as one of the episodes that it was put for."""
-        insert = "INSERT OR REPLACE INTO verdicts SELECT ?, id, ? FROM episodes WHERE id = ?"
-        self._db.execute(insert, (key, orjson.dumps(verdict), episode_id))
+        insert = """INSERT INTO verdicts SELECT ?, id, ? FROM episodes WHERE id = ?
+            ON CONFLICT (key, episode_id) DO UPDATE SET body = excluded.body"""
+        self.db.execute(insert, (key, orjson.dumps(verdict), episode_id))
 
     def put_spans(self, spans: Iterable[Span], episode_id: str | None = None) -> None:
         rows = [(span.trace_id, span.span_id, msgspec.json.encode(span), episode_id, time.time()) for span in spans]
-        self._db.executemany("INSERT OR REPLACE INTO spans VALUES (?, ?, ?, ?, ?)", rows)
+        self.db.executemany(
+            """INSERT INTO spans VALUES (?, ?, ?, ?, ?) ON CONFLICT (trace_id, span_id)
+            DO UPDATE SET body = excluded.body, episode_id = excluded.episode_id, stored = excluded.stored""",
+            rows,
+        )
 
     def delete_spans_before(self, moment: float) -> None:
         """Also those that belong to no episode. Some thousands at a time."""
-        self._db.execute(
-            "DELETE FROM spans WHERE rowid IN (SELECT rowid FROM spans WHERE stored < ? LIMIT 20000)", (moment,)
-        )
+        old = "SELECT trace_id, span_id FROM spans WHERE stored < ? LIMIT 20000"
+        self.query(f"DELETE FROM spans WHERE (trace_id, span_id) IN ({old})", moment)
 
     def spans(self, trace_id: str) -> list[Span]:
-        rows = self._db.execute("SELECT body FROM spans WHERE trace_id = ?", (trace_id,))
+        rows = self.db.execute("SELECT body FROM spans WHERE trace_id = ?", (trace_id,))
         return sorted((msgspec.json.decode(body, type=Span) for (body,) in rows), key=lambda span: span.started)
 
 
 def erase(run_dir: Path, episode_ids: list[str]) -> None:
-    """Deletes episodes, then empties the write-ahead log, so that their text is in neither file."""
+    """Deletes episodes, and what the database still holds of their text."""
     with closing(Store(run_dir)) as store:
         store.delete_episodes(episode_ids)
-        store.query("PRAGMA busy_timeout = 1000")  # it holds up writers while it waits for readers
-        store.query("PRAGMA wal_checkpoint(TRUNCATE)")
+        store.db.purge()

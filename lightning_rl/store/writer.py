@@ -1,17 +1,16 @@
 """Commits together the writes that requests have made in one turn of the event loop.
 
 It works on the loop itself: a thread would trade the interpreter's lock with the loop at every statement, which costs
-more than the statements. So it never waits inside SQLite for another writer, but tries again a moment later.
+more than the statements. So it never waits inside the database for another writer, but tries again a moment later.
 """
 
 import asyncio
-import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning_rl.store import Store, StoreError
-from lightning_rl.store.database import LOCK_SECONDS
+from lightning_rl.store.connection import LOCK_SECONDS, Busy
 
 T = TypeVar("T")
 _Job = tuple[Callable[[Store], Any], asyncio.Future[Any]]
@@ -20,8 +19,7 @@ _Job = tuple[Callable[[Store], Any], asyncio.Future[Any]]
 class Writer:
     def __init__(self, run_dir: Path) -> None:
         self._store = Store(run_dir)
-        self._store.query("PRAGMA busy_timeout = 0")
-        self._store.query("PRAGMA wal_autocheckpoint = 4000")
+        self._store.db.never_wait()
         self._loop = asyncio.get_running_loop()
         self._jobs: list[_Job] = []
 
@@ -41,7 +39,7 @@ class Writer:
                 with self._store.transaction():
                     results.extend(action(self._store) for action, _ in self._jobs)
             except StoreError as error:
-                if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY and self._loop.time() < deadline:
+                if isinstance(error, Busy) and self._loop.time() < deadline:
                     self._loop.call_later(0.002, self._flush, deadline)
                     return
                 results = [error] * len(self._jobs)

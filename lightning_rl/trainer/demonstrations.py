@@ -10,7 +10,7 @@ from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Call, Episode, Json, Phase, Status
 from lightning_rl.runner.tasks import read_tasks
-from lightning_rl.store import Store
+from lightning_rl.store import Store, exists
 from lightning_rl.text import as_text, parse_json
 from lightning_rl.trainer.directory import whole_groups
 
@@ -78,7 +78,7 @@ def _spoken(messages: Iterable[Json]) -> list[object]:
 
 def read(source: Path, min_reward: float | None) -> list[Json]:
     """From a run directory, or from a file whose rows have `messages`, or `prompt` and `completion`."""
-    if (source / "store.sqlite").is_file():
+    if exists(source):
         with closing(Store(source)) as store:
             rows = list(best_calls(store, min_reward))
     else:

@@ -12,7 +12,8 @@ from pathlib import Path
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.records import Episode, Json, Phase, PolicyVersion, Serving, Status
-from lightning_rl.store import Store
+from lightning_rl.store import Store, exists, leases
+from lightning_rl.store.connection import point, pointer
 
 _POLICY = (
     "model",
@@ -26,8 +27,7 @@ _POLICY = (
 
 
 @contextmanager
-def opened(run_dir: Path) -> Iterator[Store]:
-    """The store of a run directory that this process now has to itself, cleared of what a crash left."""
+def locked(run_dir: Path) -> Iterator[None]:
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         lock = (run_dir / "lock").open("a+")
@@ -41,13 +41,37 @@ def opened(run_dir: Path) -> Iterator[Store]:
             raise InputError(f"{run_dir} is in use by process {owner}. Stop it, or choose another --run-dir.") from None
         lock.truncate(0)
         os.write(lock.fileno(), str(os.getpid()).encode())
-        with closing(Store(run_dir, create=True)) as store:
-            with store.transaction():
-                store.put("run_id", store.get("run_id") or secrets.token_hex(8))
-                store.put("serving", Serving())
-                for episode in store.running(Phase.TRAIN) + store.running(Phase.EVAL):
-                    store.end_episode(episode.id, Status.INTERRUPTED)
-            yield store
+        yield
+
+
+@contextmanager
+def opened(run_dir: Path, url: str | None = None) -> Iterator[Store]:
+    """The store of a run directory that this process now has to itself, cleared of what a crash left."""
+    with locked(run_dir), closing(Store(run_dir, True, url)) as store:
+        another = "For another run in the same database, end the URL with ?schema=NAME."
+        if not store.db.claim():
+            raise InputError(f"The store is in use by a run in another directory. {another}")
+        if store.get("progress") is not None and store.get("directory") != pointer(run_dir).get("id"):
+            raise InputError(f"The store holds a trained run whose versions are not in {run_dir}. {another}")
+        if url:
+            point(run_dir, url)
+        with store.transaction():
+            store.put("run_id", store.get("run_id") or secrets.token_hex(8))
+            store.put("directory", pointer(run_dir).get("id"))
+            store.put("serving", Serving())
+            store.put("work", None)
+            leases.clear(store)
+            for episode in store.running(Phase.TRAIN) + store.running(Phase.EVAL):
+                store.end_episode(episode.id, Status.INTERRUPTED)
+        yield store
+
+
+def taken(run_dir: Path, url: str | None) -> bool:
+    """Whether a run in another directory has the database that this one names."""
+    if not (url or pointer(run_dir)):
+        return False
+    with closing(Store(run_dir, True, url)) as store:
+        return not store.db.claim()
 
 
 def owner(run_dir: Path) -> str | None:
@@ -62,7 +86,7 @@ def owner(run_dir: Path) -> str | None:
 
 def stored_value(run_dir: Path, key: str) -> Json:
     """One of the things that `remember` saved. Empty for a new directory."""
-    if not (run_dir / "store.sqlite").is_file():
+    if not exists(run_dir):
         return {}
     with closing(Store(run_dir)) as store:
         return store.get(key) or {}
@@ -73,7 +97,7 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
 
     `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be.
     """
-    values = settings.model_dump(mode="json", exclude={"engine_key", "version", "run_dir"})
+    values = settings.model_dump(mode="json", exclude={"engine_key", "version", "run_dir", "store"})
     if training and store.get("learnt_live"):
         raise InputError(f"{run_dir} has learnt from live traffic. Export its adapter, and train --start-from that.")
     if store.get("progress") is not None:

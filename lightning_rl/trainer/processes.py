@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,7 +13,9 @@ import msgspec
 
 from lightning_rl.concurrency import gather_all
 from lightning_rl.config import KEY_VARIABLE
+from lightning_rl.engine.launch import LOOPBACK_COLLECTIVES
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.keys import PASSWORD_VARIABLE
 from lightning_rl.records import Json
 from lightning_rl.runner.launcher import Launcher, Process, describe_exit
 
@@ -81,8 +84,8 @@ class Children:
     async def _start(
         self, name: str, argv: list[str], env: dict[str, str], stdin: int, stdout: int | None
     ) -> tuple[Process, Path]:
-        log = self._logs / f"{name.replace(' ', '-')}.log"
-        inherited = {key: value for key, value in os.environ.items() if key != KEY_VARIABLE}
+        log = self._logs / f"{name.lower().replace(' ', '-')}.log"
+        inherited = {key: value for key, value in os.environ.items() if key not in (KEY_VARIABLE, PASSWORD_VARIABLE)}
         with log.open("ab") as file:
             streams = (stdin, file.fileno() if stdout is None else stdout, file.fileno())
             return await self._launcher.start(argv, inherited | env, Path.cwd(), streams, grace=3), log
@@ -92,13 +95,29 @@ class Children:
             self._started.append(child := Child(name, *await self._start(name, argv, env, nothing.fileno(), None)))
         return child
 
-    async def service(self, name: str, module: str, spec: Json, env: dict[str, str] | None = None) -> Service:
+    def _torchrun(self, ranks: int) -> tuple[list[str], dict[str, str]]:
+        """The ranks meet through files, since torchrun's own meeting place listens on every interface."""
+        folder = self._pipes.enter_context(tempfile.TemporaryDirectory(prefix="lightning-ranks-"))
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
+        argv = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *meeting]
+        return [*argv, f"--log-dir={folder}", "-m", "lightning_rl.learner.ranks", f"{folder}/ranks"], {
+            **LOOPBACK_COLLECTIVES,
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "PYTHONSAFEPATH": "1",
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // ranks)),
+        }
+
+    async def service(
+        self, name: str, module: str, spec: Json, env: dict[str, str] | None = None, ranks: int = 1
+    ) -> Service:
+        entry, own = self._torchrun(ranks) if ranks > 1 else (["lightning_rl.service"], {})
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
         try:
             # -P: a file of the user's in the working directory must not stand in for a library.
-            argv = [sys.executable, "-P", "-m", "lightning_rl.service", module]
-            service = Service(name, *await self._start(name, argv, defaults | (env or {}), their_input, their_output))
+            argv = [sys.executable, "-P", "-m", *entry, module]
+            env = defaults | own | (env or {})
+            service = Service(name, *await self._start(name, argv, env, their_input, their_output))
         finally:
             os.close(their_input)
             os.close(their_output)

@@ -5,11 +5,11 @@ import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
 
@@ -21,13 +21,17 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.keys import is_loopback
 from lightning_rl.records import Json, PolicyVersion, Task
 from lightning_rl.runner.agent import Agent
+from lightning_rl.runner.backends import Backend, Leased, Local
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.episodes import Runner
+from lightning_rl.runner.play import Player
 from lightning_rl.runner.scoring import Scorer
+from lightning_rl.runner.worker import describe_work
 from lightning_rl.store import Store
 from lightning_rl.text import parse_json, read_text
 from lightning_rl.trainer import directory
 from lightning_rl.trainer.fleet import Fleet, base_model
+from lightning_rl.trainer.gateways import Gateways
 from lightning_rl.trainer.processes import Children, Service
 from lightning_rl.trainer.report import Report
 
@@ -38,22 +42,26 @@ class CostReached(RunError):
     """Hosted calls have cost --max-cost."""
 
 
+def users_key(host: str) -> str:
+    if not (key := os.environ.get(KEY_VARIABLE, "").strip()) and not is_loopback(host):
+        raise InputError(f"Listening on {host} lets others in. Set {KEY_VARIABLE} to a secret first.")
+    return key
+
+
 class Run:
     store: Store
     fleet: Fleet
-    url: str
-    _gateway: Service
+    gateways: Gateways
 
     def __init__(self, settings: Settings, report: Report, stack: AsyncExitStack, learns: bool) -> None:
         assert settings.run_dir
         self.settings, self.report, self._stack, self._learns = settings, report, stack, learns
         self.dir = settings.run_dir.absolute()
-        self._users_key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._users_key = users_key(settings.host)
         self._key = self._users_key or secrets.token_hex(24)
         self._gpus = launch.gpus()
+        self._watchers: list[Callable[[], Awaitable[Any]]] = []
         self.memory: memory.Estimate | None = None
-        if not self._users_key and not is_loopback(settings.host):
-            raise InputError(f"Listening on {settings.host} lets others in. Set {KEY_VARIABLE} to a secret first.")
         if learns or settings.attached or (settings.model and "*" not in settings.route):
             self.placement = launch.place(settings, learns, list(self._gpus))
         elif settings.route:
@@ -69,7 +77,7 @@ class Run:
         self._session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         if self._learns and not settings.model:
             settings.model = await self._servers_model()
-        self.store = stack.enter_context(directory.opened(self.dir))
+        self.store = stack.enter_context(directory.opened(self.dir, settings.store))
         if remembers:
             directory.remember(self.store, self.dir, settings, training)
         if self._learns or self.placement.replicas:
@@ -84,7 +92,7 @@ class Run:
             "engine_key": engine_key,
             "runs_agents": runs_agents,
         }
-        self._gateway = await self._children.service("gateway", "lightning_rl.gateway.server", self._spec() | keys)
+        self.gateways = Gateways(settings, self.store, self._children, self._session, self.report)
         self.fleet = Fleet(
             settings,
             self.dir,
@@ -94,12 +102,14 @@ class Run:
             self.report,
             self.placement,
             engine_key,
-            lambda: self.control("GET", "/control/load"),
+            self.gateways.load,
         )
         stack.push_async_callback(self.fleet.release)
-        host, port = await self._gateway.receive()
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        await self.gateways.start(keys | {"run_dir": str(self.dir)})
+
+    @property
+    def url(self) -> str:
+        return self.gateways.own[0].url
 
     @property
     def dashboard(self) -> str:
@@ -138,50 +148,65 @@ class Run:
             self.report.warn(message)
 
     async def runner(self, command: Command, scorer: Scorer, tasks: list[Task]) -> Runner:
+        remote = self.settings.runner.remote
+        backend = await (self._workers(command, scorer) if remote else self._agent(command, scorer, tasks))
+        runner = Runner(self.settings, self.store, backend, scorer, self._ready)
+        runner.warn = partial(self.report.warn, once="runner")
+        self._stack.callback(runner.exporter.close)
+        return runner
+
+    async def _agent(self, command: Command, scorer: Scorer, tasks: list[Task]) -> Backend:
         # Outside the run directory, so that an agent looking upwards finds neither the store nor the project.
         scratch = Path(tempfile.gettempdir(), f"{self.fleet.prefix}-episodes")
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700)
         self._stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-        agent = Agent(self.settings, command, self.url, scratch)
+        agent = Agent(self.settings, command, [self.url], scratch)
         self._stack.callback(agent.close)
         await agent.check(tasks)
-        runner = Runner(self.settings, self.store, agent, scorer, self)
-        runner.warn = partial(self.report.warn, once="runner")
-        self._stack.callback(runner.exporter.close)
-        return runner
+        return Local(self.store, Player(self.settings, agent, scorer.scores_crashes), self.gateways.choose)
+
+    async def _workers(self, command: Command, scorer: Scorer) -> Backend:
+        urls, settings = [gateway.public_url for gateway in self.gateways.own], self.settings.runner
+        self.store.put("work", describe_work(self.settings, command, scorer))
+        if settings.backend == "ray":
+            spec = self._spec() | {"urls": urls, "key": self._key}
+            cluster = await self._children.service("Ray driver", "lightning_rl.runner.cluster", spec)
+            self.report.say(f"Episodes run on {settings.workers} Ray workers. Nodes: {await cluster.receive()}.")
+            self._watchers.append(cluster.receive)  # whatever else it says is a failure
+            advice = f"Can Ray's nodes reach {urls[0]}, and has one room for a worker? See {cluster.log}."
+        elif self._users_key:
+            advice = f"On each machine, with the same {KEY_VARIABLE}: lightning-rl worker --url {','.join(urls)}"
+            self.report.say(f"Episodes run on workers. {advice}", "bold")
+        else:
+            raise InputError(f"Workers need a key. Set {KEY_VARIABLE} to a secret, here and where they run.")
+        leased = Leased(self.store, settings.lease_seconds, self.gateways.abandon)
+        lonely = partial(self.report.warn, f"No worker has taken an episode for a minute. {advice}", once="lonely")
+        self._watchers.append(partial(leased.watch, lonely))
+        return leased
 
     async def learner(self, version: PolicyVersion) -> tuple[Service, Json]:
         """The learner's process, and its description of itself."""
         spec, env = self._spec() | {"version": version}, launch.gpu_environment(self.placement.learner)
-        service = await self._children.service("learner", "lightning_rl.learner.service", spec, env)
+        service = await self._children.service(
+            "learner", "lightning_rl.learner.service", spec, env, self.settings.learner.ranks
+        )
         return service, await service.receive()
 
     async def supervised(self, job: Awaitable[T]) -> T:
-        """Does the job while the gateway lives, the engines can be kept up, and the money lasts."""
+        """Does the job while a gateway lives, the engines and workers can be kept up, and the money lasts."""
         self.fleet.announce()
-        return await watched(job, [self._gateway.watch(), self.fleet.watch(), self._watch_cost()])
+        watchers = [self.gateways.watch, self.fleet.watch, self._watch_cost, *self._watchers]
+        return await watched(job, [watch() for watch in watchers])
 
-    async def control(self, method: str, path: str) -> Json:
-        try:
-            async with self._session.request(method, self.url + path, headers={"x-api-key": self._key}) as reply:
-                reply.raise_for_status()
-                return await reply.json()
-        except (aiohttp.ClientError, TimeoutError) as error:
-            await asyncio.wait([self._gateway.process.exit], timeout=2)
-            dead = self._gateway.process.exit.done()
-            raise (
-                self._gateway.failure() if dead else RunError(f"The gateway does not answer: {type(error).__name__}.")
-            ) from None
-
-    async def ready(self) -> None:
+    async def _ready(self) -> None:
         await self.fleet.wait_until_ready()
         await self._check_cost()
-        if self.settings.route and (refusal := (await self.control("GET", "/control/load"))["refusal"]):
+        if self.settings.route and (refusal := (await self.gateways.load())["refusal"]):
             raise RunError(refusal)
 
     async def _check_cost(self) -> None:
-        if self.settings.max_cost is not None and (load := await self.control("GET", "/control/load"))["exhausted"]:
+        if self.settings.max_cost is not None and (load := await self.gateways.load())["exhausted"]:
             raise CostReached(f"Stopped: hosted calls have cost ${load['cost']:.4f}, which reaches --max-cost.")
 
     async def _watch_cost(self) -> None:

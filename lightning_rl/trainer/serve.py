@@ -18,6 +18,7 @@ from lightning_rl.store import StoreError, erase
 from lightning_rl.trainer import conditions, directory, releases, run
 from lightning_rl.trainer.evaluate import load_tasks, note_episode
 from lightning_rl.trainer.gate import Gate, HeldOut
+from lightning_rl.trainer.join import join
 from lightning_rl.trainer.live import Daemon
 from lightning_rl.trainer.report import Report, decision
 from lightning_rl.trainer.steps import Steps, adopt_start, begin_history
@@ -26,6 +27,8 @@ from lightning_rl.trainer.steps import Steps, adopt_start, begin_history
 async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], None]) -> None:
     """Runs until it is cancelled, or until hosted calls reach --max-cost."""
     assert settings.run_dir
+    if directory.taken(settings.run_dir, settings.store):
+        await join(settings, report, on_ready)
     if settings.learn and ("*" in settings.route or settings.version is not None):
         raise InputError("--learn needs a policy that can change, so it goes with neither --route '*=...' nor version.")
     if settings.learn:
@@ -92,6 +95,8 @@ def _introduce(current: run.Run) -> None:
         "bold",
     )
     report.say(f"  export OPENAI_BASE_URL={current.url}/v1")
+    if others := [f"{gateway.url}/v1" for gateway in current.gateways.own[1:]]:
+        report.say(f"Any episode can also use {', '.join(others)}")
     report.say(f"The dashboard: {current.dashboard}")
     if learners := settings.train_agents:
         report.say(f"Only {', '.join(learners)} get the trained policy. Other callers get the base model.")

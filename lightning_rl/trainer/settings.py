@@ -1,11 +1,13 @@
 """Lays a command's settings over what its run directory remembers, and over the command's own defaults."""
 
+import os
 import secrets
 import time
 from pathlib import Path
 
 from lightning_rl import config
 from lightning_rl.hooks import check_configured
+from lightning_rl.keys import PASSWORD_VARIABLE, without_password
 from lightning_rl.records import Json
 from lightning_rl.trainer.directory import stored_value
 
@@ -31,6 +33,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         replaced = {"group_size", *["tasks"] * ("eval_tasks" in file or "eval_tasks" in given)}
         file = {name: value for name, value in file.items() if name not in replaced}
     values = config.merged(file, given)
+    if isinstance(values.get("store"), str):
+        values["store"], password = without_password(values["store"])
+        os.environ.update({PASSWORD_VARIABLE: password} if password else {})
     usual = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
     run_dir = values.setdefault("run_dir", str(Path.cwd() / "runs" / usual))
 
@@ -55,6 +60,8 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     if settings.methods:
         check_configured(settings.methods, settings.plugins)
     settings.learn &= command == "serve"
+    if command in ("doctor", "sft"):  # they have no episodes to keep
+        settings.store = None
     if command == "serve" and not settings.learn:
         settings.command, settings.agent = [], None
     return settings

@@ -172,8 +172,9 @@ async def start_learning(current: run.Run, version: PolicyVersion, served: Polic
     else:
         jobs: list[Awaitable[Any]] = [current.learner(version), current.fleet.start(served)]
         (learner, description), _ = await gather_all(jobs)
+    ranks = f", {description['ranks']} ranks by {current.settings.learner.parallel}" * (description["ranks"] > 1)
     current.report.say(
-        f"Engine: {current.placement.kind}. Learner: {description['device']}, {description['dtype']}, "
+        f"Engine: {current.placement.kind}. Learner: {description['device']}{ranks}, {description['dtype']}, "
         f"learning rate {description['learning_rate']:.1e}."
     )
     if reason := description["unpacked_reason"]:

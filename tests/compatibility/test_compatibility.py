@@ -63,7 +63,11 @@ async def routes(folder):
     gateway = Gateway(spec)
     await gateway._relay.engines._session.close()
     found = gateway.application().router.routes()
-    public = (each for each in found if not each.resource.canonical.startswith(("/control/", "/api/", "/static/")))
+    public = (
+        each
+        for each in found
+        if not each.resource.canonical.startswith(("/control/", "/api/", "/static/", "/v1/leases"))
+    )
     return [f"route {each.method} {each.resource.canonical}" for each in public]
 
 

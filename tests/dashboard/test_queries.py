@@ -1,14 +1,11 @@
 """What the pages are told, from a store with known contents."""
 
-from contextlib import closing
-
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from lightning_rl.dashboard import search, tokens, transcripts
 from lightning_rl.errors import InputError
 from lightning_rl.records import Call, Episode, Phase, Reward, Status
-from lightning_rl.store import Store
 
 
 def user(text):
@@ -24,20 +21,14 @@ def add(store, id, messages=(), reply="Fine.", agent=None, rewards=(), **facts):
 
 
 @pytest.fixture
-def store(tmp_path):
-    with closing(Store(tmp_path, create=True)) as made:
-        made.put("settings", {"reward_weights": {"style": 0.5}})
-        made.append("eval", {"step": 1, "policy_version": 7})
-        add(
-            made,
-            "#1",
-            [user('Say "100%"\nnow'), user("Größe")],
-            rewards=[Reward(1), Reward(1, "style")],
-            trained_step=1,
-        )
-        add(made, "#2", [user("1000 more")], "A zebra", "writer", [Reward(0), Reward(9, response_id="#2")], task_id="u")
-        add(made, "#3", phase=Phase.EVAL, policy_version=7, status=Status.FAILED, stderr="KeyError: x")
-        yield made
+def store(empty_store):
+    made, first = empty_store, [user('Say "100%"\nnow'), user("Größe"), user("\0")]
+    made.put("settings", {"reward_weights": {"style": 0.5}})
+    made.append("eval", {"step": 1, "policy_version": 7})
+    add(made, "#1", first, rewards=[Reward(1), Reward(1, "style")], trained_step=1)
+    add(made, "#2", [user("1000 more")], "A zebra", "writer", [Reward(0), Reward(9, response_id="#2")], task_id="u")
+    add(made, "#3", phase=Phase.EVAL, policy_version=7, status=Status.FAILED, stderr="KeyError: x")
+    return made
 
 
 @pytest.mark.parametrize(
@@ -48,6 +39,7 @@ def store(tmp_path):
         ({"step": "1", "phase": "train"}, "1"),
         ({"task": "u"}, "2"),
         ({"agent": "writer"}, "2"),
+        ({"skipped": "stale"}, ""),
         ({"status": "failed"}, "3"),
         ({"min": "1.5", "max": "1.5"}, "1"),
         ({"max": "0"}, "2"),  # neither a call's reward nor a missing one counts
@@ -120,6 +112,22 @@ def test_a_late_branch_is_compared_from_where_it_begins(store):
         add(store, "late", group_id="g", parent_id="#1", branch_point=20)
     (branch,) = transcripts.compare(store, {"episode": "late"})["episodes"]
     assert (branch["calls"][-1]["place"], len(branch["advantages"]), branch["recorded"]) == (31, 40, 40)
+
+
+def test_held_out_tasks_are_compared_worst_change_first(store):
+    store.clear("eval")
+    for version, rewards in enumerate([(1, 0, 1), (1, 1, 0)]):
+        store.append("eval", {"step": version, "policy_version": version, "conditions": "c0"})
+        for task, reward in zip("abc", rewards, strict=True):
+            facts = {"task_id": task, "phase": Phase.EVAL, "policy_version": version, "group_id": f"eval/c0/{task}"}
+            add(store, f"{task}{version}", [user(task)], rewards=[Reward(reward)], **facts)
+    tasks = transcripts.compare(store, {})["tasks"]
+    assert [(each["prompt"], each["before"], each["after"]) for each in tasks] == [
+        ("c", 1, 0),
+        ("b", 0, 1),
+        ("a", 1, 1),
+    ]
+    assert [each["id"] for each in transcripts.compare(store, {"task": "b"})["episodes"]] == ["b0", "b1"]
 
 
 def test_tokens_keep_their_spaces_and_join_to_make_a_character():

@@ -125,7 +125,7 @@ def test_entropies_carry_gradient_only_when_asked(learners, monkeypatch, tile):
     model, samples = learners("llama", "full").policy.model, siblings([1, 2, 3], 1)
     (tree,), head = pack(samples, 100), model.get_output_embeddings().weight
     assert not logprobs.sampled_logprobs(model, tree, samples, True)[1].requires_grad
-    entropies = logprobs.sampled_logprobs(model, tree, samples, True, entropy_gradient=True)[1]
+    entropies = logprobs.sampled_logprobs(model, tree, samples, True, with_entropy=True)[1]
     logits = model.get_output_embeddings()(logprobs._tree_states(model, tree))[2:]
     expected = torch.distributions.Categorical(logits=logits).entropy()
     assert relative_error(*(torch.autograd.grad(each.sum(), head)[0] for each in (entropies, expected))) < 1e-4

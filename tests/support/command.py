@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import textwrap
@@ -34,6 +35,16 @@ def eventually(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.02)
     return value
+
+
+def free_port(run=1):
+    """The first of so many free ports in a row."""
+    while True:
+        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as held:
+            port = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
+            for following in range(port + 1, port + run):
+                held.enter_context(socket.create_server(("127.0.0.1", following)))
+            return port
 
 
 @dataclass

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import signal
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from pathlib import Path
 from lightning_rl.config import Settings
 from lightning_rl.engine import launch, template
 from support import require
-from support.command import eventually, http
+from support.command import eventually, free_port, http
 
 KEY = "engine-key"
 VLLM = Path(__file__).parents[2] / ".venv-vllm/bin/vllm"
@@ -42,8 +41,7 @@ def real_engine(kind, model, folder):
         argv, env = [sys.executable, "-m", "lightning_rl.service", "lightning_rl.engine.embedded.server"], {}
     else:
         require(VLLM.exists(), "vLLM: make test-vllm")
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
+        port = free_port()
         (folder / "template").write_text(text)
         argv = launch.vllm_command(settings, launch.Placement("vllm", [[]], []), folder / "template", port)
         env = launch.vllm_environment(settings, KEY) | VLLM_ENV | {"VLLM_SERVER_DEV_MODE": "1"}

@@ -1,8 +1,15 @@
-"""The store's tables. The format's version is the number of migrations applied: append one, and never edit one."""
+"""The store as a file in the run directory.
+
+Its format is the number of migrations applied: append one, here and in postgres.py, and never edit one.
+"""
 
 import sqlite3
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
 
-from lightning_rl.errors import InputError
+from lightning_rl.errors import InputError, StoreError
+from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row, pending
 
 MIGRATIONS = [
     [
@@ -94,21 +101,80 @@ MIGRATIONS = [
         "CREATE INDEX spans_by_episode ON spans (episode_id)",
         "CREATE INDEX spans_by_time ON spans (stored)",
     ],
+    [
+        # Episodes that wait for a worker, or that one holds
+        """CREATE TABLE leases (
+            seq INTEGER PRIMARY KEY, episode_id TEXT NOT NULL UNIQUE, job BLOB NOT NULL, holder TEXT,
+            beats INTEGER NOT NULL DEFAULT 0, result BLOB)""",
+        "CREATE INDEX leases_by_holder ON leases (holder, seq)",
+        "CREATE INDEX leases_done ON leases (seq) WHERE result IS NOT NULL",
+    ],
 ]
 
 
-def migrate(db: sqlite3.Connection) -> None:
-    """Brings the store to the current format, all at once or not at all."""
+def _failure(error: sqlite3.DatabaseError) -> Exception:
+    if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
+        return Busy(error)
+    return StoreError(error) if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError) else error
 
-    def version() -> int:
-        return db.execute("PRAGMA user_version").fetchone()[0]
 
-    if version() > len(MIGRATIONS):
-        raise InputError(f"This run's store has format {version()}, from a newer lightning-rl. Upgrade to open it.")
-    if version() < len(MIGRATIONS):
-        with db:
-            db.execute("BEGIN IMMEDIATE")
-            for migration in MIGRATIONS[version() :]:
-                for statement in migration:
-                    db.execute(statement)
-            db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+class Sqlite:
+    dialect = "sqlite"
+
+    def __init__(self, file: Path) -> None:
+        try:
+            self._db = sqlite3.connect(file, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False)
+            self._db.row_factory, self._durable = sqlite3.Row, False
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._db.execute("PRAGMA secure_delete = ON")  # or a moved row leaves a copy that deletion cannot find
+            if self._pending():
+                with self._db:
+                    self._db.execute("BEGIN IMMEDIATE")
+                    for statement in [*self._pending(), f"PRAGMA user_version = {len(MIGRATIONS)}"]:
+                        self._db.execute(statement)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"Cannot open {file}: {error}.") from None
+
+    def _pending(self) -> list[str]:
+        return pending(MIGRATIONS, self._db.execute("PRAGMA user_version").fetchone()[0])
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._db.in_transaction
+
+    def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
+        try:
+            return self._db.execute(statement, values).fetchall()
+        except sqlite3.DatabaseError as error:
+            raise _failure(error) from None
+        finally:
+            if self._durable and not self._db.in_transaction:
+                self._durable = False
+                self._db.execute("PRAGMA synchronous = NORMAL")
+
+    def executemany(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
+        try:
+            self._db.executemany(statement, rows)
+        except sqlite3.DatabaseError as error:
+            raise _failure(error) from None
+
+    def begin(self, writes: bool = True, durable: bool = False) -> None:
+        if durable:
+            self._db.execute("PRAGMA synchronous = FULL")
+            self._durable = True
+        self.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
+
+    def never_wait(self) -> None:
+        self.execute("PRAGMA busy_timeout = 0")
+        self.execute("PRAGMA wal_autocheckpoint = 4000")
+
+    def claim(self) -> bool:
+        return True  # the directory's own lock does it
+
+    def purge(self) -> None:
+        self.execute("PRAGMA busy_timeout = 1000")  # it holds up writers while it waits for readers
+        self.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def close(self) -> None:
+        self._db.close()

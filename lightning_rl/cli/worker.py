@@ -1,0 +1,24 @@
+"""The command that runs episodes for a trainer elsewhere."""
+
+import contextlib
+import os
+import re
+from argparse import Namespace
+
+from lightning_rl.concurrency import interruptible
+from lightning_rl.config import KEY_VARIABLE
+from lightning_rl.errors import InputError
+from lightning_rl.runner.worker import work
+
+
+def worker(arguments: Namespace) -> int:
+    urls = [url.rstrip("/").removesuffix("/v1") for given in arguments.url for url in given.split(",")]
+    if wrong := [url for url in urls if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url)]:
+        raise InputError(f"--url {wrong[0]} must be a gateway's address, such as http://trainer:8765.")
+    if arguments.concurrency < 1:
+        raise InputError("--concurrency must be at least 1.")
+    if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
+        raise InputError(f"Set {KEY_VARIABLE} to the key that the run was started with.")
+    with contextlib.suppress(KeyboardInterrupt):
+        interruptible(work(urls, key, arguments.concurrency, arguments.directory, arguments.python))
+    return 0

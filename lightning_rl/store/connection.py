@@ -1,0 +1,95 @@
+"""What the store needs from a database, and how a run directory names its own.
+
+Statements are written once, in the SQL that SQLite and PostgreSQL share. Both let one transaction write at a time.
+"""
+
+import json
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from lightning_rl.errors import InputError, StoreError
+
+FILE, POINTER = "store.sqlite", "store.json"
+LOCK_SECONDS = 20
+
+Row = Any
+"""Its values by place or by name."""
+
+
+class Busy(StoreError):
+    """Another transaction is writing."""
+
+
+class Connection(Protocol):
+    dialect: str
+
+    @property
+    def in_transaction(self) -> bool: ...
+
+    def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
+        """Parameters are `?` or `?N`."""
+
+    def executemany(self, statement: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    def begin(self, writes: bool = True, durable: bool = False) -> None: ...
+
+    def never_wait(self) -> None:
+        """From now on `begin` raises Busy at once."""
+
+    def claim(self) -> bool:
+        """Whether no other run directory's trainer has the store. If so, this one has it until it closes."""
+
+    def purge(self) -> None:
+        """Overwrites what deletions have left behind, as far as the database allows."""
+
+    def close(self) -> None: ...
+
+
+def exists(run_dir: Path) -> bool:
+    return (run_dir / FILE).is_file() or (run_dir / POINTER).is_file()
+
+
+def pointer(run_dir: Path) -> dict[str, Any]:
+    """The `url` of the directory's database, and the `id` by which that knows the directory. Empty with SQLite."""
+    try:
+        found = json.loads((run_dir / POINTER).read_bytes()) if (run_dir / POINTER).is_file() else {}
+        if found and (found["format"] > 1 or not found["url"]):
+            raise ValueError("it is from a newer lightning-rl, so upgrade to open it")
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"Cannot read {run_dir / POINTER}: {error}.") from None
+    return found
+
+
+def point(run_dir: Path, url: str) -> None:
+    """Makes the directory remember its database."""
+    if not pointer(run_dir):
+        with (draft := run_dir / f"{POINTER}.draft").open("w") as file:
+            print(json.dumps({"format": 1, "url": url, "id": os.urandom(8).hex()}), file=file, flush=True)
+            os.fsync(file)
+        draft.replace(run_dir / POINTER)
+
+
+def connect(run_dir: Path, create: bool, url: str | None = None) -> Connection:
+    own = pointer(run_dir).get("url")
+    if url and url != own and exists(run_dir):
+        raise InputError(f"{run_dir} keeps its store in {own or FILE}. Leave out --store, or choose another --run-dir.")
+    if url := url or own:
+        try:
+            from lightning_rl.store.postgres import Postgres
+        except ImportError:
+            raise InputError("A PostgreSQL store needs psycopg. Install this project's `postgres` extra.") from None
+        return Postgres(url, create)
+    if not create and not exists(run_dir):
+        raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
+    from lightning_rl.store.sqlite import Sqlite
+
+    return Sqlite(run_dir / FILE)
+
+
+def pending(migrations: list[list[str]], version: int) -> list[str]:
+    """The statements that a store of this format still needs."""
+    if version > len(migrations):
+        raise InputError(f"This run's store has format {version}, from a newer lightning-rl. Upgrade to open it.")
+    return [statement for migration in migrations[version:] for statement in migration]

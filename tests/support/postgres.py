@@ -1,0 +1,47 @@
+"""A real PostgreSQL server on loopback, which wants a password."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from support import require
+from support.command import free_port
+
+PASSWORD = "a p@ss/word"
+
+
+class Server:
+    def __init__(self):
+        path = os.pathsep.join([*os.get_exec_path(), *map(str, Path("/usr/lib/postgresql").glob("*/bin"))])
+        require(initdb := shutil.which("initdb", path=path), "PostgreSQL's initdb")
+        self._programs, self._schemas = Path(initdb).resolve().parent, itertools.count()
+        self._folder, self.port = Path(tempfile.mkdtemp(prefix="postgres-")), free_port()
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        (self._folder / "password").write_text(PASSWORD)
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        self._run(
+            "initdb", "-U", "tester", "-A", "scram-sha-256", "--pwfile=password", "-E", "UTF8", "--locale=C", "-N"
+        )
+        self.start()
+
+    def _run(self, program, *arguments):
+        argv = [self._programs / program, "-D", "data", *arguments]
+        subprocess.run(argv, cwd=self._folder, user=self._user, check=True, stdout=subprocess.DEVNULL)
+
+    def start(self):
+        self._run("pg_ctl", "start", "-l", "log", "-o", f"-h 127.0.0.1 -p {self.port} -k ''")
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "-m", "immediate")
+
+    def url(self):
+        """Of a new store, without the password."""
+        return f"postgresql://tester@127.0.0.1:{self.port}/postgres?schema=run_{next(self._schemas)}"
+
+    def close(self):
+        self.crash()
+        shutil.rmtree(self._folder)
