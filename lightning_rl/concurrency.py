@@ -65,8 +65,8 @@ def interruptible(job: Coroutine[Any, Any, Any], parting: str = "") -> Any:
                 os._exit(130)  # asked twice; the keepers end every child when we are gone
             task.cancel()
 
-        ignores_hangup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN  # under nohup
-        for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (not ignores_hangup)):
+        hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]  # nohup ignores it
+        for number in (signal.SIGINT, signal.SIGTERM, *hangup):
             asyncio.get_running_loop().add_signal_handler(number, stop)
         return await task
 

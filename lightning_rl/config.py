@@ -12,7 +12,6 @@ from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import SHARED_ROLE, Json
 from lightning_rl.text import read_text
 
-KEY_VARIABLE = "LIGHTNING_RL_API_KEY"
 _LAUNCHED_ENGINES = ("auto", "embedded", "vllm")
 
 
@@ -168,7 +167,7 @@ class Settings(Section):
     cache_gb: float = Field(2.0, gt=0, description="size of the embedded engine's key-value cache")
     chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
     chat_template_kwargs: dict[str, Any] = Field({}, description="the template's variables, such as enable_thinking")
-    engine_key: str | None = Field(None, description="the API key of the servers at --engine URL")
+    engine_key: str | None = Field(None, exclude=True, description="the API key of the servers at --engine URL")
     engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
     engine_wait: float = Field(30, gt=0, description="seconds that the run waits when every attached server is down")
     adapter_dir: str | None = Field(

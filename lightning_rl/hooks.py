@@ -78,7 +78,8 @@ class Hooks:
 
         A method that reads `Call.reward` sets `USES_CALL_REWARDS = True`. It or the loss may set `AVERAGE`, the
         default of that setting. One that needs whole episodes, or a selection that thins groups, sets
-        `WITHOUT_BRANCHES = True`.
+        `WITHOUT_BRANCHES = True`. `NEEDS_BRANCHES` refuses a run without them, and `NEEDS_NO_GROUPS` says that a
+        group of one still teaches.
         """
 
     @hookspec(firstresult=True)
@@ -150,7 +151,7 @@ def installed() -> dict[str, list[str]]:
 def check_configured(methods: dict[str, Json], in_use: list[str]) -> None:
     """Refuses settings for a plugin that does not exist, which would otherwise be ignored."""
     known = {name for names in installed().values() for name in names} | {Path(name).stem for name in in_use}
-    for name in methods.keys() - known:
+    if name := min(methods.keys() - known, default=None):
         raise InputError(f"There is no plugin {name!r} for the settings methods.{name}. {suggest(name, known)}")
 
 

@@ -2,11 +2,15 @@
 
 import hashlib
 import ipaddress
+import os
 import re
 import secrets
+from collections.abc import Mapping
 from urllib.parse import unquote
 
-PASSWORD_VARIABLE = "LIGHTNING_RL_STORE_PASSWORD"
+from lightning_rl.errors import InputError
+
+KEY_VARIABLE, PASSWORD_VARIABLE = "LIGHTNING_RL_API_KEY", "LIGHTNING_RL_STORE_PASSWORD"
 _PREFIX = "lrl-episode-"
 
 
@@ -32,17 +36,36 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def users_key(host: str) -> str:
+    """Empty if none is set, which will do only on loopback."""
+    if not (key := os.environ.get(KEY_VARIABLE, "").strip()) and not is_loopback(host):
+        raise InputError(f"Listening on {host} lets others in. Set {KEY_VARIABLE} to a secret first.")
+    return key
+
+
+def without_secrets(env: Mapping[str, str]) -> dict[str, str]:
+    """For the processes that we start, which may run what the model wrote."""
+    return {name: env[name] for name in env if name not in (KEY_VARIABLE, PASSWORD_VARIABLE, "RAY_AUTH_TOKEN")}
+
+
 def without_parameter(url: str, name: str) -> tuple[str, str]:
     """The URL without this parameter of its query, and the parameter's value."""
     start, _, query = url.partition("?")
     pairs = [pair for pair in query.split("&") if pair]
     values = [unquote(pair.partition("=")[2]) for pair in pairs if pair.startswith(f"{name}=")]
     rest = "&".join(pair for pair in pairs if not pair.startswith(f"{name}="))
-    return start + f"?{rest}" * bool(rest), "".join(values[-1:])
+    return f"{start}?{rest}" if rest else start, "".join(values[-1:])
 
 
 def without_password(url: str) -> tuple[str, str]:
-    """The URL without its password, and that. Up to the host's `@`, it may hold any character unescaped."""
-    if found := re.match(r"([\w+]+://[^:@/?]*):(?!\d+(?:/\w*)?\?\w+=)(.*?)(@[^@?=]*(?:\?\w+=.*)?)$", url, re.S):
-        return without_parameter(found[1] + found[3], "password")[0], unquote(found[2])
-    return without_parameter(url, "password")
+    """The URL without its password, and that. One that may hide a password elsewhere is refused, and never shown."""
+    parts = re.fullmatch(r"([\w+]+://)(?:([^/?]*)@)?([^/?@]*)((?:/[^?@]*)?(?:\?.*)?)", url)
+    hosts = parts and all(re.fullmatch(r"(\[.*]|[^:]*)(:\d+)?", host) for host in parts[3].split(","))
+    if not (parts and hosts) or "sslpassword=" in url or re.search(r"\?[^=]*@", parts[4]):
+        raise InputError(
+            "--store must be like postgresql://user@host:5432/database. "
+            f"Put the password into {PASSWORD_VARIABLE}, or percent-encode it."
+        )
+    user, _, password = (parts[2] or "").partition(":")
+    rest, in_query = without_parameter(parts[1] + (f"{user}@" if user else "") + parts[3] + parts[4], "password")
+    return rest, unquote(password) or in_query

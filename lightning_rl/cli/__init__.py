@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import sys
 from importlib import import_module
 
@@ -31,7 +32,9 @@ def main() -> None:
         code = 0
     except StoreError as error:
         code = _fail(
-            _DISK_FULL if "full" in str(error) else f"The run's store failed: {error}. {_STORE_FAILED}",
+            _DISK_FULL
+            if re.search("disk is full|No space left", str(error))
+            else f"The run's store failed: {error}. {_STORE_FAILED}",
             1,
         )
     except OSError as error:

@@ -47,7 +47,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         added = commands.add_parser(name, help=summary, description=summary, **style)  # type: ignore[arg-type]
         added.set_defaults(handler=handler)
         if groups:
-            added.usage = "%(prog)s [CONFIG.toml] [flags]" + " [-- AGENT COMMAND]" * ("Episodes" in groups)
+            added.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
             added.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
             added.add_argument(
                 "--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file"

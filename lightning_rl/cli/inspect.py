@@ -32,13 +32,13 @@ def status(arguments: Namespace) -> int:
         print(json.dumps(state | {"findings": msgspec.to_builtins(found)}))
         return 0
     calls, usage = state["calls"], state["usage"]
-    served = f"; version {state['served_version']} is promoted" * bool(state["decisions"])
+    served = f"; version {state['served_version']} is promoted" if state["decisions"] else ""
     print(f"Step {state['step']}, policy version {state['policy_version']}" + served)
     skipped = "".join(f", {count:,} skipped as {reason}" for reason, count in calls["skipped"].items())
     print(f"Calls: {calls['recorded']:,} recorded, {calls['trainable']:,} trainable{skipped}")
     print(
         f"Tokens: {usage['input_tokens']:,} in, {usage['output_tokens']:,} out"
-        + f", ${usage['cost']:.4f}" * bool(usage["cost"])
+        + (f", ${usage['cost']:.4f}" if usage["cost"] else "")
     )
     if state["evals"]:
         print("\nHeld out\n  step  version  reward  episodes  95% interval")

@@ -40,7 +40,8 @@ def versions(arguments: Namespace) -> int:
     print("version  held out")
     for number in kept:
         print(f"{number:7}  {score(held_out[number]) if number in held_out else '-':>8}  {', '.join(named[number])}")
-    print(end="\nLatest decisions\n" * bool(status["decisions"]))
+    if status["decisions"]:
+        print("\nLatest decisions")
     for entry in status["decisions"][-20:]:
         print(f"  {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(entry['time']))}  {decision(entry)}")
     return 0
@@ -77,9 +78,10 @@ def _check(store: Store, run_dir: Path, number: int) -> None:
 def _await_service(store: Store, arguments: Namespace, number: int) -> int:
     """Waits until a running `serve` has carried the decision out."""
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while (
-        live := directory.owner(arguments.run_dir) == (store.get("follower") or "")
-    ) and store.serving().version != number:
+    while True:
+        live = directory.owner(arguments.run_dir) == (store.get("follower") or "")
+        if not live or store.serving().version == number:
+            break
         if time.monotonic() > deadline:
             raise RunError(f"Version {number} is promoted, but `serve` has not loaded it yet. See its output.")
         time.sleep(0.05)

@@ -1,7 +1,6 @@
 """The dashboard alone, for runs that have finished or that another process is running."""
 
 import asyncio
-import os
 import secrets
 import signal
 import sys
@@ -15,22 +14,19 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lightning_rl import dashboard
-from lightning_rl.config import KEY_VARIABLE
 from lightning_rl.dashboard.site import chosen_run
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.access import Access
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.server import PostedReward
-from lightning_rl.keys import is_loopback
+from lightning_rl.keys import users_key
 from lightning_rl.records import Reward
 from lightning_rl.store import Store, StoreError
-from lightning_rl.wire import json_response
+from lightning_rl.wire import json_response, listen, url_of
 
 
 def ui(arguments: Namespace) -> int:
-    runs, host, key = arguments.run_dirs, arguments.host, os.environ.get(KEY_VARIABLE, "").strip()
-    if not (key or is_loopback(host)):
-        raise InputError(f"On {host}, other machines could read these runs. Set {KEY_VARIABLE}, or leave out --host.")
+    runs, host, key = arguments.run_dirs, arguments.host, users_key(arguments.host)
     for run in runs:
         Store(run).close()
     with closing(Store(runs[0])) as store:
@@ -75,15 +71,10 @@ async def _reward(runs: list[Path], request: web.Request) -> web.Response:
 
 
 async def _serve(app: web.Application, host: str, port: int) -> None:
-    runner, stopped = web.AppRunner(app, access_log=None, shutdown_timeout=1), asyncio.Event()
-    await runner.setup()
-    try:
-        await web.TCPSite(runner, host, port).start()
-    except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {host}, port {port}: {error}. Choose another --port or --host.") from None
+    runner, stopped = await listen(app, host, port, shutdown_timeout=1), asyncio.Event()
     for stop in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop, stopped.set)
-    print(f"http://{f'[{host}]' if ':' in host else host}:{runner.addresses[0][1]}/", flush=True)
+    print(f"{url_of(host, runner.addresses[0][1])}/", flush=True)
     print("The dashboard is at that address. Ctrl-C stops it.", file=sys.stderr)
     await stopped.wait()
     await runner.cleanup()

@@ -6,8 +6,8 @@ import re
 from argparse import Namespace
 
 from lightning_rl.concurrency import interruptible
-from lightning_rl.config import KEY_VARIABLE
 from lightning_rl.errors import InputError
+from lightning_rl.keys import KEY_VARIABLE
 from lightning_rl.runner.worker import work
 
 

@@ -17,13 +17,17 @@ from lightning_rl.text import well_formed
 
 def offered_keys(request: web.Request) -> list[str]:
     scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-    keys = [bearer.strip() * (scheme.lower() == "bearer"), *map(request.headers.get, ("x-api-key", "api-key"))]
+    keys = [bearer.strip() if scheme.lower() == "bearer" else None, *map(request.headers.get, ("x-api-key", "api-key"))]
     if scheme.lower() == "basic":  # a browser's, under any user name
         with suppress(ValueError):
             keys.append(b64decode(bearer).decode().partition(":")[2])
     if "Cookie" in request.headers:
         keys.append(request.cookies.get(_cookie(request)))
     return [key for key in keys if key]
+
+
+def _among(keys: list[str], wanted_digest: str) -> bool:
+    return any(hmac.compare_digest(digest(key), wanted_digest) for key in keys)
 
 
 def _cookie(request: web.Request) -> str:
@@ -49,9 +53,9 @@ class Access:
         """The episode that the caller is confined to, or None for the run's owner. Raises ApiError."""
         self._refuse_browsers(request)
         keys = offered_keys(request)
-        if any(hmac.compare_digest(digest(key), self._run_key) for key in keys):
+        if _among(keys, self._run_key):
             return None
-        if request.path.startswith("/control/") and self._store.get("control_key") in map(digest, keys):
+        if request.path.startswith("/control/") and _among(keys, self._store.get("control_key", "")):
             return None  # the trainer, which need not know the key of another machine's gateway
         key = next((key for key in keys if episode_of(key)), None)
         if self.open and not (key or request.path.startswith(("/control/", "/v1/leases"))):
@@ -62,7 +66,7 @@ class Access:
         if episode is None or episode.status != Status.RUNNING or episode.phase == Phase.LIVE:
             raise ApiError(401, "The API key is missing or wrong, or its episode has ended.", "invalid_api_key")
         # On loopback the episode's unguessable URL is enough, for agents that send a key of their own.
-        if (key or self.private) and not hmac.compare_digest(digest(key or ""), episode.key_hash or ""):
+        if (key or self.private) and not _among([key or ""], episode.key_hash or ""):
             raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
         if not for_agents or named not in (None, episode.id):
             raise ApiError(403, "An episode's key can only call models and send spans, for its own episode.")

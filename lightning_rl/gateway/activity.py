@@ -17,15 +17,15 @@ class _Entry:
     episode: Episode
     handlers: set[asyncio.Task[Any] | None] = field(default_factory=set)
     begun: int = 0
-    lost_call: bool = False
     waited: float = 0.0
-    waiting_since: float = 0.0
+    since: float = 0.0  # when its calls last began, or all ended
     replay: Replay | None = None
 
 
 class Activity:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
+        self._lost: dict[str, float] = {}  # episodes that met an outage here, and when
 
     def episode(self, episode_id: str) -> Episode | None:
         """An episode with a call under way, which the store may not have yet."""
@@ -38,15 +38,26 @@ class Activity:
 
     def waited(self, episode_id: str) -> float:
         """Seconds during which at least one of the episode's calls was under way."""
-        entry = self._entries.get(episode_id)
-        return entry.waited + (time.monotonic() - entry.waiting_since if entry.handlers else 0) if entry else 0.0
+        if (entry := self._entries.get(episode_id)) is None:
+            return 0.0
+        return entry.waited + (time.monotonic() - entry.since if entry.handlers else 0)
+
+    def live(self) -> list[str]:
+        """The episodes of `serve` that have a call under way."""
+        return [name for name, entry in self._entries.items() if entry.episode.phase == Phase.LIVE]
+
+    def forget_quiet(self, seconds: float) -> None:
+        """Episodes that were broken off are never closed."""
+        old = time.monotonic() - seconds
+        self._entries = {name: entry for name, entry in self._entries.items() if entry.handlers or entry.since > old}
+        self._lost = {name: moment for name, moment in self._lost.items() if moment > old or name in self._entries}
 
     @contextmanager
     def call(self, episode: Episode) -> Iterator[int]:
         """Gives the call's number in the order of arrival."""
         entry = self._entries.setdefault(episode.id, _Entry(episode))
         if not entry.handlers:
-            entry.waiting_since = time.monotonic()
+            entry.since = time.monotonic()
         entry.handlers.add(handler := asyncio.current_task())
         entry.begun = max(entry.begun, episode.turns) + 1  # another gateway may have answered some
         try:
@@ -54,7 +65,8 @@ class Activity:
         finally:
             entry.handlers.remove(handler)
             if not entry.handlers:
-                entry.waited += time.monotonic() - entry.waiting_since
+                entry.waited += time.monotonic() - entry.since
+                entry.since = time.monotonic()
                 if episode.phase == Phase.LIVE:
                     self._entries.pop(episode.id, None)
 
@@ -67,14 +79,13 @@ class Activity:
 
     def note_lost_call(self, episode_id: str) -> None:
         """The store failed, so it cannot itself say that the episode met an outage."""
-        if entry := self._entries.get(episode_id):
-            entry.lost_call = True
+        self._lost[episode_id] = time.monotonic()
 
     async def close(self, episode_id: str) -> bool:
         """Forgets an episode whose agent is gone, after the calls that it left. Returns whether all were recorded."""
         entry = self._entries.pop(episode_id, None)
-        if handlers := [handler for handler in entry.handlers if handler] if entry else []:
+        if entry and (handlers := [handler for handler in entry.handlers if handler]):
             for handler in handlers:
                 handler.cancel()
             await asyncio.wait(handlers)
-        return not (entry and entry.lost_call)
+        return self._lost.pop(episode_id, None) is None

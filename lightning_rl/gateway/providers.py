@@ -81,6 +81,8 @@ class Providers:
             yield
         except Exception as error:
             raise self._failure(target, error) from None
+        else:
+            self.refusal = None
         finally:
             self._in_flight -= 1
 
@@ -88,8 +90,8 @@ class Providers:
         request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) not in (None, [])} | limit
         # Providers refuse a message with a field that they do not know, and options about tools without tools.
         request["messages"] = [{k: v for k, v in each.items() if k != "reasoning"} for each in chat["messages"]]
-        for name in () if "tools" in request else ("tool_choice", "parallel_tool_calls"):
-            request.pop(name, None)
+        if "tools" not in request:
+            request = {k: v for k, v in request.items() if k not in ("tool_choice", "parallel_tool_calls")}
         if chat.get("stream"):
             request["stream_options"] = {"include_usage": True}
         async with self._spending(target):

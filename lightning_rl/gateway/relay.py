@@ -34,7 +34,7 @@ MAX_PROMPTS = 1000
 
 def store_failure(error: StoreError) -> ApiError:
     return outage(
-        f"The run's store cannot be written ({error}), so nothing was recorded. Is its disk full, or its server down?"
+        f"The run's store cannot be written or read ({error}), so nothing was recorded. Check its disk or its server."
     )
 
 
@@ -212,8 +212,9 @@ class Relay:
                 raise
             call.cost = self.providers.charge(hosted, completion["usage"]) if hosted else None
             calls = transitions(call, completion)
-            for each in calls if recorded else ():
-                each.input_tokens = each.output_tokens = 0  # nothing was computed
+            if recorded:  # nothing was computed
+                for each in calls:
+                    each.input_tokens = each.output_tokens = 0
             await self._record(episode, calls)
             return completion
         except (asyncio.CancelledError, ConnectionError):
@@ -278,7 +279,10 @@ class Relay:
 
         def write(store: Store) -> None:
             if live:
-                store.add_episode(episode)
+                if not episode.turns:
+                    store.add_episode(episode)
+                elif store.episode(episode.id) is None:  # it was deleted during the call, through another gateway
+                    return
                 if episode.status != Status.RUNNING:
                     store.update_episode(episode.id, status=Status.RUNNING, ended=None)
             store.add_calls(calls, marks)

@@ -32,6 +32,7 @@ from lightning_rl.gateway.protocols.chat import ChatCompletions
 from lightning_rl.gateway.protocols.messages import Messages
 from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.gateway.relay import Relay, store_failure
+from lightning_rl.keys import episode_of
 from lightning_rl.records import MAX_REWARD, Episode, Phase, Reward, Span, Status
 from lightning_rl.service import Channel
 from lightning_rl.store import Store, StoreError, erase
@@ -39,7 +40,7 @@ from lightning_rl.store.writer import Writer
 from lightning_rl.tracing import otlp
 from lightning_rl.tracing.exporter import Exporter
 from lightning_rl.tracing.spans import episode_span
-from lightning_rl.wire import json_response
+from lightning_rl.wire import json_response, listen
 
 MAX_REQUESTS = 10_000
 PROTOCOLS: dict[str, type[Protocol]] = {
@@ -63,7 +64,7 @@ class PostedReward(msgspec.Struct, forbid_unknown_fields=True):
 class Gateway:
     def __init__(self, spec: dict[str, Any]) -> None:
         self.settings, run_dir = Settings.model_validate(spec["settings"]), Path(spec["run_dir"])
-        self._run_dir = run_dir
+        self._run_dir, self._id = run_dir, spec.get("id")
         self._store, self._writer, self.exporter = Store(run_dir), Writer(run_dir), Exporter()
         self._access = Access(self._store, spec["key"], spec["private"], spec["runs_agents"])
         self._relay = Relay(self.settings, self._store, self._writer, self.exporter, spec["engine_key"])
@@ -111,8 +112,8 @@ class Gateway:
                 if self._requests > MAX_REQUESTS and for_agents:
                     raise busy()
                 return await route(request, self._access.caller(request, for_agents))
-            except (ApiError, StoreError) as failure:
-                error = failure if isinstance(failure, ApiError) else store_failure(failure)
+            except (ApiError, InputError, StoreError) as failure:
+                error = self._refusal(request, failure, shape is not Protocol)
                 retry = {"retry-after": "1"} if error.status == 503 else {}
                 return json_response(shape.error(error), error.status, request.get("reply_headers", {}) | retry)
             except ConnectionError:  # the client has gone, and aiohttp has yet to notice
@@ -122,6 +123,17 @@ class Gateway:
                 self._bodies.release(request)
 
         return handler
+
+    def _refusal(self, request: web.Request, failure: Exception, of_a_call: bool) -> ApiError:
+        """An agent that a failing store or a full gateway turns away must not be blamed for what it does next."""
+        if isinstance(failure, StoreError):
+            error = store_failure(failure)
+        else:
+            error = failure if isinstance(failure, ApiError) else ApiError(400, str(failure))
+        if of_a_call and (isinstance(failure, StoreError) or error.code == "overloaded"):
+            for name in filter(None, [request.match_info.get("episode"), *map(episode_of, offered_keys(request))]):
+                self._relay.activity.note_lost_call(name[: attribution.MAX_NAME])
+        return error
 
     def _for_browsers(self, page: Handler) -> Handler:
         guarded = self._guarded(lambda request, _: page(request))
@@ -278,13 +290,24 @@ class Gateway:
             episode.reward = episode.total(self.settings.reward_weights)
             self.exporter.export(episode_span(episode))
 
-    async def end_idle_episodes(self) -> None:
+    async def sweep(self) -> None:
+        pause = min(5, self.settings.idle_seconds / 2)
         while True:
-            await asyncio.sleep(min(5, self.settings.idle_seconds / 2))
+            await asyncio.sleep(pause)
+            self._relay.activity.forget_quiet(2 * self.settings.timeout + 600)
             with contextlib.suppress(StoreError):  # a failing store is tried again next time
-                idle = self._store.running(Phase.LIVE, idle_since=time.time() - self.settings.idle_seconds)
-                endings = [self._end(episode) for episode in idle if not self._relay.activity.calls(episode.id)]
-                await asyncio.gather(*endings, return_exceptions=True)
+                await self._end_idle_episodes(pause)
+
+    async def _end_idle_episodes(self, pause: float) -> None:
+        """Several gateways each note their calls under way in the store, and give the others time to do so."""
+        activity, seconds = self._relay.activity, self.settings.idle_seconds
+        if self.settings.gateways > 1 or self._store.get("joined"):
+            seconds += 2 * pause
+            if calling := activity.live():
+                await self._writer.write(lambda store: store.touch_episodes(calling))
+        idle = self._store.running(Phase.LIVE, idle_since=time.time() - seconds)
+        endings = [self._end(episode) for episode in idle if not activity.calls(episode.id)]
+        await asyncio.gather(*endings, return_exceptions=True)
 
     # The trainer's own routes
 
@@ -292,6 +315,7 @@ class Gateway:
         providers = self._relay.providers
         return json_response(
             {
+                "id": self._id,
                 "calls": self._relay.engines.in_flight,
                 "versions": list(self._relay.versions),
                 "cost": providers.cost,
@@ -315,19 +339,10 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
 def main(channel: Channel, spec: dict[str, Any]) -> None:
     async def serve() -> None:
         gateway = Gateway(spec)
-        host, port = gateway.settings.host, gateway.settings.port or 0
-        runner = web.AppRunner(gateway.application(), access_log=None, handler_cancellation=True)
-        await runner.setup()
-        try:
-            await web.TCPSite(runner, host, port, backlog=4096).start()
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
-            raise InputError(
-                f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host."
-            ) from None
+        runner = await listen(gateway.application(), gateway.settings.host, spec["port"], handler_cancellation=True)
         gc.freeze()  # so that the collector never walks the imported modules
         channel.send(runner.addresses[0][:2])
-        sweeper = asyncio.create_task(gateway.end_idle_episodes())
+        sweeper = asyncio.create_task(gateway.sweep())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sweeper.cancel)
         await asyncio.wait([sweeper])
         gateway.exporter.close()

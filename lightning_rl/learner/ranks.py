@@ -63,6 +63,12 @@ def like(parameter: Any, tensor: Tensor) -> Tensor:
     return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
 
 
+def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The members of the outermost lists. A layer's own list, such as one of experts, is part of it."""
+    for child in module.children():
+        yield from child if isinstance(child, torch.nn.ModuleList) else _layers(child)
+
+
 def shard(body: Any, device: torch.device) -> None:
     """Divides the layers of a model's body by FSDP2.
 
@@ -71,8 +77,8 @@ def shard(body: Any, device: torch.device) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    layers = max((module for module in body.modules() if isinstance(module, torch.nn.ModuleList)), key=len)
-    divided = {parameter for name, parameter in layers.named_parameters() if ".lora_" not in name}
+    layers = list(_layers(body))
+    divided = {each for layer in layers for name, each in layer.named_parameters() if ".lora_" not in name}
     options = {"mesh": init_device_mesh(device.type, (count(),)), "ignored_params": set(body.parameters()) - divided}
     for module in (*layers, body):
         fully_shard(module, reshard_after_forward=True, **options)  # type: ignore[call-overload]
@@ -107,10 +113,11 @@ def clip_gradients(parameters: list[Tensor], limit: float) -> float:
 
 
 def _shared(lines: Iterator[bytes]) -> Iterator[bytes]:
-    """The first rank's input."""
+    """The first rank's input. An idle rank waits for it as long as it takes."""
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
     while True:
         line = [b"" if own() else next(lines, b"")]
-        dist.broadcast_object_list(line)
+        dist.broadcast_object_list(line, group=patient)
         if not line[0]:
             return
         yield line[0]
@@ -120,8 +127,8 @@ def main(meeting_place: str, module: str) -> None:
     channel, rank, size = service.Channel(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if on_gpus := torch.cuda.device_count() >= size:
         torch.cuda.set_device(rank)
-    # An idle rank waits for the next request as long as it takes. If one dies, torchrun ends the others.
-    backend, patience = "cpu:gloo,cuda:nccl" if on_gpus else "gloo", timedelta(days=3650)
+    # If a rank dies, torchrun ends the others. If one is stuck, they give up on it.
+    backend, patience = "cpu:gloo,cuda:nccl" if on_gpus else "gloo", timedelta(hours=1)
     dist.init_process_group(
         backend, timeout=patience, init_method=f"file://{meeting_place}", rank=rank, world_size=size
     )

@@ -57,7 +57,7 @@ class Leased:
             self._finished.append(episode.id)
         if result.status == Status.OUTAGE:
             await self._abandon(episode.id)
-        yield Played(self._store.whole(self._store.episode(episode.id) or episode, {}), result)
+        yield Played(self._store.reread(episode, {}), result)
 
     async def watch(self, lonely: Callable[[], None]) -> NoReturn:
         """Offers episodes and collects results, many to a transaction. `lonely` is called while no worker takes any."""

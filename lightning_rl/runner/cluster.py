@@ -13,9 +13,9 @@ from typing import Any
 from unittest.mock import patch
 
 from lightning_rl.concurrency import allow_many_files
-from lightning_rl.config import KEY_VARIABLE, Settings
+from lightning_rl.config import Settings
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.keys import is_loopback
+from lightning_rl.keys import KEY_VARIABLE, is_loopback
 from lightning_rl.runner.worker import work
 from lightning_rl.service import Channel
 

@@ -30,8 +30,8 @@ class Command:
         # An answer file in a shared directory would be overwritten by the episodes beside this one.
         self.isolated = bool(settings.workspace) or settings.answer.startswith("file:")
         self._here = not settings.runner.remote  # workers check what is on their own machines
-        for folder in (self.directory, settings.workspace) if self._here else ():
-            if folder and not folder.is_dir():
+        for folder in (self.directory, settings.workspace):
+            if self._here and folder and not folder.is_dir():
                 raise InputError(f"There is no folder at {folder}.")
         if settings.agent:
             source, _, name = settings.agent.rpartition(":")
@@ -72,7 +72,8 @@ class Command:
     def _reachable(self, argument: str) -> str:
         """In an episode's own folder, a relative path that only exists where the agent was named still means that."""
         workspace, answer = self._settings.workspace, self._settings.answer
-        its_own = (workspace and os.path.exists(workspace / argument)) or Path(argument) == Path(answer[len("file:") :])
+        is_answer = answer.startswith("file:") and Path(argument) == Path(answer.removeprefix("file:"))
+        its_own = is_answer or (workspace and os.path.exists(workspace / argument))
         if self.isolated and os.path.isfile(self.directory / argument) and not its_own:
             return str(self.directory / argument)
         return argument

@@ -7,9 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from lightning_rl.config import KEY_VARIABLE
 from lightning_rl.errors import InputError
-from lightning_rl.keys import PASSWORD_VARIABLE
+from lightning_rl.keys import without_secrets
 from lightning_rl.records import Episode, Phase
 from lightning_rl.runner.inside.context import EPISODE_VARIABLE, SCRATCH_VARIABLE
 
@@ -54,8 +53,9 @@ def keep_own_environment(scratch: Path, routed: list[str]) -> None:
 
 def shared_environment(gateways: list[str], scratch: Path) -> dict[str, str]:
     """What every episode has, and the fork server too: the user's own, less our secrets and their collector."""
-    withheld = (KEY_VARIABLE, PASSWORD_VARIABLE, "RAY_AUTH_TOKEN", "OTEL_EXPORTER_OTLP_", "OPENAI_PROXY")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(withheld)} | _QUIET
+    withheld = ("OTEL_EXPORTER_OTLP_", "OPENAI_PROXY")
+    env = {name: value for name, value in without_secrets(os.environ).items() if not name.startswith(withheld)}
+    env |= _QUIET
     hosts = [urlsplit(url).hostname for url in gateways]
     direct = dict.fromkeys([env.get("no_proxy"), env.get("NO_PROXY"), "localhost", *hosts])
     env["no_proxy"] = env["NO_PROXY"] = "*" if "*" in direct else ",".join(filter(None, direct))

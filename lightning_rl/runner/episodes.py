@@ -183,7 +183,7 @@ class Runner:
         with self._store.transaction():
             if self._store.end_episode(episode.id, episode.status, **results):
                 self._put_rewards(episode, episode.rewards)
-        episode = self._store.whole(self._store.episode(episode.id) or episode, self._settings.reward_weights)
+        episode = self._store.reread(episode, self._settings.reward_weights)
         if episode.fault in (None, Fault.NO_START) or not self._settings.reward:
             self.exporter.export(episode_span(episode))
         return episode

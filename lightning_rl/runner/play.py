@@ -11,7 +11,7 @@ from lightning_rl.records import Episode, Fault, Result, Skip, Status, Task
 from lightning_rl.runner.agent import Agent, Outcome
 from lightning_rl.text import message_text, without_keys
 
-LOST_GATEWAY, LOST_CALL = "its gateway was lost", "the store could not be written"
+LOST_GATEWAY, LOST_CALL = "its gateway was lost", "the gateway could not take or store a call"
 
 
 class Link(Protocol):

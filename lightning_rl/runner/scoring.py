@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.hooks import Cache, Method
+from lightning_rl.keys import without_secrets
 from lightning_rl.records import Episode, Json, Reward, Span, Task
 from lightning_rl.runner import reward_worker
 from lightning_rl.runner.launcher import Launcher, Process
@@ -63,8 +64,8 @@ class _Workers:
         self._starting, worker = True, None
         try:
             with theirs:
-                streams, forked = (theirs.fileno(), 2, 2), argv[-1:] * self._forks
-                process = await self._launcher.start(argv, os.environ, Path.cwd(), streams, 0, forked)
+                streams, forked = (theirs.fileno(), 2, 2), [self._target] if self._forks else []
+                process = await self._launcher.start(argv, without_secrets(os.environ), Path.cwd(), streams, 0, forked)
             worker = _Worker(process, *await asyncio.open_connection(sock=ours, limit=2**24))
             self._began[worker] = float("inf")
             if "error" in (hello := await worker.receive()):
@@ -150,8 +151,8 @@ class Scorer:
                 plugin = Method("reward", target, settings.methods)
                 self.plugins += [plugin] if not live or plugin.declares("SCORES_LIVE") else []
         self.scores_crashes = any(plugin.declares("SCORES_CRASHES") for plugin in self.plugins)
-        for plugin in self.plugins if settings.runner.remote else ():
-            if "workdir" in plugin.arguments:
+        for plugin in self.plugins:
+            if settings.runner.remote and "workdir" in plugin.arguments:
                 raise InputError(
                     f"The reward plugin {plugin.name!r} takes `workdir`, which is on a worker's machine. "
                     "Make it a FILE.py:FUNCTION, since those run there."
@@ -160,7 +161,7 @@ class Scorer:
     @property
     def fields(self) -> list[str]:
         """The task fields that it cannot do without."""
-        return [self._settings.expected_field] * any("expected" in plugin.arguments for plugin in self.plugins)
+        return [self._settings.expected_field] if any("expected" in each.arguments for each in self.plugins) else []
 
     def check(self, tasks: list[Task]) -> None:
         for plugin in (plugin for plugin in self.plugins if plugin.declares("CHECKS_EXPECTED")):

@@ -18,10 +18,10 @@ import aiohttp
 import msgspec
 
 from lightning_rl.concurrency import cancel_all, watched
-from lightning_rl.config import KEY_VARIABLE, Settings, validated
+from lightning_rl.config import Settings, validated
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.keys import digest
-from lightning_rl.records import Episode, Json, Result, Status, Task
+from lightning_rl.keys import KEY_VARIABLE, digest
+from lightning_rl.records import Episode, Fault, Json, Result, Status, Task
 from lightning_rl.runner.agent import Agent
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.play import LOST_CALL, LOST_GATEWAY, Player
@@ -137,7 +137,8 @@ class Worker:
     def __init__(self, client: Client, concurrency: int) -> None:
         self._client, self._concurrency = client, concurrency
         self._playing: dict[str, asyncio.Task[None]] = {}
-        self._said = ""
+        self._unstarted: set[str] = set()  # the tasks on which the agent could not start, since it last did
+        self._proven, self._said = False, ""
 
     def say(self, text: str) -> None:
         if text != self._said:
@@ -154,6 +155,7 @@ class Worker:
 
     async def serve(self, work: Json, player: Player, scorer: Scorer) -> Json:
         """Plays episodes until the gateways have other work, and returns that."""
+        self._unstarted, self._proven = set(), False
         try:
             return await watched(self._take(work["name"], player, scorer), [self._renew(work["lease_seconds"])])
         finally:
@@ -164,10 +166,16 @@ class Worker:
             if len(self._playing) >= self._concurrency:
                 await asyncio.wait(self._playing.values(), return_when=asyncio.FIRST_COMPLETED)
                 continue
-            url, reply = await self.lease(work, min(BITE, self._concurrency - len(self._playing)))
+            if self._unstarted:  # it fails at once, so it would take the other workers' episodes too
+                await asyncio.sleep(2)
+            if len(self._unstarted) >= 4 and not (self._proven or self._playing):
+                raise RunError(f"The agent could not start on any of {len(self._unstarted)} tasks. {self._said}")
+            count = 1 if self._unstarted else min(BITE, self._concurrency - len(self._playing))
+            url, reply = await self.lease(work, count)
             if "work" in reply:
                 return reply["work"]
-            self.say(f"Working as {self._client.name}, on up to {self._concurrency} episodes at once.")
+            if not self._unstarted:
+                self.say(f"Working as {self._client.name}, on up to {self._concurrency} episodes at once.")
             for each in reply["episodes"]:
                 episode, task = msgspec.convert(each["episode"], Episode), each["task"]
                 link = _Link(self._client, url, reply["gateway"])
@@ -187,8 +195,14 @@ class Worker:
                     except Unscorable as error:
                         result.error = str(error)
         except (InputError, RunError, OSError) as error:
-            result = Result(status=Status.OUTAGE, error=f"its worker, {self._client.name}, could not run it: {error}")
-            self.say(f"Episode {episode.id}: {error}")
+            result = Result(status=Status.FAILED, fault=Fault.NO_START, error=f"could not be run: {error}")
+        if result.fault == Fault.NO_START:  # this machine may be to blame, so another gets a try
+            result.status, result.fault = Status.OUTAGE, None
+            result.error = f"on the worker {self._client.name}, before any call, the agent {result.error}"
+            self.say(f"Here the agent failed before any call:\n{result.stderr[-2000:] or result.error}".rstrip())
+            self._unstarted.add(task.id)
+        else:
+            self._unstarted, self._proven = set(), True
         while True:  # until it is heard, or the lease is lost
             with contextlib.suppress(Unreachable):
                 await self._client.ask_any(f"/{episode.id}/result", result=result)

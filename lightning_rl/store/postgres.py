@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import re
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -38,7 +39,7 @@ MIGRATIONS = [
         "CREATE INDEX ON episodes (trained_step) WHERE trained_step IS NOT NULL",
         "CREATE INDEX ON episodes (policy_version) WHERE phase = 'eval'",
         """CREATE TABLE nodes (
-            id bigserial PRIMARY KEY, hash bytea NOT NULL UNIQUE, parent bigint, data bytea NOT NULL,
+            id bigint PRIMARY KEY, hash bytea NOT NULL UNIQUE, parent bigint, data bytea NOT NULL,
             uses bigint NOT NULL)""",
         """CREATE TABLE calls (
             id bigserial PRIMARY KEY, episode_id text NOT NULL, place int NOT NULL, response_id text NOT NULL,
@@ -91,6 +92,8 @@ MIGRATIONS = [
     ],
 ]
 
+_PATIENCE = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 10_000}
+"""So that a server whose machine has vanished is noticed within some ten seconds."""
 _WRITER, _TRAINER = 1, 2
 """The two advisory locks of a schema."""
 _ESCAPE = "\uffff"
@@ -139,7 +142,7 @@ class Postgres:
         self._schema, self._waits, self._claimed = schema or "lightning_rl", True, False
         if not re.fullmatch("[a-z_][a-z0-9_]{0,62}", self._schema):
             raise InputError(f"The store's schema {schema!r} must be of small letters, digits and underscores.")
-        self._lock = zlib.crc32(self._schema.encode()) >> 1
+        self._lock, self._resting_until = zlib.crc32(self._schema.encode()) >> 1, 0.0
         try:
             self._connect()
             if self._db.info.parameter_status("server_encoding") != "UTF8":
@@ -152,18 +155,25 @@ class Postgres:
             if hasattr(self, "_db"):
                 self.close()
             cause = " ".join(str(error).split())
-            hint = f" Put the password into {PASSWORD_VARIABLE}." * ("password" in cause)
+            hint = f" Put the password into {PASSWORD_VARIABLE}." if "password" in cause else ""
             raise InputError(f"Cannot open the store at {url}: {cause}.{hint}") from None
 
     def _connect(self) -> None:
-        own: dict[str, Any] = {} if "connect_timeout=" in self._url else {"connect_timeout": 5}
+        if time.monotonic() < self._resting_until:
+            raise StoreError("its server cannot be reached")
+        own: dict[str, Any] = {name: value for name, value in _PATIENCE.items() if f"{name}=" not in self._url}
         password = os.environ.get(PASSWORD_VARIABLE) or None
-        self._db = psycopg.connect(self._url, autocommit=True, password=password, client_encoding="UTF8", **own)
+        began = time.monotonic()
+        try:
+            self._db = psycopg.connect(self._url, autocommit=True, password=password, client_encoding="UTF8", **own)
+        except psycopg.OperationalError:  # a slow failure holds up the caller's loop, so it is not repeated at once
+            self._resting_until = time.monotonic() + 4 * (time.monotonic() - began)
+            raise
         self._cursor = psycopg.RawCursor(self._db)
-        # A writer whose machine has vanished must not keep the lock. Compiling a query costs more than ours take.
+        # A writer whose machine has vanished must lose the lock before the others give up on it.
         self._cursor.execute(
             f"""SET search_path = "{self._schema}"; SET lock_timeout = '{LOCK_SECONDS}s'; SET jit = off;
-            SET idle_in_transaction_session_timeout = '60s'; SET tcp_keepalives_idle = 30;
+            SET idle_in_transaction_session_timeout = '{LOCK_SECONDS // 2}s'; SET tcp_keepalives_idle = 30;
             SET tcp_keepalives_interval = 10; SET tcp_keepalives_count = 3"""
         )
 
@@ -194,6 +204,8 @@ class Postgres:
                     self.close()
                     raise StoreError("another trainer has taken it")
             yield
+        except psycopg.errors.ProgramLimitExceeded:
+            raise InputError("An id or a name is too long for PostgreSQL's indexes. Use shorter ones.") from None
         except (psycopg.OperationalError, psycopg.InternalError) as error:
             raise StoreError(" ".join(str(error).split())) from None
 

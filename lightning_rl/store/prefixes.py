@@ -16,16 +16,27 @@ def put(db: Connection, pieces: list[bytes], uses: int = 1) -> int | None:
     hashes = list(
         accumulate(pieces, lambda before, piece: hashlib.sha256(before + piece).digest()[:16], initial=bytes(16))
     )
-    known, node = len(pieces), []
-    while known and not (node := db.execute("SELECT id FROM nodes WHERE hash = ?", (hashes[known],))):
-        known -= 1
-    parent = node[0][0] if node else None
-    if parent:
-        db.execute("UPDATE nodes SET uses = uses + ? WHERE id = ?", (uses if known == len(pieces) else 1, parent))
-    for place in range(known, len(pieces)):
-        row = (hashes[place + 1], parent, pieces[place], uses if place + 1 == len(pieces) else 1)
-        parent = db.execute("INSERT INTO nodes (hash, parent, data, uses) VALUES (?, ?, ?, ?) RETURNING id", row)[0][0]
-    return parent
+    known, node = _longest_stored(db, hashes)
+    if node:
+        db.execute("UPDATE nodes SET uses = uses + ? WHERE id = ?", (uses if known == len(pieces) else 1, node))
+    if known < len(pieces):
+        ((last,),), rows = db.execute("SELECT coalesce(max(id), 0) FROM nodes"), []  # only one transaction writes
+        for new, place in enumerate(range(known, len(pieces)), last + 1):
+            rows.append((new, hashes[place + 1], node, pieces[place], uses if place + 1 == len(pieces) else 1))
+            node = new
+        db.executemany("INSERT INTO nodes (id, hash, parent, data, uses) VALUES (?, ?, ?, ?, ?)", rows)
+    return node
+
+
+def _longest_stored(db: Connection, hashes: list[bytes]) -> tuple[int, int | None]:
+    """The length of that prefix, and its node. Each question may cross a network, so it is about several."""
+    end, count = len(hashes), 8
+    while asked := hashes[max(1, end - count) : end]:
+        found = db.execute(f"SELECT hash, id FROM nodes WHERE hash IN ({', '.join('?' * len(asked))})", asked)
+        if found:
+            return max((end - len(asked) + asked.index(hash), id) for hash, id in found)
+        end, count = end - len(asked), 64
+    return 0, None
 
 
 def release(db: Connection, node: int | None) -> None:

@@ -46,6 +46,9 @@ class Store(Database):
         assignments = ", ".join(f"{name} = ?" for name in values)
         self.db.execute(f"UPDATE episodes SET {assignments} WHERE id = ?", [*values.values(), episode_id])
 
+    def touch_episodes(self, ids: list[str]) -> None:
+        self.db.executemany("UPDATE episodes SET last_call = ? WHERE id = ?", [(time.time(), id) for id in ids])
+
     def end_episode(self, episode_id: str, status: Status, **values: Any) -> bool:
         """False if it had already ended: only the first result counts."""
         with self.transaction():
@@ -124,9 +127,14 @@ class Store(Database):
         calls = list(self._calls("episode_id = ? ORDER BY place", episode.id))
         episode = msgspec.structs.replace(episode, calls=calls, rewards=self.rewards(episode.id))
         episode.reward = episode.total(weights)
-        for call in calls if any(each.response_id for each in episode.rewards) else ():
-            call.reward = episode.total(weights, call.agent, call.response_id)
+        if any(each.response_id for each in episode.rewards):
+            for call in calls:
+                call.reward = episode.total(weights, call.agent, call.response_id)
         return episode
+
+    def reread(self, episode: Episode, weights: dict[str, float]) -> Episode:
+        """The episode as it is stored now, whole."""
+        return self.whole(self.episode(episode.id) or episode, weights)
 
     def delete_episodes(self, ids: Iterable[str]) -> None:
         """Removes them with all that only they used. Tokens and cost stay counted."""

@@ -37,7 +37,8 @@ class Writer:
             results: list[Any] = []
             try:
                 with self._store.transaction():
-                    results.extend(action(self._store) for action, _ in self._jobs)
+                    for action, _ in self._jobs:
+                        results.append(action(self._store))
             except StoreError as error:
                 if isinstance(error, Busy) and self._loop.time() < deadline:
                     self._loop.call_later(0.002, self._flush, deadline)

@@ -76,7 +76,7 @@ def _message(message: Json) -> Json:
     calls = [
         {"type": "tool_call", "id": call.get("id"), **call["function"]} for call in message.get("tool_calls") or []
     ]
-    return {"role": message["role"], "parts": [{"type": "text", "content": text}] * bool(text) + calls}
+    return {"role": message["role"], "parts": [{"type": "text", "content": text}, *calls] if text else calls}
 
 
 def _present(attributes: Json) -> Json:

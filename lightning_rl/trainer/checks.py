@@ -4,7 +4,7 @@ from lightning_rl.config import Settings
 from lightning_rl.credit import Credited
 from lightning_rl.errors import RunError, suggest
 from lightning_rl.hooks import Method
-from lightning_rl.records import Call, Episode, Fault, Json, Skip, Task
+from lightning_rl.records import Call, Episode, Fault, Json, Skip, Status, Task
 from lightning_rl.runner.reward_worker import RAISED
 from lightning_rl.trainer.evaluate import NO_CALLS, note_episode
 from lightning_rl.trainer.preflight import MISSING_IDS, Findings
@@ -57,7 +57,8 @@ class Checks:
 
     def first_episode(self, episode: Episode) -> None:
         if not episode.calls:
-            causes = "" if episode.fault == Fault.NO_START and not episode.stderr.count("API") else f"\n{NO_CALLS}"
+            crashed = episode.fault == Fault.NO_START or episode.status == Status.OUTAGE
+            causes = "" if crashed and not episode.stderr.count("API") else f"\n{NO_CALLS}"
             raise RunError(
                 f"The first episode made no model call that reached us, so the run stops here.\n"
                 f"{what_happened(episode)}{causes}"
@@ -93,7 +94,8 @@ class Checks:
             raise RunError(
                 f"No call could be trained on for {self._barren} steps. In the last, skipped: {reasons}.{example}"
             )
-        if record["staleness"] and record["tokens_packed"] and record["logprob_gap"] is record["drift"] is None:
+        unmeasured = record["logprob_gap"] is None and record["drift"] is None
+        if record["staleness"] and record["tokens_packed"] and unmeasured:
             report.warn("  Every call is under a grammar, so none is corrected for its staleness.", once="grammar")
         if credited.ignored_call_rewards:
             report.warn(

@@ -48,11 +48,11 @@ def locked(run_dir: Path) -> Iterator[None]:
 def opened(run_dir: Path, url: str | None = None) -> Iterator[Store]:
     """The store of a run directory that this process now has to itself, cleared of what a crash left."""
     with locked(run_dir), closing(Store(run_dir, True, url)) as store:
-        another = "For another run in the same database, end the URL with ?schema=NAME."
-        if not store.db.claim():
-            raise InputError(f"The store is in use by a run in another directory. {another}")
-        if store.get("progress") is not None and store.get("directory") != pointer(run_dir).get("id"):
-            raise InputError(f"The store holds a trained run whose versions are not in {run_dir}. {another}")
+        if store.get("directory") not in (None, pointer(run_dir).get("id")) or not store.db.claim():
+            raise InputError(
+                f"The store belongs to a run in another directory than {run_dir}. "
+                "For a new run in the same database, end the URL with ?schema=NAME."
+            )
         if url:
             point(run_dir, url)
         with store.transaction():
@@ -71,7 +71,7 @@ def taken(run_dir: Path, url: str | None) -> bool:
     if not (url or pointer(run_dir)):
         return False
     with closing(Store(run_dir, True, url)) as store:
-        return not store.db.claim()
+        return store.get("directory") not in (None, pointer(run_dir).get("id"))
 
 
 def owner(run_dir: Path) -> str | None:
@@ -97,7 +97,7 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
 
     `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be.
     """
-    values = settings.model_dump(mode="json", exclude={"engine_key", "version", "run_dir", "store"})
+    values = settings.model_dump(mode="json", exclude={"version", "run_dir", "store"})
     if training and store.get("learnt_live"):
         raise InputError(f"{run_dir} has learnt from live traffic. Export its adapter, and train --start-from that.")
     if store.get("progress") is not None:
@@ -122,7 +122,10 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
 
 
 def _identity(values: Json) -> Json:
-    return {name: values["learner"][name[8:]] if name.startswith("learner.") else values[name] for name in _POLICY}
+    return {
+        name: values["learner"][name.removeprefix("learner.")] if name.startswith("learner.") else values[name]
+        for name in _POLICY
+    }
 
 
 def whole_groups(store: Store) -> Iterator[list[Episode]]:

@@ -132,12 +132,11 @@ async def evaluate(settings: Settings, report: Report) -> Json:
         await current.fleet.start(version)
         report.say(f"Evaluating {current.fleet.description}")
         report.say(f"The dashboard: {current.dashboard}")
-        before = current.store.tallies()
+        before, name, file = current.store.tallies(), secrets.token_hex(4), settings.tasks or settings.eval_tasks
+        current.store.put(f"tasks of {name}", file and str(file))  # for `replay`, since ids repeat from file to file
         try:
             with report.bar("Evaluating", len(tasks) * size):
-                await current.supervised(
-                    measure(runner, settings, tasks, secrets.token_hex(4), size, version.number, tally)
-                )
+                await current.supervised(measure(runner, settings, tasks, name, size, version.number, tally))
         except run.CostReached as reached:
             report.warn(str(reached))
             stopped = True

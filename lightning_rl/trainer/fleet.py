@@ -15,7 +15,7 @@ from lightning_rl.config import Settings
 from lightning_rl.engine import launch
 from lightning_rl.engine.client import EngineClient, EngineDown
 from lightning_rl.engine.template import TEMPLATE_FILE
-from lightning_rl.errors import InputError, RunError
+from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.keys import digest
 from lightning_rl.records import Json, PolicyVersion, Serving
 from lightning_rl.store import Store
@@ -33,6 +33,7 @@ class Replica:
     gpus: list[str]
     child: Child | None = None
     problem: str | None = "it has not started"
+    took_weights: bool = False
 
     def __post_init__(self) -> None:
         self.lock = asyncio.Lock()
@@ -107,9 +108,8 @@ class Fleet:
     def announce(self) -> None:
         full = self._settings.learner.weights == "full"
         loaded = {} if full else {n: self._names(each) for n, each in self._wanted.items() if n not in self._hidden}
-        standby = (
-            [] if self._served.weights else [each.client.url for each in self.replicas if each.problem and self.base]
-        )
+        weights_change = self._served.weights or any(each.took_weights for each in self.replicas)
+        standby = [each.client.url for each in self.replicas if each.problem and self.base and not weights_change]
         urls = [each.client.url for each in self.ready]
         serving = Serving(self.base, self._served.number, self.candidate, loaded, urls, standby, self._holding)
         serving.max_context = self._listing.get("max_model_len")
@@ -135,9 +135,18 @@ class Fleet:
             while (await self._gateway_load())["calls"]:
                 await asyncio.sleep(0.05)
             self._wanted = {}
-        await self.load(version)
-        self._served, self._holding = version, False
-        self.announce()
+        try:
+            await self.load(version)
+            self._served = version
+        except RunError as error:
+            if version.weights:  # some may have taken them, so none answers until it has the old ones again
+                self._wanted = {self._served.number: self._served}
+                for replica in self.replicas:
+                    replica.problem = str(error)
+            raise
+        finally:
+            self._holding = False
+            self.announce()
 
     async def load(self, version: PolicyVersion) -> None:
         """Returns once episodes that name this version get it."""
@@ -178,7 +187,8 @@ class Fleet:
                     raise replica.child.failure()
                 replica.problem = f"The {replica.child.name} died, and is being started again. See {replica.child.log}."
                 self._report.warn(replica.problem)
-                self.announce()
+                with contextlib.suppress(StoreError):
+                    self.announce()
                 await self._launch(replica)
             before = replica.problem
             await self._align(replica, lenient=True)
@@ -186,7 +196,8 @@ class Fleet:
                 self._report.warn(
                     replica.problem or f"The engine at {replica.client.url} is up, on the current version."
                 )
-            self.announce()
+            with contextlib.suppress(StoreError):  # the next round tries again
+                self.announce()
 
     async def _align(self, replica: Replica, lenient: bool = False) -> None:
         """Makes the replica hold exactly the wanted versions, or notes why it cannot be used."""
@@ -229,6 +240,7 @@ class Fleet:
                 if not self._holding:  # it restarted between two checks, and has the base model again
                     replica.problem = f"The engine at {client.url} is loading the current weights."
                     self.announce()
+                replica.took_weights = True
                 await client.reload_weights(self.remote_path(version.weights), label)
 
     def _names(self, version: PolicyVersion) -> dict[str, str]:

@@ -19,12 +19,9 @@ from lightning_rl.runner.play import LOST_CALL, LOST_GATEWAY
 from lightning_rl.store import Store
 from lightning_rl.trainer.processes import Children, Service
 from lightning_rl.trainer.report import Report
+from lightning_rl.wire import url_of
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
-
-
-def _url(host: str, port: int) -> str:
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 @dataclass
@@ -42,12 +39,12 @@ class Gateway:
 
 
 async def start_gateway(children: Children, name: str, settings: Settings, spec: Json, port: int) -> Gateway:
-    values = settings.model_dump(mode="json", exclude={"engine_key"}) | {"port": port, "gateways": 1}
+    spec = spec | {"settings": settings.model_dump(mode="json"), "port": port}
     env = {PASSWORD_VARIABLE: os.environ.get(PASSWORD_VARIABLE, "")}
-    service = await children.service(name, "lightning_rl.gateway.server", spec | {"settings": values}, env)
+    service = await children.service(name, "lightning_rl.gateway.server", spec, env)
     host, port = await service.receive()
     public = settings.public_host or (socket.gethostname() if host in _EVERYWHERE else host)
-    return Gateway(service, port, _url(_EVERYWHERE.get(host, host), port), _url(public, port))
+    return Gateway(service, port, url_of(_EVERYWHERE.get(host, host), port), url_of(public, port))
 
 
 class Gateways:
@@ -63,7 +60,7 @@ class Gateways:
     async def start(self, spec: Json) -> None:
         settings, self._spec = self._settings, spec
         # What a gateway that joins from elsewhere runs with.
-        shared = settings.model_dump(mode="json", exclude={"engine_key", "host", "port", "public_host", "store"})
+        shared = settings.model_dump(mode="json", exclude={"host", "port", "public_host", "store"})
         self._store.put("gateway", {"settings": shared, "runs_agents": spec["runs_agents"], "private": spec["private"]})
         self._store.put("control_key", digest(self._key))
         ports = [settings.port and settings.port + place for place in range(settings.gateways)]
@@ -89,9 +86,9 @@ class Gateways:
                 self._report.warn(str(error))
                 await asyncio.sleep(10)
 
-    async def _ask(self, url: str, method: str, path: str, seconds: float = 60) -> Json | None:
+    async def _ask(self, url: str, method: str, path: str, seconds: float) -> Json | None:
         try:
-            options = {"headers": {"x-api-key": self._key}, "timeout": aiohttp.ClientTimeout(seconds)}
+            options = {"headers": {"x-api-key": self._key}, "timeout": aiohttp.ClientTimeout(seconds, sock_connect=5)}
             async with self._session.request(method, f"{url}/control/{path}", **options) as reply:  # type: ignore[arg-type]
                 reply.raise_for_status()
                 return await reply.json()
@@ -110,15 +107,19 @@ class Gateways:
         return None
 
     async def _ask_joined(self, url: str, method: str, path: str) -> Json | None:
-        if (reply := await self._ask(url, method, path, 5)) is None:
-            self._report.warn(f"The gateway at {url} does not answer. If it runs, set its public_host.", once=url)
-            with self._store.transaction():  # one that lives names itself again
-                self._store.put("joined", [each for each in self._store.get("joined", []) if each != url])
-        return reply
+        """Another machine's loopback address may be one of our own gateways, so a reply must bear the right id."""
+        reply, wanted = await self._ask(url, method, path, 30), self._store.get("joined", {}).get(url)
+        if reply is not None and reply.get("id", wanted) == wanted:
+            return reply
+        advice = "If it still runs, give it a --host or public_host that this machine can reach."
+        self._report.warn(f"The gateway that joined as {url} does not answer there. {advice}", once=url)
+        with self._store.transaction():  # one that lives names itself again
+            self._store.put("joined", {each: id for each, id in self._store.get("joined", {}).items() if each != url})
+        return None
 
     async def _ask_all(self, method: str, path: str) -> list[Json]:
         asking = [self.ask(each, method, path) for each in self.own]
-        asking += [self._ask_joined(url, method, path) for url in self._store.get("joined", [])]
+        asking += [self._ask_joined(url, method, path) for url in self._store.get("joined", {})]
         return [reply for reply in await gather_all(asking) if reply]
 
     async def load(self) -> Json:
@@ -153,4 +154,4 @@ class _Link:
         """If the last gateway has died this raises, so what the agent did without it is never scored."""
         reply = await self.gateways.ask(self.gateway, "POST", f"episodes/{episode.id}/close")
         outage = LOST_GATEWAY if reply is None else None if reply["recorded"] else LOST_CALL
-        return self.store.whole(self.store.episode(episode.id) or episode, {}), outage
+        return self.store.reread(episode, {}), outage

@@ -4,11 +4,13 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
+from functools import partial
 from typing import NoReturn
 
 from lightning_rl.concurrency import watched
-from lightning_rl.config import KEY_VARIABLE, Settings, validated
+from lightning_rl.config import Settings, validated
 from lightning_rl.errors import InputError, StoreError
+from lightning_rl.keys import KEY_VARIABLE, users_key
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.store.connection import point
@@ -16,15 +18,18 @@ from lightning_rl.trainer import directory
 from lightning_rl.trainer.gateways import start_gateway
 from lightning_rl.trainer.processes import Children
 from lightning_rl.trainer.report import Report
-from lightning_rl.trainer.run import users_key
 
 
 async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) -> NoReturn:
     """It runs with the other's settings, apart from its own address and keys, and follows when those change."""
     assert own.run_dir
     run_dir, key, port = own.run_dir.absolute(), users_key(own.host), own.port or 0
+    name = secrets.token_hex(8)
     if own.learn or own.gateways > 1:
-        raise InputError("Another run has this store. One gateway can join it, without --learn.")
+        raise InputError(
+            "The store belongs to a run in another directory, which one gateway can join, without --learn. "
+            "For a new run in the same database, end the URL with ?schema=NAME."
+        )
     async with AsyncExitStack() as stack:
         stack.enter_context(directory.locked(run_dir))
         store = stack.enter_context(closing(Store(run_dir, False, own.store)))
@@ -38,13 +43,13 @@ async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) 
             settings = validated(Settings, theirs["settings"] | {"host": own.host, "public_host": own.public_host})
             _check(settings, theirs["private"] and not key)
             keys = {"key": key or secrets.token_hex(24), "private": bool(key), "engine_key": own.engine_key}
-            spec = keys | {"run_dir": str(run_dir), "runs_agents": theirs["runs_agents"]}
+            spec = keys | {"run_dir": str(run_dir), "runs_agents": theirs["runs_agents"], "id": name}
             gateway = await start_gateway(children, "gateway", settings, spec, port)
             port = gateway.port
-            _enrol(store, gateway.public_url)
+            (enrol := partial(_enrol, store, gateway.public_url, name))()
             report.say(f"Joined the run that has this store, with its settings, at {gateway.url}/v1", "bold")
             on_ready({"url": f"{gateway.url}/v1", "policy_version": store.serving().version, "run_dir": str(run_dir)})
-            await watched(_while_unchanged(store, theirs, gateway.public_url), [gateway.service.watch()])
+            await watched(_while_unchanged(store, theirs, enrol), [gateway.service.watch()])
             await gateway.service.process.stop()
 
 
@@ -57,17 +62,17 @@ def _check(settings: Settings, lacks_key: bool) -> None:
         raise InputError("The run that has this store has --max-cost, which only a single gateway can keep.")
 
 
-def _enrol(store: Store, url: str) -> None:
+def _enrol(store: Store, url: str, name: str) -> None:
     """The trainer asks each gateway that is named here before it unloads a version or replaces weights."""
-    if url not in store.get("joined", []):
+    if store.get("joined", {}).get(url) != name:
         with store.transaction():
-            store.put("joined", [*store.get("joined", []), url])
+            store.put("joined", store.get("joined", {}) | {url: name})
 
 
-async def _while_unchanged(store: Store, theirs: Json, url: str) -> None:
+async def _while_unchanged(store: Store, theirs: Json, enrol: Callable[[], None]) -> None:
     while True:
         await asyncio.sleep(1)
         with suppress(StoreError):
             if store.get("gateway") != theirs:
                 return
-            _enrol(store, url)
+            enrol()

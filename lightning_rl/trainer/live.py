@@ -38,8 +38,8 @@ class Daemon:
         while True:
             try:
                 await self._align_learner()
+                await self._gate.consider(stuck=self._stuck())  # before the judge, which may fail
                 await self._judge_episodes()
-                await self._gate.consider(stuck=self._stuck())
                 if stepped := await self._step():
                     await self._tidy()
                 self._failures = 0
@@ -137,7 +137,7 @@ class Daemon:
                 for episode in due:
                     by_task[episode.group_id].append(wholes[episode.id])
                 lone = [group[0] for group in by_task.values() if len(group) == 1]
-                return [group for group in by_task.values() if len(group) > 1] + [lone] * bool(lone)
+                return [group for group in by_task.values() if len(group) > 1] + ([lone] if lone else [])
         return None
 
     async def _step(self) -> bool:
@@ -166,9 +166,11 @@ class Daemon:
             version, record = await steps.learn(groups, credited, began)
             steps.commit(groups, credited, state, version, record)
         except Exception:
-            self._deaths = (self._deaths + 1) % TRIES
-            for episode in episodes if not self._deaths else ():
-                self._store.skip_episode(episode.id, Skip.LEARNER_FAILED)
+            self._deaths += 1
+            if self._deaths == TRIES:
+                self._deaths = 0
+                for episode in episodes:
+                    self._store.skip_episode(episode.id, Skip.LEARNER_FAILED)
             await steps.learner.process.stop()  # it may be half way through the step
             raise
         self._deaths = 0

@@ -12,10 +12,9 @@ from typing import Any, NoReturn
 import msgspec
 
 from lightning_rl.concurrency import gather_all
-from lightning_rl.config import KEY_VARIABLE
 from lightning_rl.engine.launch import LOOPBACK_COLLECTIVES
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.keys import PASSWORD_VARIABLE
+from lightning_rl.keys import without_secrets
 from lightning_rl.records import Json
 from lightning_rl.runner.launcher import Launcher, Process, describe_exit
 
@@ -39,7 +38,7 @@ class Child:
             file.seek(max(0, self.log.stat().st_size - 2**16))
             lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
         causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
-        ending = "\n".join([*causes[:1], *["..."] * bool(causes), *lines[-12:]])
+        ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
         how = describe_exit(self.process.exit.result())
         return RunError(f"The {self.name} {how}. The same command resumes the run. {self.log} ends with:\n{ending}")
 
@@ -85,7 +84,7 @@ class Children:
         self, name: str, argv: list[str], env: dict[str, str], stdin: int, stdout: int | None
     ) -> tuple[Process, Path]:
         log = self._logs / f"{name.lower().replace(' ', '-')}.log"
-        inherited = {key: value for key, value in os.environ.items() if key not in (KEY_VARIABLE, PASSWORD_VARIABLE)}
+        inherited = without_secrets(os.environ)
         with log.open("ab") as file:
             streams = (stdin, file.fileno() if stdout is None else stdout, file.fileno())
             return await self._launcher.start(argv, inherited | env, Path.cwd(), streams, grace=3), log

@@ -2,6 +2,7 @@
 
 import secrets
 from contextlib import closing
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -26,16 +27,18 @@ async def replay(settings: Settings, report: Report, episode_id: str, point: int
                 f"{settings.run_dir} has no episode {episode_id!r}. `export --format episodes` lists them."
             )
         parent, trained = store.whole(found, settings.reward_weights), bool(store.get("training"))
+        file = store.get(f"tasks of {parent.group_id.split('/')[1]}") if parent.phase == Phase.EVAL else None
     if parent.phase == Phase.LIVE:
         raise InputError("That episode's agent ran elsewhere and called `serve`, so there is no task to run it on.")
     point = len(parent.calls) if point is None else point
     if not 0 <= point <= len(parent.calls):
         raise InputError(f"--from must be from 0 to {len(parent.calls)}, the number of calls in that episode.")
     command, scorer = Command(settings), Scorer(settings)
-    if trained:
-        tasks = both_sides(settings, command, scorer)[parent.phase == Phase.EVAL]
+    if trained and not file:
+        training, held_out = both_sides(settings, command, scorer)
+        tasks = held_out if parent.phase == Phase.EVAL else training
     else:
-        tasks = load_tasks(settings.tasks or settings.eval_tasks, command, scorer)
+        tasks = load_tasks(Path(file) if file else settings.tasks or settings.eval_tasks, command, scorer)
     if (task := next((task for task in tasks if task.id == parent.task_id), None)) is None:
         raise InputError(f"The run's task files no longer have the task {parent.task_id!r}.")
 

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 import aiohttp
 
 from lightning_rl.concurrency import watched
-from lightning_rl.config import KEY_VARIABLE, Settings
+from lightning_rl.config import Settings
 from lightning_rl.engine import launch, memory, template
 from lightning_rl.engine.client import EngineClient, EngineDown
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.keys import is_loopback
+from lightning_rl.keys import KEY_VARIABLE, users_key
 from lightning_rl.records import Json, PolicyVersion, Task
 from lightning_rl.runner.agent import Agent
 from lightning_rl.runner.backends import Backend, Leased, Local
@@ -40,12 +40,6 @@ T = TypeVar("T")
 
 class CostReached(RunError):
     """Hosted calls have cost --max-cost."""
-
-
-def users_key(host: str) -> str:
-    if not (key := os.environ.get(KEY_VARIABLE, "").strip()) and not is_loopback(host):
-        raise InputError(f"Listening on {host} lets others in. Set {KEY_VARIABLE} to a secret first.")
-    return key
 
 
 class Run:
@@ -114,10 +108,10 @@ class Run:
     @property
     def dashboard(self) -> str:
         """A link that opens it. The user's own key is never printed: the browser asks for that."""
-        return f"{self.url}/" + f"?key={self._key}" * (self._runs_agents and not self._users_key)
+        return f"{self.url}/?key={self._key}" if self._runs_agents and not self._users_key else f"{self.url}/"
 
     def _spec(self) -> Json:
-        return {"settings": self.settings.model_dump(mode="json", exclude={"engine_key"}), "run_dir": str(self.dir)}
+        return {"settings": self.settings.model_dump(mode="json"), "run_dir": str(self.dir)}
 
     async def _servers_model(self) -> str:
         failure: Exception = InputError(
@@ -171,7 +165,8 @@ class Run:
         self.store.put("work", describe_work(self.settings, command, scorer))
         if settings.backend == "ray":
             spec = self._spec() | {"urls": urls, "key": self._key}
-            cluster = await self._children.service("Ray driver", "lightning_rl.runner.cluster", spec)
+            token = {name: os.environ[name] for name in os.environ.keys() & {"RAY_AUTH_TOKEN"}}
+            cluster = await self._children.service("Ray driver", "lightning_rl.runner.cluster", spec, token)
             self.report.say(f"Episodes run on {settings.workers} Ray workers. Nodes: {await cluster.receive()}.")
             self._watchers.append(cluster.receive)  # whatever else it says is a failure
             advice = f"Can Ray's nodes reach {urls[0]}, and has one room for a worker? See {cluster.log}."
@@ -202,7 +197,8 @@ class Run:
     async def _ready(self) -> None:
         await self.fleet.wait_until_ready()
         await self._check_cost()
-        if self.settings.route and (refusal := (await self.gateways.load())["refusal"]):
+        stops_on_refusal = self.settings.route and not self.settings.learn  # a daemon waits for the provider instead
+        if stops_on_refusal and (refusal := (await self.gateways.load())["refusal"]):
             raise RunError(refusal)
 
     async def _check_cost(self) -> None:

@@ -142,25 +142,27 @@ class Schedule:
         self.progress.open[position] += 1
         self._begin(position)
 
+    def _may_overtake(self, position: int) -> bool:
+        """Only once for each group, and only when it is slow."""
+        slow = time.monotonic() - self._groups[position].began > PATIENCE * median(self._durations)
+        return bool(self._settings.staleness) and slow and not self.progress.open[position]
+
     async def next_batch(self, version: int) -> list[list[Episode]]:
         """Groups whose episodes are all at most `staleness` versions behind `version`."""
         self._fill()
         bound, size = self._settings.staleness, self._settings.batch_size
         lags = {position: self._lag(group, version) for position, group in self._groups.items()}
-        for position in [
-            position for position, lag in lags.items() if lag > bound
-        ]:  # the bound was lowered for a resume
-            await self._restart(position)
+        for position, lag in lags.items():
+            if lag > bound:  # the bound was lowered for a resume
+                await self._restart(position)
         due = {position for position, lag in lags.items() if lag == bound}
         while True:
             finished = sorted(position for position, group in self._groups.items() if group.result.done())
             for position in finished:
                 self._groups[position].result.result()
             late = due - set(finished)
-            if len(finished) >= size:
-                patience = time.monotonic() - PATIENCE * median(self._durations)
-                if all(bound and not self.progress.open[each] and self._groups[each].began < patience for each in late):
-                    break
+            if len(finished) >= size and all(map(self._may_overtake, late)):
+                break
             running = [group.result for group in self._groups.values() if not group.result.done()]
             await asyncio.wait(running, timeout=0.25, return_when=asyncio.FIRST_COMPLETED)
         for position in late:

@@ -46,13 +46,14 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
             await current.fleet.start(directory.chosen_version(current.store, current.dir, settings.version))
         if settings.version is None:
             jobs.append(lambda: _follow(current, gate))
-        current.store.put("follower", str(os.getpid()) * (settings.version is None))
+        current.store.put("follower", str(os.getpid()) if settings.version is None else "")
         current.fleet.announce()
         _introduce(current)
         version = current.store.serving().version
         on_ready({"url": f"{current.url}/v1", "policy_version": version, "run_dir": str(settings.run_dir)})
         try:
-            await current.supervised(gather_all([asyncio.Future(), *(job() for job in jobs)]))
+            for_ever = asyncio.Event().wait()
+            await current.supervised(gather_all([for_ever, *(job() for job in jobs)]))
         except run.CostReached as reached:
             report.warn(str(reached))
         finally:

@@ -30,7 +30,7 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     """`given` holds the flags. Paths in both it and `file` are already absolute."""
     if command == "eval":
         # A file written for training: its groups and its training tasks are not what an evaluation wants.
-        replaced = {"group_size", *["tasks"] * ("eval_tasks" in file or "eval_tasks" in given)}
+        replaced = {"group_size", "tasks"} if "eval_tasks" in file | given else {"group_size"}
         file = {name: value for name, value in file.items() if name not in replaced}
     values = config.merged(file, given)
     if isinstance(values.get("store"), str):
@@ -44,9 +44,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         values.pop("tasks", None)  # the run's own held-out tasks, and not those that it learnt from
     names_agent = bool(values.get("command") or values.get("agent"))
     if command != "train" or names_agent:
-        inherited = _ABOUT_THE_POLICY * (command != "train") + _ABOUT_THE_EPISODES * (
-            command == "eval" and not names_agent
-        )
+        inherited = [] if command == "train" else [*_ABOUT_THE_POLICY]
+        if command == "eval" and not names_agent:
+            inherited += _ABOUT_THE_EPISODES
         tables = stored.get("methods", {})
         stored = {name: value for name, value in stored.items() if name in inherited}
         named = [stored.get("redaction", []), stored.get("reward") or []]

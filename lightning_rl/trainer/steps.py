@@ -109,7 +109,8 @@ class Steps:
                 else:
                     store.put("release", msgspec.structs.replace(release, judged=version.number))
         self.progress.step, self.progress.plugins = record["step"], state
-        self.versions += [version] * (version != self.version)
+        if version != self.version:
+            self.versions.append(version)
         self.version = version
 
     async def prune(self, resumable: set[int]) -> None:
@@ -131,7 +132,7 @@ class Steps:
     @contextmanager
     def sinks(self) -> Iterator[None]:
         plugins = [Method("sink", name, self._settings.methods) for name in self._settings.sinks]
-        values = self._settings.model_dump(mode="json", exclude={"engine_key"})
+        values = self._settings.model_dump(mode="json")
         with ExitStack() as stack:
             for plugin in plugins:
                 self._sinks.append(sink := plugin(run_dir=self._run.dir, run_settings=values))
@@ -172,7 +173,7 @@ async def start_learning(current: run.Run, version: PolicyVersion, served: Polic
     else:
         jobs: list[Awaitable[Any]] = [current.learner(version), current.fleet.start(served)]
         (learner, description), _ = await gather_all(jobs)
-    ranks = f", {description['ranks']} ranks by {current.settings.learner.parallel}" * (description["ranks"] > 1)
+    ranks = f", {description['ranks']} ranks by {current.settings.learner.parallel}" if description["ranks"] > 1 else ""
     current.report.say(
         f"Engine: {current.placement.kind}. Learner: {description['device']}{ranks}, {description['dtype']}, "
         f"learning rate {description['learning_rate']:.1e}."

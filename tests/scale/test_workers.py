@@ -4,15 +4,21 @@ import asyncio
 import shutil
 import signal
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
 
 import pytest
 
 from support.command import eventually, free_port
+from support.gateway import stored
 from support.scripted import Say
 
 KEY = {"LIGHTNING_RL_API_KEY": "the-key-of-the-run"}
 REWARD = """
+import os
+
 def score(task, answer, workdir, episode):
+    assert "LIGHTNING_RL_API_KEY" not in os.environ
     return len(episode.calls) * (answer == task["Answer"] == (workdir / "said").read_text())
 """
 
@@ -118,3 +124,35 @@ def test_what_workers_cannot_go_with(project, engine):
     assert "redaction" in project.run("eval", *flags, "--set", "redaction=patterns", *project.agent(), code=2).stderr
     assert "http://" in project.run("worker", "--url", "trainer:8765", code=2).stderr
     assert "not a gateway" in project.run("worker", "--url", engine.url, env=KEY, code=2).stderr
+
+
+def test_a_worker_on_which_the_agent_cannot_start_costs_no_episode_and_says_why(project, engine, remote):
+    flags, url = remote
+    project.tasks(12)
+    agent = project.agent("import helper; print(ask('Hi'))")
+    project.write("bare/agent.py", (project.folder / "agent.py").read_text())
+    project.write("helper.py", "")
+    run, broken = (
+        project.start(*flags, "--reward", "exact", *agent),
+        project.start("worker", "--url", url, "--directory", "bare"),
+    )
+    assert "No module named 'helper'" in project.finish(broken, 1).stderr
+    project.start("worker", "--url", url)
+    assert project.finish(run).json.items() >= {"reward": 1, "scored": 12}.items()
+
+
+def test_one_gateway_neither_ends_nor_revives_an_episode_whose_call_is_at_another(project, engine):
+    port = free_port(2)
+    with project.serve("--engine", engine.url, "--port", port, "--set=gateways=2", "--set=idle_seconds=1") as served:
+        served.chat("One", "long")
+        engine.script = lambda _: Say(delay=3.5)
+        served.chat("Two", "long")
+        assert stored(project, "long").status == "running"
+
+        released = hold(engine)
+        with ThreadPoolExecutor() as pool:
+            third = pool.submit(served.chat, "Three", "long")
+            eventually(lambda: engine.running)
+            urlopen(Request(f"http://127.0.0.1:{port + 1}/v1/episodes/long", method="DELETE")).close()
+            released.append(True)
+        assert (third.result().status, stored(project, "long")) == (200, None)

@@ -2,8 +2,10 @@
 
 from urllib.parse import quote
 
+import psycopg
 import pytest
 
+from lightning_rl import InputError
 from lightning_rl.keys import PASSWORD_VARIABLE, without_password
 from support.command import eventually, free_port, http
 from support.gateway import episode_of
@@ -14,14 +16,40 @@ from support.postgres import PASSWORD
     ("url", "rest", "password"),
     [
         ("postgresql://me:s%40lt@db:5432/runs?sslmode=require", "postgresql://me@db:5432/runs?sslmode=require", "s@lt"),
-        ("postgresql://me:a p@ss/w?rd@db/runs", "postgresql://me@db/runs", "a p@ss/w?rd"),
-        ("postgresql://me:12/34@db/runs", "postgresql://me@db/runs", "12/34"),
-        ("postgres://db:5432/runs?user=me@corp&password=x", "postgres://db:5432/runs?user=me@corp", "x"),
+        ("postgresql://me@srv:p@ss#@[::1]:5432,db/runs?", "postgresql://me@srv@[::1]:5432,db/runs", "p@ss#"),
+        ("postgres://db:5432/my-db?user=me@corp&password=x", "postgres://db:5432/my-db?user=me@corp", "x"),
         ("postgresql:///runs", "postgresql:///runs", ""),
     ],
 )
 def test_a_password_is_taken_out_however_it_was_written(url, rest, password):
     assert without_password(url) == (rest, password)
+
+
+@pytest.mark.parametrize("rest", ["me:se/cret@db/runs", "me:12/cret@db", "me:12?cret@db", "db/runs?sslpassword=cret"])
+def test_a_url_that_may_hide_a_password_is_refused_and_not_shown(rest):
+    with pytest.raises(InputError, match=PASSWORD_VARIABLE) as raised:
+        without_password(f"postgresql://{rest}")
+    assert "cret" not in str(raised.value)
+
+
+def test_a_store_that_fails_under_an_agent_is_an_outage(project, engine, database):
+    url, broken = database.url(), []
+
+    def break_connections_once(_):
+        """The gateway's reading connection is the one that last asked what is being served."""
+        if not broken:
+            with psycopg.connect(url.partition("?")[0], password=PASSWORD) as db:
+                others = "FROM pg_stat_activity WHERE query LIKE 'SELECT value FROM state%' ORDER BY backend_start DESC"
+                broken.append(
+                    db.execute(f"SELECT pg_terminate_backend((SELECT pid {others} LIMIT 1), 5000)").fetchall()
+                )
+        return "42"
+
+    engine.script = break_connections_once
+    flags = ["--engine", engine.url, "--store", url, "--tasks", project.tasks(1), "--reward", "exact", "--json"]
+    project.env[PASSWORD_VARIABLE] = PASSWORD
+    assert project.run("eval", *flags, *project.agent("ask('One'); print(ask('Two'))")).json["reward"] == 1
+    assert [each["status"] for each in project.export("episodes")] == ["outage", "completed"]
 
 
 def test_the_directory_remembers_the_store_and_nothing_keeps_the_password(project, scripted_training, database):
@@ -75,6 +103,8 @@ def test_any_gateway_serves_any_episode_and_they_outlive_a_crash_of_the_server(p
         for each in (first, second):
             eventually(lambda each=each: each.chat("After", episode_of(begun)).status == 200)
         assert "--learn" in project.run("serve", *flags, "--run-dir", "third", "--learn", code=2).stderr
+    with project.serve("--run-dir", "joined") as alone:  # it does not take the store over
+        assert "Joined" in alone.process.log.read_text()
     lines = project.export()
     assert [(line["index"], line["reward"]) for line in lines] == [(0, 3), (1, None), (2, None), (3, None)]
     assert project.run("status", "joined", "--json").json["calls"]["recorded"] == 4

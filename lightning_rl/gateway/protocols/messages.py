@@ -83,7 +83,7 @@ class Messages(BlockProtocol):
     @staticmethod
     def error(error: ApiError) -> Json:
         # Agents know an overflow by Anthropic's wording, since its errors have no codes.
-        message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.message
+        message = f"prompt is too long: {error.message}" if error.code == "context_length_exceeded" else error.message
         kind = _ERRORS.get(error.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message, "code": error.code}}
 
@@ -116,7 +116,7 @@ def _messages(turn: Json) -> list[Json]:
                 said.append(block)
     if said or "tool_calls" not in message:
         message["content"] = chat_content(said, _part)
-    return results + [message] * bool(said or not results)
+    return [*results, message] if said or not results else results
 
 
 def _part(block: Json) -> Json:

@@ -55,7 +55,7 @@ def over_tokens(calls: list[Call], advantages: Advantages) -> Advantages:
 
 def step_rewards(episode: Episode, calls: list[Call]) -> list[float]:
     """Each call's own reward, with the episode's added to the last."""
-    return [(call.reward or 0.0) + (episode.reward or 0.0) * (call is calls[-1]) for call in calls]
+    return [(call.reward or 0.0) + ((episode.reward or 0.0) if call is calls[-1] else 0.0) for call in calls]
 
 
 def to_go(rewards: list[float], discount: float) -> list[float]:
