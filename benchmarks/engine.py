@@ -35,7 +35,7 @@ from benchmarks.harness import (
 from benchmarks.load import KEY
 from lightning_rl.config import Settings
 from lightning_rl.engine import launch, template
-from lightning_rl.trainer.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.trainer.supervisor.processes import DEFAULT_ENVIRONMENT
 
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 RATE = "tokens/s"

@@ -27,8 +27,8 @@ from lightning_rl.concurrency import allow_many_files, watched
 from lightning_rl.config import Settings
 from lightning_rl.runner.agent import Outcome
 from lightning_rl.runner.play import Player
+from lightning_rl.runner.remote.worker import Client, Worker
 from lightning_rl.runner.scoring import Scorer
-from lightning_rl.runner.worker import Client, Worker
 from lightning_rl.store import Store
 
 KEY, CALLS, ENGINE_SECONDS, PER_WORKER = "the-key-of-the-simulation", 4, 5, 100

@@ -22,7 +22,7 @@ from lightning_rl.store import Store
 from lightning_rl.tracing import otlp
 from lightning_rl.tracing.spans import call_span, episode_span
 from lightning_rl.trainer import demonstrations
-from lightning_rl.trainer.directory import chosen_version, whole_groups
+from lightning_rl.trainer.supervisor.directory import chosen_version, whole_groups
 
 
 def export(arguments: Namespace) -> int:

@@ -6,7 +6,7 @@ from contextlib import closing
 
 import msgspec
 
-from lightning_rl.dashboard.diagnosis import findings
+from lightning_rl.diagnosis import findings
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 

@@ -10,8 +10,9 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Phase, Status
 from lightning_rl.store import Store, erase
 from lightning_rl.text import printable
-from lightning_rl.trainer import directory, releases
+from lightning_rl.trainer.live import releases
 from lightning_rl.trainer.report import decision, score
+from lightning_rl.trainer.supervisor import directory
 
 PATIENCE_SECONDS = 120
 

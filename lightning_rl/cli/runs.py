@@ -21,8 +21,8 @@ from lightning_rl.store import Store
 from lightning_rl.trainer import doctor as doctor_command
 from lightning_rl.trainer import evaluate as evaluate_command
 from lightning_rl.trainer import replay as replay_command
-from lightning_rl.trainer import serve as serve_command
 from lightning_rl.trainer import train as train_command
+from lightning_rl.trainer.live import serve as serve_command
 from lightning_rl.trainer.report import Report
 from lightning_rl.trainer.settings import resolve
 

@@ -9,8 +9,8 @@ from lightning_rl.cli.runs import result_channel, settings_from
 from lightning_rl.engine import launch, template
 from lightning_rl.errors import InputError
 from lightning_rl.trainer import demonstrations
-from lightning_rl.trainer.processes import DEFAULT_ENVIRONMENT
 from lightning_rl.trainer.report import Report
+from lightning_rl.trainer.supervisor.processes import DEFAULT_ENVIRONMENT
 
 
 def sft(arguments: Namespace) -> int:

@@ -13,8 +13,7 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from lightning_rl import dashboard
-from lightning_rl.dashboard.site import chosen_run
+from lightning_rl.dashboard.site import Site, chosen_run
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.access import Access
 from lightning_rl.gateway.errors import ApiError
@@ -46,7 +45,7 @@ def _application(runs: list[Path], access: Access) -> web.Application:
             return json_response({"error": {"message": error.message}}, error.status, challenge)
 
     app = web.Application(middlewares=[guard])
-    app.add_routes(web.get(path, handler) for path, handler in dashboard.routes(runs))
+    app.add_routes(web.get(path, handler) for path, handler in Site(runs).routes())
     app.router.add_post("/v1/rewards", partial(_reward, runs))
     return app
 

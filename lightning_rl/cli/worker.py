@@ -8,7 +8,7 @@ from argparse import Namespace
 from lightning_rl.concurrency import interruptible
 from lightning_rl.errors import InputError
 from lightning_rl.keys import KEY_VARIABLE
-from lightning_rl.runner.worker import work
+from lightning_rl.runner.remote.worker import work
 
 
 def worker(arguments: Namespace) -> int:

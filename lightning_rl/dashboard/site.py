@@ -12,7 +12,8 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from lightning_rl.dashboard import diagnosis, search, transcripts
+from lightning_rl import diagnosis
+from lightning_rl.dashboard import search, transcripts
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.store import Store, StoreError
@@ -53,6 +54,7 @@ class Site:
         self._threads = ThreadPoolExecutor(2, "dashboard")
 
     def routes(self) -> list[tuple[str, Handler]]:
+        """All are for GET, and belong behind the access check. The caller serves `/v1/rewards?run=N` for the thumbs."""
         files = {f"/static/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
         files |= dict.fromkeys(("/", "/episodes", "/episodes/{id:.+}", "/compare"), _STATIC / "index.html")
         views: dict[str, View] = {

@@ -19,8 +19,8 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from lightning_rl import dashboard
 from lightning_rl.config import Settings
+from lightning_rl.dashboard.site import Site
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import attribution
 from lightning_rl.gateway.access import Access, let_in, offered_keys
@@ -92,7 +92,7 @@ class Gateway:
                     method, prefix + path, self._guarded(route, (method, path, route) in for_agents, shape)
                 )
         app.router.add_get("/metrics", self._guarded(self.metrics))
-        for path, page in dashboard.routes([self._run_dir]):
+        for path, page in Site([self._run_dir]).routes():
             app.router.add_get(path, self._for_browsers(page))
         app.router.add_get("/control/load", self._guarded(self.load))
         app.router.add_get("/control/episodes/{id}/waited", self._guarded(self.waited))

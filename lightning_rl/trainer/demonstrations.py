@@ -12,7 +12,7 @@ from lightning_rl.records import Call, Episode, Json, Phase, Status
 from lightning_rl.runner.tasks import read_tasks
 from lightning_rl.store import Store, exists
 from lightning_rl.text import as_text, parse_json
-from lightning_rl.trainer.directory import whole_groups
+from lightning_rl.trainer.supervisor.directory import whole_groups
 
 
 def _groups(store: Store) -> Iterator[list[Episode]]:

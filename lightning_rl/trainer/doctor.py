@@ -3,10 +3,10 @@
 from lightning_rl.config import Settings
 from lightning_rl.errors import RunError
 from lightning_rl.records import Json, PolicyVersion
-from lightning_rl.trainer import run
-from lightning_rl.trainer.preflight import Preflight
 from lightning_rl.trainer.report import Report
 from lightning_rl.trainer.steps import start_learning
+from lightning_rl.trainer.supervisor import run
+from lightning_rl.trainer.supervisor.preflight import Preflight
 
 
 async def doctor(settings: Settings, report: Report) -> Json:

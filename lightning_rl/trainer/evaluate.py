@@ -15,9 +15,9 @@ from lightning_rl.runner.command import Command
 from lightning_rl.runner.episodes import Runner
 from lightning_rl.runner.scoring import Scorer
 from lightning_rl.runner.tasks import read_tasks
-from lightning_rl.trainer import directory, run
 from lightning_rl.trainer.report import Report, score, spread, what_happened
 from lightning_rl.trainer.schedule import split
+from lightning_rl.trainer.supervisor import directory, run
 
 NO_CALLS = """The likely causes:
   - The agent does not read OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and so it called a hosted provider, at your cost.

@@ -9,7 +9,7 @@ from lightning_rl import config
 from lightning_rl.hooks import check_configured
 from lightning_rl.keys import PASSWORD_VARIABLE, without_password
 from lightning_rl.records import Json
-from lightning_rl.trainer.directory import stored_value
+from lightning_rl.trainer.supervisor.directory import stored_value
 
 _DEFAULTS: dict[str, Json] = {
     "train": {"group_size": 8, "max_tokens": 1024, "max_calls": 100},

@@ -13,14 +13,15 @@ import msgspec
 from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
 from lightning_rl.credit import Credit, Credited
-from lightning_rl.dashboard.diagnosis import findings
+from lightning_rl.diagnosis import findings
 from lightning_rl.errors import InputError
 from lightning_rl.hooks import Method
 from lightning_rl.records import Episode, Json, PolicyVersion, Skip
-from lightning_rl.trainer import directory, figures, preflight, run
+from lightning_rl.trainer import figures
 from lightning_rl.trainer.checks import Checks
-from lightning_rl.trainer.processes import Service
 from lightning_rl.trainer.schedule import Progress
+from lightning_rl.trainer.supervisor import directory, preflight, run
+from lightning_rl.trainer.supervisor.processes import Service
 
 _NOT_MEASURED = {"tokens_packed": 0, "logprob_gap": None, "drift": None}
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from lightning_rl.dashboard.diagnosis import SKIPS, findings
+from lightning_rl.diagnosis import SKIPS, findings
 from lightning_rl.records import Skip
 
 
@@ -125,5 +125,5 @@ def test_every_reason_to_skip_is_explained():
 
 
 def test_the_diagnosis_loads_no_web_server():
-    code = "import sys, lightning_rl.dashboard.diagnosis; print({'aiohttp', 'pydantic'} & set(sys.modules))"
+    code = "import sys, lightning_rl.diagnosis; print({'aiohttp', 'pydantic'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

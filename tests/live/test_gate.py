@@ -6,7 +6,7 @@ import pytest
 from benchmarks import gate as simulation
 from lightning_rl import intervals
 from lightning_rl.config import GateSettings
-from lightning_rl.trainer.gate import verdict
+from lightning_rl.trainer.live.gate import verdict
 
 SETTINGS = GateSettings()
 

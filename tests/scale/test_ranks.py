@@ -13,7 +13,7 @@ from lightning_rl.config import Settings
 from lightning_rl.learner.learner import Learner
 from lightning_rl.learner.packing import pack, shares
 from lightning_rl.records import PolicyVersion, Sample
-from lightning_rl.trainer.processes import Children
+from lightning_rl.trainer.supervisor.processes import Children
 from support.reference import relative_error, totals
 
 

@@ -19,8 +19,8 @@ from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.keys import digest
 from lightning_rl.records import Json, PolicyVersion, Serving
 from lightning_rl.store import Store
-from lightning_rl.trainer.processes import Child, Children
 from lightning_rl.trainer.report import Report
+from lightning_rl.trainer.supervisor.processes import Child, Children
 
 HEALTH_SECONDS = 1.0
 RESTARTS = 3

@@ -12,8 +12,8 @@ from lightning_rl.engine.template import TEMPLATE_FILE, parsers
 from lightning_rl.errors import RunError
 from lightning_rl.gateway.requests import NEUTRAL
 from lightning_rl.records import Json, Sample
-from lightning_rl.trainer.processes import Service
-from lightning_rl.trainer.run import Run
+from lightning_rl.trainer.supervisor.processes import Service
+from lightning_rl.trainer.supervisor.run import Run
 
 QUESTION = "Invent a strange story about a lighthouse."
 TOOL = {

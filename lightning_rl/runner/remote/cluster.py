@@ -16,7 +16,7 @@ from lightning_rl.concurrency import allow_many_files
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.keys import KEY_VARIABLE, is_loopback
-from lightning_rl.runner.worker import work
+from lightning_rl.runner.remote.worker import work
 from lightning_rl.service import Channel
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}

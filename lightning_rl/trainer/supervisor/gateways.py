@@ -17,8 +17,8 @@ from lightning_rl.keys import PASSWORD_VARIABLE, digest
 from lightning_rl.records import Episode, Json
 from lightning_rl.runner.play import LOST_CALL, LOST_GATEWAY
 from lightning_rl.store import Store
-from lightning_rl.trainer.processes import Children, Service
 from lightning_rl.trainer.report import Report
+from lightning_rl.trainer.supervisor.processes import Children, Service
 from lightning_rl.wire import url_of
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}

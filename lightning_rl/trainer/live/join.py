@@ -14,10 +14,10 @@ from lightning_rl.keys import KEY_VARIABLE, users_key
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.store.connection import point
-from lightning_rl.trainer import directory
-from lightning_rl.trainer.gateways import start_gateway
-from lightning_rl.trainer.processes import Children
 from lightning_rl.trainer.report import Report
+from lightning_rl.trainer.supervisor import directory
+from lightning_rl.trainer.supervisor.gateways import start_gateway
+from lightning_rl.trainer.supervisor.processes import Children
 
 
 async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) -> NoReturn:

@@ -25,15 +25,15 @@ from lightning_rl.runner.backends import Backend, Leased, Local
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.episodes import Runner
 from lightning_rl.runner.play import Player
+from lightning_rl.runner.remote.worker import describe_work
 from lightning_rl.runner.scoring import Scorer
-from lightning_rl.runner.worker import describe_work
 from lightning_rl.store import Store
 from lightning_rl.text import parse_json, read_text
-from lightning_rl.trainer import directory
-from lightning_rl.trainer.fleet import Fleet, base_model
-from lightning_rl.trainer.gateways import Gateways
-from lightning_rl.trainer.processes import Children, Service
 from lightning_rl.trainer.report import Report
+from lightning_rl.trainer.supervisor import directory
+from lightning_rl.trainer.supervisor.fleet import Fleet, base_model
+from lightning_rl.trainer.supervisor.gateways import Gateways
+from lightning_rl.trainer.supervisor.processes import Children, Service
 
 T = TypeVar("T")
 
@@ -166,7 +166,7 @@ class Run:
         if settings.backend == "ray":
             spec = self._spec() | {"urls": urls, "key": self._key}
             token = {name: os.environ[name] for name in os.environ.keys() & {"RAY_AUTH_TOKEN"}}
-            cluster = await self._children.service("Ray driver", "lightning_rl.runner.cluster", spec, token)
+            cluster = await self._children.service("Ray driver", "lightning_rl.runner.remote.cluster", spec, token)
             self.report.say(f"Episodes run on {settings.workers} Ray workers. Nodes: {await cluster.receive()}.")
             self._watchers.append(cluster.receive)  # whatever else it says is a failure
             advice = f"Can Ray's nodes reach {urls[0]}, and has one room for a worker? See {cluster.log}."

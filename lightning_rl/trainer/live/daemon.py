@@ -16,10 +16,10 @@ from lightning_rl.records import Episode, Skip, Task
 from lightning_rl.runner.reward_worker import Unscorable
 from lightning_rl.runner.scoring import Scorer, Verdicts
 from lightning_rl.store import StoreError
-from lightning_rl.trainer import directory, run
-from lightning_rl.trainer.gate import Gate
+from lightning_rl.trainer.live.gate import Gate
 from lightning_rl.trainer.report import duration, score
 from lightning_rl.trainer.steps import Groups, Steps
+from lightning_rl.trainer.supervisor import directory, run
 
 TRIES = 3
 """A batch on which the step has failed this often is given up."""

@@ -1,0 +1,1 @@
+"""What runs on other machines: a worker, and what places workers on Ray."""
