@@ -32,6 +32,9 @@ TRIES = [{RATE: rate, "batch_size": tasks} for tasks in (4, 2) for rate in (1e-3
 CRITIC = {"credit": "critic", "methods.critic.trace": 0, "methods.critic.discount": 1}
 BRANCH = {"credit": "branch", "group_size": 2, "branches": 2}
 CONTENDERS = {"grpo": {}, "critic": CRITIC}
+# Without the bonus, either contender soon gives every lock the same key.
+SMOLLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 1, RATE: 2e-4, "loss": "entropy-bonus"}
+SMOLLM["methods.entropy-bonus.weight"] = 0.05
 CREDIT = "grpo lightning rloo dr-grpo reinforce++ lite-ppo discounted gigpo per-agent mars per-family critic"
 CATALOGUE = {
     **{name: {"credit": name} for name in CREDIT.split()},
@@ -143,9 +146,11 @@ def main():
             runs = [{RATE: 2e-3} | settings for settings in CATALOGUE.values()]
             for name, result in zip(CATALOGUE, pool.map(partial(run, budget=SHORT_BUDGET), runs), strict=True):
                 row(name, [result])
-    for name in ("grpo", "critic") if "smollm" in arguments.parts else ():
-        settings = {key: value for key, value in tuned[name].items() if key != RATE}
-        row(f"{name} on SmolLM2", [train(settings | {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 1})])
+            for name in ("loop", "gspo"):  # the catalogue's best, on other seeds
+                seeded = [{RATE: 2e-3, "seed": seed} | CATALOGUE[name] for seed in (1, 2, 3)]
+                row(f"{name}, seeds 1 to 3", pool.map(run, seeded))
+    for name in ("critic", "grpo") if "smollm" in arguments.parts else ():
+        row(f"{name} on SmolLM2", [train(tuned[name] | SMOLLM)])
 
 
 if __name__ == "__main__":
