@@ -16,7 +16,7 @@ from messages import split
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--url", default="http://127.0.0.1:8765/v1")
-parser.add_argument("--messages", type=int, default=3000, help="how many to send")
+parser.add_argument("--messages", type=int, default=2400, help="how many to send")
 parser.add_argument("--skip", type=int, default=0, help="how many an earlier run has sent")
 parser.add_argument("--rate", type=float, default=2.5, help="messages a second")
 parser.add_argument("--delay", type=float, default=20.0, help="seconds until the feedback")

@@ -97,8 +97,8 @@ class Gate:
             reason = f"held-out reward {fmean(new):.3f} on {len(new)} tasks, {result} against version {best}"
             if result.promote:
                 releases.promote(self._store, candidate, "gate", reason)
-            else:
-                releases.pass_over(self._store, candidate, reason, abandon=result.worse)
+            else:  # learning passes through dips, and no user meets this one, so only a deep one is thrown away
+                releases.pass_over(self._store, candidate, reason, abandon=result.high < -self._settings.gate.margin)
 
     @property
     def _tasks(self) -> list[Task]:
