@@ -22,6 +22,7 @@ import aiohttp
 import psutil
 import uvloop
 
+from benchmarks.canned import SHARED_TOKENS
 from benchmarks.harness import ROOT, cpu_seconds, family, free_port, lightning, started
 from lightning_rl.concurrency import allow_many_files, watched
 from lightning_rl.config import Settings
@@ -108,6 +109,17 @@ async def simulate(trainer, urls, arguments):
     }
 
 
+def writing_seconds(store):
+    """How long one call holds the store's only writer: a recorded one with new text and ids, fifty to a transaction."""
+    call, began = store.whole(next(store.groups())[0], {}).calls[-1], time.perf_counter()
+    for batch in range(40):
+        with store.transaction():
+            for serial in range(50 * batch, 50 * batch + 50):
+                call.prompt_ids[SHARED_TOKENS], call.messages[-1]["content"] = -1 - serial, str(serial) * 100
+                store.add_calls([call])
+    return (time.perf_counter() - began) / 2000
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=5000)
@@ -141,6 +153,7 @@ def main():
                 "SELECT sum(pg_total_relation_size(relid)) FROM pg_stat_user_tables WHERE schemaname = current_schema"
             )
             size = store.query(rows)[0][0] if arguments.store else os.path.getsize(folder / "run/store.sqlite")
+            figures["ms of the writer a call"] = round(1000 * writing_seconds(store), 2)
     print(
         json.dumps(
             figures | {"calls stored": stored, "bytes a call": int(size / stored), "scored": result["scored"]}, indent=1

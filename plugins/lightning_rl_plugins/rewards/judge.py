@@ -74,7 +74,8 @@ async def rank(group: list[Episode], cache: Cache, settings: Settings) -> dict[s
     values, reason = {shown[0]: 0.5}, "All the episodes are the same."
     if len(shown) > 1:
         work = [{"episode": number, "work": json.loads(text)} for number, text in zip(numbers, shown, strict=True)]
-        schema = {"type": "array", "items": {"type": "integer", "enum": numbers}}
+        schema: Json = {"type": "array", "items": {"type": "integer", "enum": numbers}}
+        schema |= dict.fromkeys(("minItems", "maxItems"), len(numbers))  # or a weak judge may never end the list
         verdict = await _ask(work, RANKING, {"ranking": schema}, cache, settings)
         order, reason = verdict.get("ranking"), verdict["reason"]
         if not (isinstance(order, list) and all(type(each) is int for each in order) and sorted(order) == numbers):
