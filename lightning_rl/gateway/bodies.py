@@ -39,9 +39,11 @@ class Bodies:
                     raise ApiError(413, f"The request has more than the limit of {MAX_PARTS:,} parts.")
                 if self._held > MAX_HELD_BYTES:
                     raise busy()
+            return b"".join(blocks)
         except (web.RequestPayloadError, HttpProcessingError) as error:
             raise ApiError(400, f"The request's body cannot be read: {error}") from None
-        return b"".join(blocks)
+        finally:
+            blocks.clear()  # a refusal's traceback would keep them until the collector runs
 
     async def json(self, request: web.Request) -> Json:
         try:

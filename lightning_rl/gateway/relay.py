@@ -34,7 +34,7 @@ MAX_PROMPTS = 1000
 
 def store_failure(error: StoreError) -> ApiError:
     return outage(
-        f"The run's store cannot be written or read ({error}), so nothing was recorded. Check its disk or its server."
+        f"The run's store cannot be used ({error}), so nothing was recorded. Perhaps its disk is full or its server down."
     )
 
 

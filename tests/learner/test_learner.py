@@ -7,6 +7,7 @@ import torch
 from lightning_rl import InputError, RunError
 from lightning_rl.config import Settings
 from lightning_rl.learner import learner as learner_module
+from lightning_rl.learner import ranks
 from lightning_rl.learner.learner import Learner
 from lightning_rl.records import PolicyVersion, Sample
 from support.reference import learner_for, packed, relative_error, row_logprobs, totals, unpacked
@@ -37,8 +38,8 @@ def test_a_step_makes_the_better_reply_likelier_than_it_was_beside_the_worse(lea
 
 
 def test_later_updates_are_clipped_against_the_policy_from_before_the_step(tiny_model, tmp_path, monkeypatch):
-    norms, clip = [], torch.nn.utils.clip_grad_norm_
-    monkeypatch.setattr(torch.nn.utils, "clip_grad_norm_", lambda *given: norms.append(clip(*given)) or norms[-1])
+    norms, clip = [], ranks.clip_gradients
+    monkeypatch.setattr(ranks, "clip_gradients", lambda *given: norms.append(clip(*given)) or norms[-1])
     learner, sample = learner_for(tiny_model(), tmp_path, epochs=8, learning_rate=3e-3), call("Hi", "4")
     sample.logprobs = learner.score(sample, "policy")
     _, figures = learner.step([sample], totals([sample]))

@@ -120,11 +120,11 @@ def test_adapters_compute_what_pefts_own_layers_do(tiny_model, tmp_path):
 
 
 @pytest.mark.parametrize("tile", [1000, 2**26])
-def test_entropies_carry_gradient_only_when_asked(learners, monkeypatch, tile):
+def test_entropies_come_only_when_asked_for_and_carry_gradient(learners, monkeypatch, tile):
     monkeypatch.setattr(logprobs, "TILE_LOGITS", tile)
     model, samples = learners("llama", "full").policy.model, siblings([1, 2, 3], 1)
     (tree,), head = pack(samples, 100), model.get_output_embeddings().weight
-    assert not logprobs.sampled_logprobs(model, tree, samples, True)[1].requires_grad
+    assert logprobs.sampled_logprobs(model, tree, samples, True)[1] is None
     entropies = logprobs.sampled_logprobs(model, tree, samples, True, with_entropy=True)[1]
     logits = model.get_output_embeddings()(logprobs._tree_states(model, tree))[2:]
     expected = torch.distributions.Categorical(logits=logits).entropy()

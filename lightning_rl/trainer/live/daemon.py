@@ -89,7 +89,9 @@ class Daemon:
                         self._store.put_rewards(episode.id, [replace(each, judge=each.judge or "") for each in rewards])
 
         failed: dict[str, str] = {}
-        pending = self._store.due(self._settings.live.batch_episodes, time.time(), False) if self._judge.plugins else []
+        # More than a batch, so that one which the judge cannot score is tried beside some that it can.
+        limit = 4 * self._settings.live.batch_episodes
+        pending = self._store.due(limit, time.time(), judged=False) if self._judge.plugins else []
         remaining = iter(pending)
         await gather_all(work(remaining) for _ in range(min(len(pending), self._settings.concurrency)))
         if pending and len(failed) == len(pending):  # the judge is at fault and not these episodes, so they wait
