@@ -33,9 +33,7 @@ MAX_PROMPTS = 1000
 
 
 def store_failure(error: StoreError) -> ApiError:
-    return outage(
-        f"The run's store cannot be used ({error}), so nothing was recorded. Perhaps its disk is full or its server down."
-    )
+    return outage(f"The run's store cannot be used ({error}), so nothing was recorded. Perhaps its disk is full.")
 
 
 class Stream:
