@@ -34,7 +34,7 @@ BRANCH = {"credit": "branch", "group_size": 2, "branches": 2}
 CONTENDERS = {"grpo": {}, "critic": CRITIC}
 # Without the bonus, either contender soon gives every lock the same key.
 SMOLLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 1, RATE: 2e-4, "loss": "entropy-bonus"}
-SMOLLM["methods.entropy-bonus.weight"] = 0.05
+SMOLLM["methods.entropy-bonus.weight"] = 0.01
 CREDIT = "grpo lightning rloo dr-grpo reinforce++ lite-ppo discounted gigpo per-agent mars per-family critic"
 CATALOGUE = {
     **{name: {"credit": name} for name in CREDIT.split()},

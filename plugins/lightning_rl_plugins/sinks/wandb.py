@@ -39,7 +39,7 @@ def wandb(run_dir: Path, run_settings: Json, settings: Settings) -> Generator[No
             mode=settings.mode,
             id=identity.read_text().strip(),
             resume="allow",
-            dir=run_dir,
+            dir=str(run_dir),
             # An agent's command line may hold a key, and the console shows parts of episodes.
             config={name: value for name, value in run_settings.items() if name not in ("command", "engine_key")},
             settings=library.Settings(console="off", silent=True, disable_git=True, x_disable_meta=True),
