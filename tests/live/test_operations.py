@@ -17,6 +17,7 @@ from lightning_rl.store.redaction import Redactor
 from support.command import eventually, http
 from support.gateway import TOOL, episode_of, stored, stored_spans
 from support.scripted import Say
+from support.scripts import in_turn
 
 
 def files(project):
@@ -129,3 +130,16 @@ def test_a_trained_run_keeps_its_redaction_and_a_version_that_will_not_load_is_n
         engine.refuses_adapters = False
         assert "Version 1 is in service" in project.finish(promoting).stdout
     assert b"ada@" not in files(project)
+
+
+def test_full_weights_that_fail_to_load_leave_no_call_waiting(project, engine, scripted_training):
+    project.tasks(6)
+    engine.script = in_turn("42", "no")
+    project.run(*scripted_training, "--steps", 2, "--set", "learner.weights=full", *project.agent())
+    with project.serve() as served:
+        engine.cache_clears = False
+        project.start("promote", "run", 1)
+        eventually(lambda: "cannot be changed" in served.process.log.read_text())
+        assert served.chat().status in (200, 503)
+        engine.cache_clears = True
+        eventually(lambda: served.chat().status == 200 and engine.weight_version.endswith("-v1"))

@@ -223,3 +223,11 @@ def test_a_schedule_caps_calls_and_a_selection_refills_and_a_loss_takes_several_
     assert (step["groups_with_signal"], step["failed"], step["updates"]) == (2, 0, 4)
     assert step["calls"]["skipped"] == {"not_selected": 4 * (step["groups"] - 2)} and step["groups"] > 2
     assert [each["answer"] for each in project.export("episodes") if each["phase"] == "eval"] == ["too far"] * 2
+
+
+def test_replay_takes_its_task_from_the_file_that_was_evaluated(project, engine, scripted_training):
+    project.tasks(6)
+    project.run(*scripted_training, *project.agent())
+    project.run("eval", "--tasks", project.tasks([{"question": "another", "answer": "42"}], "other.jsonl"))
+    replayed = project.run("replay", "run", project.export("episodes")[-1]["episode_id"], "--from", 0, "--json").json
+    assert (replayed["diverged"], engine.requests[-1]["messages"][0]["content"]) == (False, "another")
