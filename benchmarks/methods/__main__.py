@@ -32,9 +32,7 @@ TRIES = [{RATE: rate, "batch_size": tasks} for tasks in (4, 2) for rate in (1e-3
 CRITIC = {"credit": "critic", "methods.critic.trace": 0, "methods.critic.discount": 1}
 BRANCH = {"credit": "branch", "group_size": 2, "branches": 2}
 CONTENDERS = {"grpo": {}, "critic": CRITIC}
-# Without the bonus, either contender soon gives every lock the same key.
-SMOLLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 1, RATE: 2e-4, "loss": "entropy-bonus"}
-SMOLLM["methods.entropy-bonus.weight"] = 0.01
+SMOLLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 1, RATE: 1e-4}
 CREDIT = "grpo lightning rloo dr-grpo reinforce++ lite-ppo discounted gigpo per-agent mars per-family critic"
 CATALOGUE = {
     **{name: {"credit": name} for name in CREDIT.split()},
