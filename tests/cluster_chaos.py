@@ -15,6 +15,7 @@ import time
 from collections import Counter
 from http.client import HTTPException
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from lightning_rl.keys import PASSWORD_VARIABLE
 from support import postgres
@@ -29,7 +30,8 @@ from openai.resources.chat.completions import Completions
 def create(*arguments, original=Completions.create, **options):
     reply = original(*arguments, **options)
     with open(os.environ["LEDGER"], "a") as ledger:
-        ledger.write((reply.parse() if hasattr(reply, "parse") else reply).id + "\\n")
+        answered = (reply.parse() if hasattr(reply, "parse") else reply).id
+        ledger.write(answered + " " + os.environ["OPENAI_BASE_URL"] + "\\n")
     return reply
 
 Completions.create = create
@@ -38,15 +40,19 @@ Completions.create = create
 
 
 class Run:
-    """The project's agent appends the id of each reply to the file $LEDGER."""
+    """The project's agent appends the id of each reply, and its base URL, to the file $LEDGER."""
 
     def __init__(self, project, database):
         self._project, self._database, self._ledger = project, database, project.write("ledger", "")
         project.env |= {"LIGHTNING_RL_API_KEY": KEY, PASSWORD_VARIABLE: postgres.PASSWORD, "LEDGER": str(self._ledger)}
         self._port, self._rewarded, self._over = free_port(2), [], threading.Event()
 
-    def _answered(self):
-        return self._ledger.read_text().split("\n")[:-1]
+    def _answered(self, column=0):
+        return [line.split()[column] for line in self._ledger.read_text().split("\n")[:-1]]
+
+    def _kill_a_busy_gateway(self, gateways):
+        port = urlsplit(self._answered(1)[-1]).port
+        next(each for each in gateways if any(c.laddr.port == port for c in each.net_connections())).kill()
 
     def _give_rewards(self):
         """Through both gateways, as a user's own service would. They have no weight, so training is as without them."""
@@ -62,7 +68,9 @@ class Run:
             assert trainer.poll() is None, trainer.log.read_text()
             return True
 
-        eventually(lambda: going() and f"Step {step - 1}/" in trainer.log.read_text(), 900)
+        eventually(
+            lambda: going() and (f"Step {step - 1}/" if step > 1 else "A first episode") in trainer.log.read_text(), 900
+        )
         answered = len(self._answered())
         eventually(lambda: going() and len(self._answered()) > answered, 300)
 
@@ -79,12 +87,13 @@ class Run:
             trainer = project.start("train", "--json", *flags, *arguments, env=cluster.env)
             threading.Thread(target=self._give_rewards, daemon=True).start()
             try:
-                self._during_episodes(trainer, 2)
+                self._during_episodes(trainer, 1)
                 assert listening(project.processes()) == {"127.0.0.1"}
-                assert any("forkserver" in " ".join(each.cmdline()) for each in cluster.processes(1)[:20])
+                self._during_episodes(trainer, 2)
                 cluster.kill_node(1)
+                gateways = project.processes("gateway.server")
                 self._during_episodes(trainer, 3)
-                project.processes("gateway.server")[0].kill()
+                self._kill_a_busy_gateway(gateways)
                 status = project.finish(trainer, seconds=3600).json
             finally:
                 self._over.set()

@@ -81,8 +81,6 @@ class Providers:
             yield
         except Exception as error:
             raise self._failure(target, error) from None
-        else:
-            self.refusal = None
         finally:
             self._in_flight -= 1
 

@@ -13,8 +13,8 @@ for _ in range(2):
     request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
     answered = json.load(urllib.request.urlopen(request))["id"]
     with open(os.environ["LEDGER"], "a") as ledger:
-        ledger.write(answered + "\\n")
-    time.sleep(1)
+        ledger.write(answered + " " + os.environ["OPENAI_BASE_URL"] + "\\n")
+    time.sleep(1.5)
 """
 
 
@@ -45,6 +45,7 @@ def test_killing_a_node_and_a_gateway_loses_nothing(project, database, tiny_mode
     file = project.write("agent/run.toml", 'command = ["python", "agent.py", "{question}"]\nreward = "reward.py:score"')
     flags = ["--model", tiny_model(), "--engine", "embedded", "--dtype", "float32", "--max-tokens", 3, "--steps", 3]
     sizes = ["--tasks", "tasks.jsonl", "--batch-size", 4, "--group-size", 4, "--concurrency", 16]
-    result = Run(project, database).train(file, *flags, *sizes, "--set", "learner.parallel=fsdp")
+    own = ["--set=learner.parallel=fsdp", "--set=runner.workers=3"]  # more than the node that survives has room for
+    result = Run(project, database).train(file, *flags, *sizes, *own)
     assert result["trained_episodes"] == 48 and result["acknowledged_rewards"]
     assert result["tried_again"].keys() == {"its worker", "its gateway was lost"}

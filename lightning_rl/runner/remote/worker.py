@@ -168,7 +168,9 @@ class Worker:
                 continue
             if self._unstarted:  # it fails at once, so it would take the other workers' episodes too
                 await asyncio.sleep(2)
-            if len(self._unstarted) >= 4 and not (self._proven or self._playing):
+            if len(self._unstarted) >= 4 and not self._proven:
+                if self._playing:  # one of these may yet show that it works
+                    continue
                 raise RunError(f"The agent could not start on any of {len(self._unstarted)} tasks. {self._said}")
             count = 1 if self._unstarted else min(BITE, self._concurrency - len(self._playing))
             url, reply = await self.lease(work, count)
