@@ -20,10 +20,10 @@ from lightning_rl.records import Span
 from lightning_rl.tracing import otlp
 from lightning_rl.tracing.exporter import Exporter
 from support import require
-from support.command import eventually
+from support.command import eventually, free_port
 from support.gateway import TOOL, episode_of, stored, stored_spans
 from support.scripted import Say, prompt_ids
-from support.viewer import Viewer, free_port
+from support.viewer import Viewer
 
 TRACED_AGENT = """
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter

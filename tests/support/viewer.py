@@ -9,15 +9,10 @@ import socket
 import subprocess
 import termios
 
-from support.command import eventually
+from support.command import eventually, free_port
 
 ROWS, COLUMNS = 60, 240
 _OUTPUT = re.compile(r"\x1b\[(\d+);(\d+)H|\x1b\[[0-?]*[ -/]*[@-~]|\x1b\].*?(?:\x07|\x1b\\)|\x1b[()]?.|(.)", re.S)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        return reserved.getsockname()[1]
 
 
 class Viewer:

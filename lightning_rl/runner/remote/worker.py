@@ -79,7 +79,7 @@ class Client:
     """The run's gateways, any of which will do."""
 
     def __init__(self, session: aiohttp.ClientSession, urls: list[str]) -> None:
-        self._session, self.urls = session, urls
+        self._session = session
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._failed = dict.fromkeys(urls, 0.0)  # when each last did, in the order of their turns
 

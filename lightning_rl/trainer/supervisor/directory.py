@@ -48,7 +48,7 @@ def locked(run_dir: Path) -> Iterator[None]:
 def opened(run_dir: Path, url: str | None = None) -> Iterator[Store]:
     """The store of a run directory that this process now has to itself, cleared of what a crash left."""
     with locked(run_dir), closing(Store(run_dir, True, url)) as store:
-        if store.get("directory") not in (None, pointer(run_dir).get("id")) or not store.db.claim():
+        if _belongs_elsewhere(store, run_dir) or not store.db.claim():
             raise InputError(
                 f"The store belongs to a run in another directory than {run_dir}. "
                 "For a new run in the same database, end the URL with ?schema=NAME."
@@ -71,7 +71,11 @@ def taken(run_dir: Path, url: str | None) -> bool:
     if not (url or pointer(run_dir)):
         return False
     with closing(Store(run_dir, True, url)) as store:
-        return store.get("directory") not in (None, pointer(run_dir).get("id"))
+        return _belongs_elsewhere(store, run_dir)
+
+
+def _belongs_elsewhere(store: Store, run_dir: Path) -> bool:
+    return store.get("directory") not in (None, pointer(run_dir).get("id"))
 
 
 def owner(run_dir: Path) -> str | None:
