@@ -97,7 +97,7 @@ def test_a_hybrid_model_is_refused_with_the_way_out(tiny_model):
 def test_tokens_come_as_often_as_their_reported_probabilities(options, expected):
     sampler, logits = Sampler(random.Random(0), **options), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
     sampler.adjust(logits, [], 0)
-    draws = draw(logits, [sampler] * 10_000)
+    (draws,) = draw(logits[None], [[sampler] * 10_000])
     counts = Counter(drawn.token for drawn in draws)
     assert [counts[token] / 10_000 for token in range(4)] == pytest.approx(expected, abs=0.015)
     assert all(abs(2.718282**drawn.logprob - expected[drawn.token]) < 1e-3 for drawn in draws)

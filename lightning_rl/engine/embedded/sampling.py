@@ -1,5 +1,6 @@
 """Draws the next token of each sequence, and reports its log-probability as vLLM's processed mode does."""
 
+import math
 import random
 from collections import Counter
 from dataclasses import dataclass, field
@@ -48,6 +49,8 @@ class Sampler:
             return
         if self.temperature != 1:
             logits /= self.temperature
+        if self.plain:
+            return
         floor = logits.new_tensor(-torch.inf)
         if self.min_p > 0:
             floor = logits.max() + logits.new_tensor(self.min_p).log()
@@ -57,8 +60,7 @@ class Sampler:
             ranked = logits[logits >= floor].sort(descending=True).values
             kept = int((ranked.softmax(0).cumsum(0) < self.top_p).sum())
             floor = ranked[min(kept, len(ranked) - 1)]
-        if not self.plain:
-            logits.masked_fill_(logits < floor, -torch.inf)
+        logits.masked_fill_(logits < floor, -torch.inf)
 
 
 @dataclass
@@ -68,20 +70,37 @@ class Draw:
     alternatives: list[tuple[int, float]]
 
 
-def draw(logits: Tensor, samplers: list[Sampler]) -> list[Draw]:
-    """One token for each of the samplers that share these adjusted logits [vocabulary]. Nothing is sorted."""
-    logprobs = logits.log_softmax(0)
-    if samplers[0].temperature:
-        cumulative = logprobs.exp().cumsum(0)
-        # In (0, total], so that the search can never land on a token of no probability.
-        points = cumulative.new_tensor([1 - sampler.rng.random() for sampler in samplers]) * cumulative[-1]
-        tokens = torch.searchsorted(cumulative, points).tolist()
-    else:
-        tokens = [int(logits.max(0).indices)] * len(samplers)
-    most = max(sampler.top_logprobs for sampler in samplers)
-    best = logprobs.clamp(min=-9999.0).topk(min(most, len(logprobs))) if most else None
-    alternatives = list(zip(best.indices.tolist(), best.values.tolist(), strict=True)) if best else []
+def draw(logits: Tensor, groups: list[list[Sampler]]) -> list[list[Draw]]:
+    """One token for each sampler of the group that shares each row of adjusted logits. Nothing is sorted."""
+    logprobs = logits.log_softmax(1)
+    tokens = _chosen(logprobs, groups)
+    most = min(max(sampler.top_logprobs for group in groups for sampler in group), logits.shape[1])
+    alternatives: list[list[tuple[int, float]]] = [[] for _ in groups]
+    if most:
+        best = logprobs.clamp(min=-9999.0).topk(most)
+        ranked = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+        alternatives = [list(zip(*row, strict=True)) for row in ranked]
+    rows = zip(groups, tokens.tolist(), logprobs.gather(1, tokens).tolist(), alternatives, strict=True)
     return [
-        Draw(token, logprob, alternatives[: sampler.top_logprobs])
-        for token, logprob, sampler in zip(tokens, logprobs[tokens].tolist(), samplers, strict=True)
+        [Draw(ids[place], values[place], top[: sampler.top_logprobs]) for place, sampler in enumerate(group)]
+        for group, ids, values, top in rows
     ]
+
+
+def _chosen(logprobs: Tensor, groups: list[list[Sampler]]) -> Tensor:
+    """[rows, the size of the largest group]. A smaller group's row is padded."""
+    width, greedy = max(map(len, groups)), [not group[0].temperature for group in groups]
+    likeliest = logprobs.max(1, keepdim=True).indices.expand(-1, width) if any(greedy) else None
+    if likeliest is not None and all(greedy):
+        return likeliest
+    # Whole numbers add up exactly in any order. A GPU's running sum of floats can rise at a token of no probability.
+    cumulative = logprobs.exp().mul_(2.0**52).long().cumsum_(1)
+    totals = cumulative[:, -1].tolist()
+    if min(totals) <= 0:
+        raise FloatingPointError("The model's output is not finite. Try --dtype float32.")
+    points = [
+        [math.ceil(total * (1 - sampler.rng.random())) for sampler in group] + [1] * (width - len(group))
+        for total, group in zip(totals, groups, strict=True)
+    ]
+    tokens = torch.searchsorted(cumulative, cumulative.new_tensor(points))
+    return tokens if likeliest is None else likeliest.where(tokens.new_tensor(greedy).bool()[:, None], tokens)

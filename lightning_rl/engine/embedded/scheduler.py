@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from lightning_rl.engine.embedded.sampling import Draw, Sampler, draw
 
 STEP_TOKENS = 1024
 MAX_RUNNING = 256
+DRAWN_ROWS = 16
+"""Rows of logits that are sampled together: a GPU is waited for seldom, and a CPU's cache still holds them."""
 
 
 @dataclass(eq=False)
@@ -127,12 +130,17 @@ class Scheduler:
             alike[(sequence.path[-1], sequence.sampler.temperature) if sequence.sampler.plain else sequence].append(
                 sequence
             )
-        rows = self._model.logits([group[0].path[-1] for group in alike.values()])
-        for logits, group in zip(rows, alike.values(), strict=True):
-            group[0].sampler.adjust(logits, group[0].tokens, group[0].prompt_length)
-            for sequence, drawn in zip(group, draw(logits, [member.sampler for member in group]), strict=True):
-                sequence.tokens.append(drawn.token)
-                if sequence.sampler.constraint:
-                    sequence.sampler.constraint.advance(drawn.token)
-                if not sequence.on_token(drawn):
-                    sequence.done = True
+        groups = list(alike.values())
+        rows = self._model.logits([group[0].path[-1] for group in groups])
+        for logits, (first, *_) in zip(rows, groups, strict=True):
+            first.sampler.adjust(logits, first.tokens, first.prompt_length)
+        draws: list[list[Draw]] = []
+        for start in range(0, len(groups), DRAWN_ROWS):
+            part = slice(start, start + DRAWN_ROWS)
+            draws += draw(rows[part], [[sequence.sampler for sequence in group] for group in groups[part]])
+        for sequence, drawn in zip(chain(*groups), chain(*draws), strict=True):
+            sequence.tokens.append(drawn.token)
+            if sequence.sampler.constraint:
+                sequence.sampler.constraint.advance(drawn.token)
+            if not sequence.on_token(drawn):
+                sequence.done = True
