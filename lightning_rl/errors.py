@@ -16,6 +16,10 @@ class StoreError(Exception):
     """The store cannot be used just now: its disk is full, its server is down, or a writer holds it. Exit code 1."""
 
 
+class StoreUnreachable(InputError, StoreError):
+    """A command takes it for a wrong address or password, and a running server for an outage."""
+
+
 def suggest(name: str, valid: Iterable[str]) -> str:
     """A sentence that offers the nearest valid name, or else all of them."""
     names = sorted(valid)

@@ -62,10 +62,10 @@ async def _reward(runs: list[Path], request: web.Request) -> web.Response:
     try:
         posted = msgspec.json.decode(await request.read(), type=PostedReward)
         await asyncio.to_thread(write, chosen_run(runs, request.query), posted)
-    except (InputError, msgspec.DecodeError, UnicodeError) as error:
-        raise ApiError(400, f"The reward cannot be stored: {error}") from None
     except StoreError as error:
         raise ApiError(503, f"The run's store cannot be written just now: {error}.") from None
+    except (InputError, msgspec.DecodeError, UnicodeError) as error:
+        raise ApiError(400, f"The reward cannot be stored: {error}") from None
     return json_response(msgspec.to_builtins(posted))
 
 

@@ -82,7 +82,7 @@ class Site:
                 body, status = view(store, query), 200
         except (InputError, StoreError) as error:
             body = {"error": {"message": str(error)}}
-            status = 404 if isinstance(error, search.Missing) else 400 if isinstance(error, InputError) else 503
+            status = 404 if isinstance(error, search.Missing) else 503 if isinstance(error, StoreError) else 400
         return msgspec.json.encode(body | {"names": self._names}), status
 
     def _overview(self, _: Store, query: Mapping[str, str]) -> Json:

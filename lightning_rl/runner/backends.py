@@ -12,7 +12,7 @@ import msgspec
 from lightning_rl import keys
 from lightning_rl.records import Episode, Result, Status, Task
 from lightning_rl.runner.play import Link, Played, Player
-from lightning_rl.store import Store, leases
+from lightning_rl.store import Store, StoreError, leases
 
 POLL_SECONDS, LONELY_SECONDS = 0.03, 60
 
@@ -61,27 +61,42 @@ class Leased:
 
     async def watch(self, lonely: Callable[[], None]) -> NoReturn:
         """Offers episodes and collects results, many to a transaction. `lonely` is called while no worker takes any."""
+        while True:
+            try:
+                await self._exchange(lonely)
+            except StoreError as error:  # as on this machine, it fails the episodes, and their caller decides
+                for waiting in self._waiting.values():
+                    if not waiting.done():
+                        waiting.set_exception(error)
+                await asyncio.sleep(1)
+
+    async def _exchange(self, lonely: Callable[[], None]) -> NoReturn:
         checked = attended = time.monotonic()
+        self._heard = {}
         while True:
             await asyncio.sleep(POLL_SECONDS)
             self._write()
-            for episode_id, result in leases.results(self._store).items() if self._waiting else ():
+            if not self._waiting:
+                attended = time.monotonic()
+                continue
+            for episode_id, result in leases.results(self._store).items():
                 self._settle(episode_id, msgspec.json.decode(result, type=Result))
                 attended = time.monotonic()
             if (now := time.monotonic()) > checked + self._seconds / 8:
                 self._expire(checked := now)
-                attended = now if self._heard or not self._waiting else attended
+                attended = now if self._heard else attended
                 if now > attended + LONELY_SECONDS:
                     lonely()
 
     def _write(self) -> None:
-        offers, finished, self._offers, self._finished = self._offers, self._finished, [], []
-        if offers or finished:
+        if self._offers or self._finished:
             with self._store.transaction():
-                for episode, task in (offer for offer in offers if offer[0].id in self._waiting):
-                    self._store.add_episode(episode)
-                    leases.offer(self._store, episode.id, msgspec.json.encode(task))
-                leases.withdraw(self._store, finished)
+                for episode, task in self._offers:
+                    if episode.id in self._waiting:
+                        self._store.add_episode(episode)
+                        leases.offer(self._store, episode.id, msgspec.json.encode(task))
+                leases.withdraw(self._store, self._finished)
+            self._offers, self._finished = [], []
 
     def _expire(self, now: float) -> None:
         before, self._heard = self._heard, {}

@@ -16,7 +16,7 @@ from typing import Any
 import psycopg
 from psycopg.pq import TransactionStatus
 
-from lightning_rl.errors import InputError, StoreError
+from lightning_rl.errors import InputError, StoreError, StoreUnreachable
 from lightning_rl.keys import PASSWORD_VARIABLE, without_parameter
 from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row, pending
 
@@ -156,7 +156,8 @@ class Postgres:
                 self.close()
             cause = " ".join(str(error).split())
             hint = f" Put the password into {PASSWORD_VARIABLE}." if "password" in cause else ""
-            raise InputError(f"Cannot open the store at {url}: {cause}.{hint}") from None
+            kind = StoreUnreachable if isinstance(error, psycopg.OperationalError) else InputError
+            raise kind(f"Cannot open the store at {url}: {cause}.{hint}") from None
 
     def _connect(self) -> None:
         if time.monotonic() < self._resting_until:

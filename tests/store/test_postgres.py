@@ -97,7 +97,7 @@ def test_any_gateway_serves_any_episode_and_they_outlive_a_crash_of_the_server(p
         database.crash()
         try:
             assert [each.chat().status for each in (first, second)] == [503, 503]
-            assert http(f"{first.url}/health").status == 503
+            assert [http(first.url + path).status for path in ("/health", "/api/overview")] == [503, 503]
         finally:
             database.start()
         for each in (first, second):
