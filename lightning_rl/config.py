@@ -15,6 +15,11 @@ from lightning_rl.text import read_text
 _LAUNCHED_ENGINES = ("auto", "embedded", "vllm")
 
 
+def server_url(given: str) -> str:
+    """Without a final /v1. Empty if it is no HTTP address, or holds a password."""
+    return given.rstrip("/").removesuffix("/v1") if re.fullmatch(r"https?://[^\s/@]+(/\S*)?", given) else ""
+
+
 def _names(value: Any) -> Any:
     """Takes "a,b" and ["a,b", "c"] for a list of names."""
     items = [value] if isinstance(value, str) else value
@@ -53,6 +58,7 @@ class LearnerSettings(Section):
     token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,024 on a CPU and 16,384 on a GPU")
     gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
+    timeout: float = Field(3600, gt=0, description="seconds for a step, after which the learner is taken to be hung")
     keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")
     ranks: int = Field(1, ge=1, description="processes that share each step, one per GPU")
     parallel: Literal["ddp", "fsdp"] = Field("ddp", description="each rank holds the whole model, or a part of it")
@@ -200,9 +206,9 @@ class Settings(Section):
     def _check_engines(cls, engines: list[str]) -> list[str]:
         if len(engines) == 1 and engines[0] in _LAUNCHED_ENGINES:
             return engines
-        if not engines or not all(re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url) for url in engines):
+        if not engines or not all(map(server_url, engines)):
             raise ValueError("give auto, embedded or vllm, or URLs such as http://127.0.0.1:8000")
-        return list(dict.fromkeys(url.rstrip("/").removesuffix("/v1") for url in engines))
+        return list(dict.fromkeys(map(server_url, engines)))
 
     @field_validator("store")
     @classmethod

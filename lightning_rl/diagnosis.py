@@ -60,8 +60,9 @@ def findings(status: Json) -> list[Finding]:
     """`status` is `Store.status()`. A check whose figures an older run lacks finds nothing."""
     steps = status["steps"]
     found = [*_skipped(status), *_dropping(status)]
-    for check in (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged) if steps else ():
-        found += check(steps)
+    if steps:
+        for check in (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged):
+            found += check(steps)
     return found + list(_overfit(steps, status["evals"]))
 
 

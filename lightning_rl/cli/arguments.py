@@ -46,15 +46,14 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     def command(name: str, handler: str, summary: str, *groups: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, **style)  # type: ignore[arg-type]
         added.set_defaults(handler=handler)
-        if groups:
-            added.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
-            added.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
-            added.add_argument(
-                "--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file"
-            )
-            added.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        if not groups:
+            return added
+        added.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
+        added.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
+        added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file")
+        added.add_argument("--json", action="store_true", help="print the result as one JSON object")
         # Each such command takes every flag, so that one command line can be reused. Help shows those that apply.
-        for title, names in FLAGS.items() if groups else ():
+        for title, names in FLAGS.items():
             group = added.add_argument_group(title) if title in groups else added
             for setting in names:
                 table, _, key = setting.rpartition(".")

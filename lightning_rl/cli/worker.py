@@ -2,23 +2,23 @@
 
 import contextlib
 import os
-import re
 from argparse import Namespace
 
 from lightning_rl.concurrency import interruptible
+from lightning_rl.config import server_url
 from lightning_rl.errors import InputError
 from lightning_rl.keys import KEY_VARIABLE
 from lightning_rl.runner.remote.worker import work
 
 
 def worker(arguments: Namespace) -> int:
-    urls = [url.rstrip("/").removesuffix("/v1") for given in arguments.url for url in given.split(",")]
-    if wrong := [url for url in urls if not re.fullmatch(r"https?://[^\s/@]+(/\S*)?", url)]:
+    urls = {url: server_url(url) for given in arguments.url for url in given.split(",")}
+    if wrong := [given for given, url in urls.items() if not url]:
         raise InputError(f"--url {wrong[0]} must be a gateway's address, such as http://trainer:8765.")
     if arguments.concurrency < 1:
         raise InputError("--concurrency must be at least 1.")
     if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
         raise InputError(f"Set {KEY_VARIABLE} to the key that the run was started with.")
     with contextlib.suppress(KeyboardInterrupt):
-        interruptible(work(urls, key, arguments.concurrency, arguments.directory, arguments.python))
+        interruptible(work([*urls.values()], key, arguments.concurrency, arguments.directory, arguments.python))
     return 0

@@ -32,8 +32,8 @@ class Credit:
         loss = Method("loss", settings.loss, settings.methods)
         self._needs_all_calls = bool(settings.learner.kl or loss.declares("NEEDS_ALL_CALLS"))
         self._average = settings.average or loss.declares("AVERAGE") or self.method.declares("AVERAGE") or "episode"
-        for plugin in (self.method, *self._selectors) if settings.branches else ():
-            if plugin.declares("WITHOUT_BRANCHES"):
+        for plugin in (self.method, *self._selectors):
+            if settings.branches and plugin.declares("WITHOUT_BRANCHES"):
                 raise InputError(f"The plugin {plugin.name!r} would misjudge branches. Leave out it, or --branches.")
         self.tasks: dict[str, Json] = {}
         self.recall: Callable[[str], Episode | None] = lambda _: None

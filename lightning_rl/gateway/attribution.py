@@ -45,7 +45,9 @@ def named_episode(request: web.Request, by_trace: bool = True) -> str | None:
 def continued_episode(store: Store, messages: list[Json]) -> str | None:
     """The one running episode whose reply these messages go on from."""
     last = next((place for place in reversed(range(len(messages))) if messages[place]["role"] == "assistant"), None)
-    for mark in () if last is None else _marks(messages[: last + 1]):
+    if last is None:
+        return None
+    for mark in _marks(messages[: last + 1]):
         if len(found := store.marked(mark)) == 1:
             return found[0]
     return None

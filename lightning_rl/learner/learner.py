@@ -131,7 +131,9 @@ class Learner:
         for role, tree, own in self._trees(samples):
             with self.policy.playing(role):
                 values = iter(sampled_logprobs(self.policy.model, tree, own, self._branching)[0].tolist())
-            for sample in () if own is _IDLE else (own[place] for place in tree.samples):
+            if own is _IDLE:
+                continue
+            for sample in (own[place] for place in tree.samples):
                 found[places[id(sample)]] = [next(values) for _ in sample.response_ids]
         for place, logprobs in (pair for part in ranks.gathered(found) for pair in part.items()):
             samples[place].old_logprobs = logprobs

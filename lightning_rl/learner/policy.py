@@ -33,8 +33,8 @@ def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     """What peft's plain LoRA layer computes, added in place: peft makes three more tensors the size of the output."""
     rows = inputs.flatten(0, -2)
     outputs = layer.base_layer(rows)
-    for name in () if layer.disable_adapters else layer.active_adapters:
-        if name in layer.lora_A:
+    for name in layer.active_adapters:
+        if name in layer.lora_A and not layer.disable_adapters:
             low = layer.lora_A[name](rows).to(outputs.dtype) * layer.scaling[name]
             outputs.addmm_(low, layer.lora_B[name].weight.T.to(low.dtype))
     return outputs.unflatten(0, inputs.shape[:-1])

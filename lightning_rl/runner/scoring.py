@@ -175,7 +175,8 @@ class Scorer:
     @contextlib.asynccontextmanager
     async def started(self) -> AsyncIterator[None]:
         with contextlib.ExitStack() as stack:
-            for target in () if self._settings.runner.remote else self.functions:
+            called_here = [] if self._settings.runner.remote else self.functions
+            for target in called_here:
                 workers = stack.enter_context(contextlib.closing(_Workers(target, self._settings.timeout)))
                 self._workers[target] = workers
                 await workers.add()

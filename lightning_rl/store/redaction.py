@@ -23,7 +23,9 @@ class Redactor:
             }
         if isinstance(value, list):
             return list(map(self, value))
-        for plugin in self._plugins if isinstance(value, str) else ():
+        if not isinstance(value, str):
+            return value
+        for plugin in self._plugins:
             if not isinstance(value := plugin(text=value), str):
                 raise TypeError(f"the redaction plugin {plugin.name!r} returned no text")
         return value

@@ -6,9 +6,9 @@ from lightning_rl.errors import RunError, suggest
 from lightning_rl.hooks import Method
 from lightning_rl.records import Call, Episode, Fault, Json, Skip, Status, Task
 from lightning_rl.runner.reward_worker import RAISED
-from lightning_rl.trainer.evaluate import NO_CALLS, note_episode
 from lightning_rl.trainer.report import Report, what_happened
 from lightning_rl.trainer.supervisor.preflight import MISSING_IDS, Findings
+from lightning_rl.trainer.tally import NO_CALLS, note_episode
 
 BARREN_STEPS = 3
 """This many steps in a row without a trainable call end the run."""

@@ -1,94 +1,15 @@
 """Runs the agent on tasks and scores it, learning nothing."""
 
 import secrets
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
-from statistics import fmean
 
-from lightning_rl import intervals
-from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
-from lightning_rl.errors import InputError
-from lightning_rl.records import Episode, Json, Phase, Status, Task
+from lightning_rl.records import Json, Task
 from lightning_rl.runner.command import Command
-from lightning_rl.runner.episodes import Runner
 from lightning_rl.runner.scoring import Scorer
-from lightning_rl.runner.tasks import read_tasks
-from lightning_rl.trainer.report import Report, score, spread, what_happened
-from lightning_rl.trainer.schedule import split
+from lightning_rl.trainer.report import Report, score, spread
 from lightning_rl.trainer.supervisor import directory, run
-
-NO_CALLS = """The likely causes:
-  - The agent does not read OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and so it called a hosted provider, at your cost.
-  - It caches replies on disk, and answered from that cache.
-  - It failed, or finished, before it needed the model."""
-
-
-@dataclass
-class Tally:
-    """What became of some episodes."""
-
-    by_task: dict[str, list[float]] = field(default_factory=dict)  # the rewards
-    episodes: int = 0
-    completed: int = 0
-    failed: int = 0
-    timed_out: int = 0
-    outages: int = 0
-    without_calls: int = 0
-
-    def add(self, episodes: list[Episode]) -> "Tally":
-        for episode in episodes:
-            if episode.reward is not None:
-                self.by_task.setdefault(episode.task_id, []).append(episode.reward)
-            self.episodes += 1
-            self.completed += episode.status == Status.COMPLETED
-            self.failed += episode.status == Status.FAILED
-            self.timed_out += episode.status == Status.TIMED_OUT
-            self.outages += episode.status == Status.OUTAGE
-            self.without_calls += not episode.calls
-        return self
-
-    @property
-    def rewards(self) -> list[float]:
-        return [reward for own in self.by_task.values() for reward in own]
-
-    @property
-    def scores(self) -> dict[str, float]:
-        return {task: fmean(rewards) for task, rewards in self.by_task.items()}
-
-    def summary(self) -> Json:
-        counts = {
-            name: getattr(self, name)
-            for name in ("episodes", "completed", "failed", "timed_out", "outages", "without_calls")
-        }
-        rewards, interval = self.rewards, intervals.of_mean(list(self.scores.values()), self.rewards)
-        return {"reward": fmean(rewards) if rewards else None, "interval": interval, "scored": len(rewards), **counts}
-
-    def troubles(self) -> str:
-        counts = {
-            "failed": self.failed,
-            "timed out": self.timed_out,
-            "lost to outages": self.outages,
-            "unscored": self.episodes - len(self.rewards),
-            "made no model call": self.without_calls,
-        }
-        return "".join(f", {count} {what}" for what, count in counts.items() if count)
-
-
-def load_tasks(path: Path | None, command: Command, scorer: Scorer) -> list[Task]:
-    if path is None:
-        raise InputError("Name the task file with --tasks. `lightning-rl init` writes an example.")
-    tasks = read_tasks(path, command.fields, scorer.fields)
-    command.check(tasks)
-    scorer.check(tasks)
-    return tasks
-
-
-def both_sides(settings: Settings, command: Command, scorer: Scorer) -> tuple[list[Task], list[Task]]:
-    """A training run's tasks, and its held-out tasks."""
-    tasks = load_tasks(settings.tasks, command, scorer)
-    return (tasks, load_tasks(settings.eval_tasks, command, scorer)) if settings.eval_tasks else split(tasks, settings)
+from lightning_rl.trainer.tally import Tally, measure, note_episode
+from lightning_rl.trainer.task_sets import both_sides, load_tasks
 
 
 def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer, report: Report) -> list[Task]:
@@ -97,28 +18,6 @@ def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer, report: 
         return load_tasks(settings.tasks or settings.eval_tasks, command, scorer)
     report.say("Using the tasks that this run held out. --tasks names others.")
     return both_sides(Settings.model_validate(directory.stored_value(settings.run_dir, "settings")), command, scorer)[1]
-
-
-def note_episode(report: Report, episode: Episode) -> None:
-    """Shows the first episode that goes wrong in each way. The rest are counted, and are in the store."""
-    report.advance()
-    if episode.error:
-        report.warn(what_happened(episode), once=f"{episode.status} {episode.fault}")
-    elif not episode.calls:
-        report.warn(f"An episode made no model call. {NO_CALLS}", once="no calls")
-
-
-async def measure(
-    runner: Runner, settings: Settings, tasks: list[Task], name: str, size: int, version: int, tally: Tally
-) -> None:
-    """Adds `size` episodes of each task to the tally, holding only those that are running."""
-
-    async def work(remaining: Iterator[Task]) -> None:
-        for task in remaining:
-            tally.add(await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version))
-
-    remaining = iter(tasks)
-    await gather_all(work(remaining) for _ in range(settings.concurrency))
 
 
 async def evaluate(settings: Settings, report: Report) -> Json:

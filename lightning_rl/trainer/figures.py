@@ -6,7 +6,7 @@ from statistics import StatisticsError, correlation, fmean, median
 
 from lightning_rl.credit import Credited
 from lightning_rl.records import Batch, Episode, Json
-from lightning_rl.trainer.evaluate import Tally
+from lightning_rl.trainer.tally import Tally
 
 
 def of_batch(groups: list[list[Episode]], credited: Credited) -> Json:

@@ -14,9 +14,9 @@ from lightning_rl.runner.command import Command
 from lightning_rl.runner.scoring import Scorer
 from lightning_rl.store import Store
 from lightning_rl.text import as_text
-from lightning_rl.trainer.evaluate import both_sides, load_tasks
 from lightning_rl.trainer.report import Report, brief, score, what_happened
 from lightning_rl.trainer.supervisor import directory, run
+from lightning_rl.trainer.task_sets import both_sides, load_tasks
 
 
 async def replay(settings: Settings, report: Report, episode_id: str, point: int | None) -> Json:

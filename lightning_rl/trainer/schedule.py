@@ -172,7 +172,9 @@ class Schedule:
         for position in chosen:
             del self.progress.open[position], self.progress.plans[position]
         groups = [self._groups.pop(position).result.result() for position in chosen]
-        for group in groups if self._plugins else ():
+        if not self._plugins:
+            return groups
+        for group in groups:
             rewards = Batch.returns([episode for episode in group if not episode.parent_id])
             known = self.progress.scores.get(group[0].task_id, [])
             self.progress.scores[group[0].task_id] = (known + rewards)[-2 * (self._settings.group_size or 1) :]

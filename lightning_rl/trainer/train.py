@@ -14,11 +14,12 @@ from lightning_rl.runner.command import Command
 from lightning_rl.runner.episodes import Runner
 from lightning_rl.runner.scoring import Scorer
 from lightning_rl.trainer import conditions, plot
-from lightning_rl.trainer.evaluate import Tally, both_sides, measure
 from lightning_rl.trainer.report import Report, duration, score, spread
 from lightning_rl.trainer.schedule import Progress, Schedule
 from lightning_rl.trainer.steps import Steps, adopt_start, begin_history
 from lightning_rl.trainer.supervisor import directory, run
+from lightning_rl.trainer.tally import Tally, measure
+from lightning_rl.trainer.task_sets import both_sides
 
 
 class Trainer:

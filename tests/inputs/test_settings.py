@@ -6,8 +6,8 @@ from lightning_rl import InputError, config
 from lightning_rl.credit import Credit
 from lightning_rl.runner.command import Command
 from lightning_rl.runner.scoring import Scorer
-from lightning_rl.trainer.evaluate import load_tasks
 from lightning_rl.trainer.settings import resolve
+from lightning_rl.trainer.task_sets import load_tasks
 
 FOLDER = Path(__file__).parents[2] / "examples"
 EXAMPLES = sorted(file for file in FOLDER.rglob("*.toml") if file.parent.name not in ("live", "plugin"))

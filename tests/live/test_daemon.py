@@ -4,9 +4,11 @@ import re
 import sqlite3
 from contextlib import closing
 
+from lightning_rl.keys import PASSWORD_VARIABLE
 from lightning_rl.store import Store
 from support.command import eventually, http
 from support.gateway import episode_of, stored
+from support.postgres import PASSWORD
 from support.scripted import Say
 
 
@@ -129,3 +131,34 @@ def test_what_learning_cannot_go_with(project, engine, tiny_model):
     flags = learning(engine, tiny_model)
     assert "lora" in project.run("serve", *flags, "--set", "learner.weights=full", code=2).stderr
     assert "Name the agent" in project.run("serve", *flags, "--eval-tasks", project.tasks(3), code=2).stderr
+
+
+def test_a_gate_on_workers_outlives_a_crash_of_the_database(project, engine, tiny_model, database):
+    project.env |= {PASSWORD_VARIABLE: PASSWORD, "LIGHTNING_RL_API_KEY": "the-key-of-the-run"}
+    project.tasks(30)
+    flags = learning(engine, tiny_model, "runner.backend=workers", "gate.margin=0.9")
+    flags += ["--store", database.url(), "--eval-tasks", "tasks.jsonl", "--reward", "exact", *project.agent()]
+    with project.serve(*flags) as served:
+        key, log = {"Authorization": "Bearer the-key-of-the-run"}, served.process.log
+        for number in range(4):
+            assert served.chat(f"q{number}", f"e{number}", key).status == 200
+            served.post(f"/v1/episodes/e{number}/end", {}, key)
+            served.post("/v1/rewards", {"episode_id": f"e{number}", "value": number % 2}, key)
+        eventually(lambda: http(f"{served.url}/api/episodes?phase=eval", headers=key).json["episodes"])
+        database.crash()  # while the gate's episodes wait for a worker
+        try:
+            eventually(lambda: "Serving goes on" in log.read_text())
+        finally:
+            database.start()
+        project.start("worker", "--url", served.url)
+        eventually(lambda: "held-out reward 1.000 on 30 tasks" in log.read_text() or served.process.poll(), 120)
+        assert served.process.poll() is None
+
+
+def test_a_learner_that_hangs_is_replaced(project, engine, tiny_model):
+    with project.serve(*learning(engine, tiny_model, "learner.timeout=10")) as served:
+        (learner,) = project.processes("learner.service")
+        learner.suspend()
+        batch(served, "first")
+        eventually(lambda: state(project)["steps"], 180)
+        assert "raise learner.timeout" in served.process.log.read_text() and not learner.is_running()

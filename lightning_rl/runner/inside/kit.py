@@ -199,7 +199,9 @@ class Kit:
             function = getattr(old, "__func__", old)
             new = functools.wraps(function)(replacement(function))
             setattr(owner, attribute, type(old)(new) if isinstance(old, (classmethod, staticmethod)) else new)
-            for name, module in list(sys.modules.items()) if inspect.ismodule(owner) else ():
+            if not inspect.ismodule(owner):
+                return
+            for name, module in list(sys.modules.items()):
                 if name.split(".")[0] == owner.__name__.split(".")[0] and vars(module).get(attribute) is old:
                     setattr(module, attribute, new)
 

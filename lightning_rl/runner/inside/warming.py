@@ -73,8 +73,10 @@ def _rehearse(module: str) -> None:
 def _build(value: Any) -> None:
     if hasattr(value, "model_rebuild"):
         value.model_rebuild()
-    for part in vars(value).values() if hasattr(value, "model_rebuild") else value if isinstance(value, list) else ():
-        _build(part)
+        _build(list(vars(value).values()))
+    elif isinstance(value, list):
+        for part in value:
+            _build(part)
 
 
 @functools.cache

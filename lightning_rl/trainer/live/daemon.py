@@ -69,7 +69,7 @@ class Daemon:
             if dead:
                 steps.learner, _ = await self._run.learner(version)
             else:
-                await steps.learner.request("restore", version=version)
+                await steps.ask_learner("restore", version=version)
             steps.version = version
 
     def _stuck(self) -> bool:

@@ -10,10 +10,10 @@ from lightning_rl import intervals
 from lightning_rl.config import GateSettings
 from lightning_rl.records import Json, Release, Task
 from lightning_rl.runner.episodes import Runner
-from lightning_rl.trainer.evaluate import Tally, measure
 from lightning_rl.trainer.live import releases
 from lightning_rl.trainer.steps import Steps
 from lightning_rl.trainer.supervisor import directory, run
+from lightning_rl.trainer.tally import Tally, measure
 
 LOOKS = [32 * 2**doubling for doubling in range(7)]
 """A trial is judged when each side has this many rewarded episodes."""

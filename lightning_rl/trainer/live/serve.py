@@ -16,7 +16,6 @@ from lightning_rl.runner.command import Command
 from lightning_rl.runner.scoring import Scorer
 from lightning_rl.store import StoreError, erase
 from lightning_rl.trainer import conditions
-from lightning_rl.trainer.evaluate import load_tasks, note_episode
 from lightning_rl.trainer.live import releases
 from lightning_rl.trainer.live.daemon import Daemon
 from lightning_rl.trainer.live.gate import Gate, HeldOut
@@ -24,6 +23,8 @@ from lightning_rl.trainer.live.join import join
 from lightning_rl.trainer.report import Report, decision
 from lightning_rl.trainer.steps import Steps, adopt_start, begin_history
 from lightning_rl.trainer.supervisor import directory, run
+from lightning_rl.trainer.tally import note_episode
+from lightning_rl.trainer.task_sets import load_tasks
 
 
 async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], None]) -> None:

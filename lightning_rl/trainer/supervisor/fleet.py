@@ -232,7 +232,9 @@ class Fleet:
                 await client.unload_adapter(name)
         for name in wanted.keys() - present:
             await client.load_adapter(name, self.remote_path(wanted[name]))
-        for version in versions if self._settings.learner.weights == "full" else []:
+        if self._settings.learner.weights != "full":
+            return
+        for version in versions:
             label, held = f"{self.prefix}-v{version.number}", await client.weight_version()
             if not version.weights and held.startswith("lightning-"):
                 raise RunError(f"The engine at {client.url} holds trained weights, not the base model. Restart it.")

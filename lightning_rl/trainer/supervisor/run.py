@@ -117,7 +117,9 @@ class Run:
         failure: Exception = InputError(
             "Name the model to train with --model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
-        for url in self.settings.engine if self.settings.attached else []:
+        if not self.settings.attached:
+            raise failure
+        for url in self.settings.engine:
             try:
                 model = base_model(url, await EngineClient(self._session, url, self.settings.engine_key).models(), None)
                 return model.get("root") or model["id"]
