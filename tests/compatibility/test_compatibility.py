@@ -12,6 +12,7 @@ from contextlib import closing
 from importlib.metadata import distribution
 from pathlib import Path
 
+import psycopg
 import pytest
 
 import lightning_rl
@@ -19,7 +20,9 @@ from lightning_rl.cli.arguments import build
 from lightning_rl.config import Settings, setting_names
 from lightning_rl.gateway.server import Gateway
 from lightning_rl.hooks import Hooks
+from lightning_rl.keys import PASSWORD_VARIABLE
 from lightning_rl.store import Store
+from support.postgres import PASSWORD
 
 HERE = Path(__file__).parent
 
@@ -90,11 +93,30 @@ def holds(now, then):
     return now == then
 
 
-@pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
-def test_a_stored_run_opens_exports_and_resumes(project, stored):
-    shutil.copytree(stored, project.folder, dirs_exist_ok=True)
+def move_into_sqlite(project):
     with closing(sqlite3.connect(project.run_dir / "store.sqlite")) as db, db:
         db.execute("UPDATE state SET value = CAST(replace(value, '/project', ?) AS BLOB)", [str(project.folder)])
+
+
+def move_into_postgres(project, database):
+    url, pointer = database.load(project.folder / "store.sql"), project.run_dir / "store.json"
+    pointer.write_text(pointer.read_text().replace(":5432/", f":{database.port}/"))
+    project.env[PASSWORD_VARIABLE] = PASSWORD
+    schema = json.loads(pointer.read_text())["url"].partition("schema=")[2]
+    with psycopg.connect(url, password=PASSWORD) as db:
+        moved = "convert_to(replace(convert_from(value, 'UTF8'), '/project', %s), 'UTF8')"
+        db.execute(f"UPDATE {schema}.state SET value = {moved}", [str(project.folder)])
+
+
+@pytest.mark.parametrize("stored", sorted(HERE.glob("format-*")), ids=lambda path: path.name)
+def test_a_stored_run_opens_exports_and_resumes(project, stored, request):
+    """Every one was trained in /project, on the model, the agent and the tasks of the first."""
+    shutil.copytree(HERE / "format-1", project.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    shutil.copytree(stored, project.folder, dirs_exist_ok=True)
+    if (stored / "store.sql").exists():
+        move_into_postgres(project, request.getfixturevalue("database"))
+    else:
+        move_into_sqlite(project)
     expected = json.loads((stored / "expected.json").read_text())
     assert holds(project.status(), expected["status"])
     assert holds(project.export(), expected["transitions"])

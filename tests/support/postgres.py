@@ -42,6 +42,13 @@ class Server:
         """Of a new store, without the password."""
         return f"postgresql://tester@127.0.0.1:{self.port}/postgres?schema=run_{next(self._schemas)}"
 
+    def load(self, dump):
+        """Runs a file that pg_dump wrote. Returns the URL of the database."""
+        url = self.url().partition("?")[0]
+        argv = [self._programs / "psql", "--quiet", "--no-psqlrc", "--set=ON_ERROR_STOP=1", f"--file={dump}", url]
+        subprocess.run(argv, env=os.environ | {"PGPASSWORD": PASSWORD}, check=True, stdout=subprocess.DEVNULL)
+        return url
+
     def close(self):
         self.crash()
         shutil.rmtree(self._folder)
