@@ -41,6 +41,7 @@ class Runner:
         self.exporter = Exporter()
         self._redact = Redactor(settings)
         self._pins: dict[str, set[int]] = {}  # by group
+        self._interrupted: list[str] = []
         self.reusable_since = 0.0
         self.on_finished: Callable[[Episode], None] = lambda _: None
         self.warn: Callable[[str], None] = lambda _: None
@@ -161,9 +162,17 @@ class Runner:
                         await self._score(task, played)
                     return self._finish(played.episode)
             except BaseException:
-                with contextlib.suppress(StoreError):  # the next start does it, if the store cannot now
-                    self._store.end_episode(episode.id, Status.INTERRUPTED)
+                self._interrupted.append(episode.id)
                 raise
+            finally:
+                self._end_interrupted()
+
+    def _end_interrupted(self) -> None:
+        """If the store cannot now, it is done after the next episode, or at the next start."""
+        with contextlib.suppress(StoreError):
+            while self._interrupted:
+                self._store.end_episode(self._interrupted[-1], Status.INTERRUPTED)
+                self._interrupted.pop()
 
     async def _score(self, task: Task, played: Played) -> None:
         episode = played.episode

@@ -146,17 +146,17 @@ class Postgres:
         try:
             self._connect()
             if self._db.info.parameter_status("server_encoding") != "UTF8":
-                raise StoreError("its encoding is not UTF8")
+                raise ValueError("its encoding is not UTF8")
             if not (create or self._format()):
-                raise StoreError(f"its schema {self._schema} holds no run")
+                raise ValueError(f"its schema {self._schema} holds no run")
             if pending(MIGRATIONS, self._format()):
                 self._migrate()
-        except (StoreError, psycopg.Error) as error:
+        except (ValueError, StoreError, psycopg.Error) as error:
             if hasattr(self, "_db"):
                 self.close()
             cause = " ".join(str(error).split())
             hint = f" Put the password into {PASSWORD_VARIABLE}." if "password" in cause else ""
-            kind = StoreUnreachable if isinstance(error, psycopg.OperationalError) else InputError
+            kind = StoreUnreachable if isinstance(error, StoreError | psycopg.OperationalError) else InputError
             raise kind(f"Cannot open the store at {url}: {cause}.{hint}") from None
 
     def _connect(self) -> None:

@@ -14,7 +14,7 @@ from lightning_rl.concurrency import gather_all
 from lightning_rl.config import Settings
 from lightning_rl.credit import Credit, Credited
 from lightning_rl.diagnosis import findings
-from lightning_rl.errors import InputError, RunError
+from lightning_rl.errors import InputError
 from lightning_rl.hooks import Method
 from lightning_rl.records import Episode, Json, PolicyVersion, Skip
 from lightning_rl.trainer import figures
@@ -50,18 +50,6 @@ class Steps:
         found = await preflight.check_engines(self._run, self.learner, vocabulary) if self._settings.preflight else []
         self.checks = Checks(self._settings, self._report, self._credit.method, vocabulary, found)
 
-    async def ask_learner(self, method: str, **arguments: Any) -> Any:
-        """A learner that hangs is ended, so that it is treated as one that died."""
-        seconds = self._settings.learner.timeout
-        try:
-            return await asyncio.wait_for(self.learner.request(method, **arguments), seconds)
-        except TimeoutError:
-            await self.learner.process.stop()
-            raise RunError(
-                f"The learner gave no answer for {seconds:g} s, and was stopped. The same command resumes the run. "
-                f"If it was only slow, raise learner.timeout. See {self.learner.log}."
-            ) from None
-
     async def credit(
         self, gather: Callable[[], Awaitable[Groups]], rounds: bool = True
     ) -> tuple[Groups, Credited, Json]:
@@ -87,7 +75,7 @@ class Steps:
             recent = filter(self.checks.in_vocabulary, self._store.latest_calls(number, 2))
             samples += [self._credit.sample(call, number) for call in recent]
         if samples:
-            reply = await self.ask_learner("step", samples=samples, totals=totals, number=len(self.versions))
+            reply = await self.learner.request("step", samples=samples, totals=totals, number=len(self.versions))
             version, measured = msgspec.convert(reply["version"], PolicyVersion), reply["figures"]
         return version, {
             "step": self.progress.step + 1,

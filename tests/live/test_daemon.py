@@ -2,6 +2,7 @@
 
 import re
 import sqlite3
+import time
 from contextlib import closing
 
 from lightning_rl.keys import PASSWORD_VARIABLE
@@ -153,6 +154,7 @@ def test_a_gate_on_workers_outlives_a_crash_of_the_database(project, engine, tin
         project.start("worker", "--url", served.url)
         eventually(lambda: "held-out reward 1.000 on 30 tasks" in log.read_text() or served.process.poll(), 120)
         assert served.process.poll() is None
+        assert not http(f"{served.url}/api/episodes?status=running", headers=key).json["episodes"]
 
 
 def test_a_learner_that_hangs_is_replaced(project, engine, tiny_model):
@@ -162,3 +164,17 @@ def test_a_learner_that_hangs_is_replaced(project, engine, tiny_model):
         batch(served, "first")
         eventually(lambda: state(project)["steps"], 180)
         assert "raise learner.timeout" in served.process.log.read_text() and not learner.is_running()
+
+
+def test_an_episode_that_waits_for_its_batch_does_not_hide_that_all_later_ones_are_dropped(project, engine, tiny_model):
+    with project.serve(*learning(engine, tiny_model)) as served:
+        for number in range(3):
+            finish(served, served.chat(f"usable {number}"), 1)
+        engine.script = lambda _: Say(edit=lambda reply: reply.pop("prompt_token_ids"))
+
+        def told_after_one_more():
+            finish(served, served.chat("useless"), 1)
+            time.sleep(0.05)  # so that the daemon keeps up, and comes back to the usable ones
+            return "Learning has stopped" in served.process.log.read_text()
+
+        eventually(told_after_one_more)

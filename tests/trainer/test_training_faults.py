@@ -198,3 +198,11 @@ def test_a_served_team_is_recognised_by_the_prompts_that_it_had_in_training(proj
         for prompt in ("Check it.", "Write it."):
             served.chat(messages=[{"role": "system", "content": prompt}])
     assert ["-v1-" in body["model"] for body in engine.requests[-2:]] == [False, True]
+
+
+def test_a_learner_that_gives_no_answer_in_time_is_stopped_and_the_setting_named(project, engine, scripted_training):
+    engine.script = in_turn("42", "no")
+    project.tasks(6)
+    stopped = project.run(*scripted_training, "--set", "learner.timeout=1e-6", *project.agent(), code=1)
+    assert "raise learner.timeout" in stopped.stderr
+    assert project.run("train", "--set", "learner.timeout=600", "--json").json["policy_version"] == 1

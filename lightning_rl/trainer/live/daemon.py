@@ -33,6 +33,7 @@ class Daemon:
         self._settings, self._store, self._report = current.settings, current.store, current.report
         self._failures = self._deaths = 0
         self._dropped: Counter[str] = Counter(self._store.get("dropping"))  # since the last usable episode, by reason
+        self._waiting: set[str] = set()  # usable episodes, which are looked at again until there is a whole batch
 
     async def learn(self) -> NoReturn:
         while True:
@@ -69,7 +70,7 @@ class Daemon:
             if dead:
                 steps.learner, _ = await self._run.learner(version)
             else:
-                await steps.ask_learner("restore", version=version)
+                await steps.learner.request("restore", version=version)
             steps.version = version
 
     def _stuck(self) -> bool:
@@ -113,11 +114,15 @@ class Daemon:
                 self._store.skip_calls([call.id], Skip(call.skipped))
         if not (usable := any(call.skipped is None for call in episode.calls)):
             self._store.update_episode(episode.id, due=None)
+            self._waiting.discard(episode.id)
             self._dropped.update(str(call.skipped) for call in episode.calls[:1])
+        elif episode.id in self._waiting:  # it is no news that learning goes on
+            return True
         if self._dropped.total() >= DROPS:
             self._store.put("dropping", None if usable else self._dropped)
         if usable:
             self._dropped.clear()
+            self._waiting.add(episode.id)
         return usable
 
     def _batch(self) -> Groups | None:
@@ -176,6 +181,7 @@ class Daemon:
             await steps.learner.process.stop()  # it may be half way through the step
             raise
         self._deaths = 0
+        self._waiting -= {episode.id for episode in episodes}
         self._report.say(
             f"Step {record['step']}: reward {score(record['reward'])} on {len(episodes)} live episodes, "
             f"version {version.number}, {duration(record['seconds'])}"

@@ -32,6 +32,7 @@ DEFAULT_ENVIRONMENT = {
 class Child:
     def __init__(self, name: str, process: Process, log: Path) -> None:
         self.name, self.process, self.log = name, process, log
+        self._stopped_because = ""
 
     def failure(self) -> RunError:
         with self.log.open("rb") as file:
@@ -39,7 +40,7 @@ class Child:
             lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
         causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
         ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
-        how = describe_exit(self.process.exit.result())
+        how = self._stopped_because or describe_exit(self.process.exit.result())
         return RunError(f"The {self.name} {how}. The same command resumes the run. {self.log} ends with:\n{ending}")
 
     async def watch(self) -> NoReturn:
@@ -52,6 +53,7 @@ class Service(Child):
 
     reader: asyncio.StreamReader
     writer: asyncio.WriteTransport
+    timeout: float | None = None  # for a request; the setting is NAME.timeout
 
     def send(self, message: Json) -> None:
         self.writer.write(msgspec.json.encode(message) + b"\n")
@@ -69,7 +71,13 @@ class Service(Child):
 
     async def request(self, method: str, **arguments: Any) -> Any:
         self.send({"method": method, "arguments": arguments})
-        return await self.receive()
+        try:
+            return await asyncio.wait_for(self.receive(), self.timeout)
+        except TimeoutError:  # it is ended, so that one that hangs is treated as one that died
+            advice = f"if it was only slow, raise {self.name}.timeout"
+            self._stopped_because = f"gave no answer for {self.timeout:g} s, and was stopped ({advice})"
+            await self.process.stop()
+            raise self.failure() from None
 
 
 class Children:

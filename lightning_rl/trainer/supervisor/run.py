@@ -188,6 +188,7 @@ class Run:
         service = await self._children.service(
             "learner", "lightning_rl.learner.service", spec, env, self.settings.learner.ranks
         )
+        service.timeout = self.settings.learner.timeout
         return service, await service.receive()
 
     async def supervised(self, job: Awaitable[T]) -> T:
