@@ -20,7 +20,9 @@ HOSTILE = """<img src=x onerror=alert(1)></div><script>alert(2)</script>"'&amp;"
 KEY = {"LIGHTNING_RL_API_KEY": "the-users-own-key"}
 
 AGENT = """
-import string
+import string, time
+while "Held out" in sys.argv[1] and not os.path.exists("watched"):  # the run must last until a page has shown it
+    time.sleep(0.05)
 stop = list(string.ascii_letters + string.digits)  # so that a random model ends its replies
 first = ask(sys.argv[1], stop=stop)
 ask(sys.argv[1], first, "And then?", stop=stop)
@@ -60,6 +62,7 @@ def trained(browser, tmp_path_factory, tiny_model):
     with browser.new_page() as watching:
         watching.goto(link)
         watched = watching.locator("h1").inner_text(), watching.url, http(watching.url).status
+    project.write("watched", "")
     result = project.finish(training)
     shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", project.folder / "old")
     with contextlib.closing(Store(project.run_dir)) as store:

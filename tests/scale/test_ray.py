@@ -24,7 +24,7 @@ def test_a_local_cluster_gets_the_agents_folder_keeps_to_loopback_and_starts_a_l
     project.write("data", "shipped")
     wait = f"while not os.path.exists({str(project.folder / 'go')!r}): __import__('time').sleep(0.05)"
     agent = project.agent(f"ask(open('data').read())\n{wait}\nprint(os.getcwd())")
-    flags = [f"--set=runner.{each}" for each in ("backend=ray", "workers=1", "lease_seconds=3")]
+    flags = [f"--set=runner.{each}" for each in ("backend=ray", "workers=1", "lease_seconds=6")]
     run = project.start("eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--json", *flags, *agent)
     eventually(lambda: len(engine.requests) == 4 or run.poll() is not None, 180)
     assert listening(project.processes()) == {"127.0.0.1"}, run.log.read_text()

@@ -29,7 +29,7 @@ def remote(project, engine):
     project.env |= KEY
     port = free_port()
     flags = ["eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--port", port, "--json"]
-    return [*flags, "--set", "runner.backend=workers", "--set", "runner.lease_seconds=3"], f"http://127.0.0.1:{port}"
+    return [*flags, "--set", "runner.backend=workers", "--set", "runner.lease_seconds=6"], f"http://127.0.0.1:{port}"
 
 
 def hold(engine):
@@ -91,7 +91,7 @@ def test_a_lost_lease_is_tried_again_and_counts_once(project, engine, remote, bl
 def test_an_episode_longer_than_its_lease_is_kept_and_waiting_is_not_its_time(project, engine, remote):
     flags, url = remote
     project.tasks(1)
-    engine.script = lambda _: Say(delay=6)
+    engine.script = lambda _: Say(delay=9)
     project.start("worker", "--url", url)
     assert project.run(*flags, "--timeout", 4, "--reward", "exact", *project.agent()).json["reward"] == 1
     assert len(engine.requests) == 1

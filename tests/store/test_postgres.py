@@ -10,6 +10,7 @@ from lightning_rl.keys import PASSWORD_VARIABLE, without_password
 from support.command import eventually, free_port, http
 from support.gateway import episode_of
 from support.postgres import PASSWORD
+from support.scripts import question
 
 
 @pytest.mark.parametrize(
@@ -33,22 +34,24 @@ def test_a_url_that_may_hide_a_password_is_refused_and_not_shown(rest):
 
 
 def test_a_store_that_fails_under_an_agent_is_an_outage(project, engine, database):
-    url, broken = database.url(), []
+    url = database.url()
 
-    def break_connections_once(_):
-        """The gateway's reading connection is the one that last asked what is being served."""
-        if not broken:
+    def break_the_first_agents_connections(body):
+        """The gateway's reading connection is the one that last asked what is served. The trainer's is the oldest."""
+        if question(body) == question(engine.requests[0]):
             with psycopg.connect(url.partition("?")[0], password=PASSWORD) as db:
-                others = "FROM pg_stat_activity WHERE query LIKE 'SELECT value FROM state%' ORDER BY backend_start DESC"
-                broken.append(
-                    db.execute(f"SELECT pg_terminate_backend((SELECT pid {others} LIMIT 1), 5000)").fetchall()
-                )
+                clients = "FROM pg_stat_activity WHERE backend_type = 'client backend'"
+                later = f"{clients} AND backend_start > (SELECT min(backend_start) {clients})"
+                reading = f"{later} AND query LIKE 'SELECT value FROM state%' ORDER BY backend_start DESC LIMIT 1"
+                db.execute(f"SELECT pg_terminate_backend((SELECT pid {reading}), 5000)")
         return "42"
 
-    engine.script = break_connections_once
+    engine.script = break_the_first_agents_connections
     flags = ["--engine", engine.url, "--store", url, "--tasks", project.tasks(1), "--reward", "exact", "--json"]
     project.env[PASSWORD_VARIABLE] = PASSWORD
-    assert project.run("eval", *flags, *project.agent("ask('One'); print(ask('Two'))")).json["reward"] == 1
+    # Several calls, since the gateway's periodic sweep may be the one to meet a broken connection.
+    agent = project.agent("for _ in range(4): print(ask(str(os.getpid())))")
+    assert project.run("eval", *flags, *agent).json["reward"] == 1
     assert [each["status"] for each in project.export("episodes")] == ["outage", "completed"]
 
 

@@ -1,6 +1,7 @@
 """Runs the real `lightning-rl` command in a test's own folder."""
 
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -37,13 +38,17 @@ def eventually(condition, seconds=60):
     return value
 
 
+# Below the ports that the system gives to outgoing connections, and apart for each of pytest's workers.
+_FIRST_PORT = 20_000 + 750 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16)
+_PORTS = itertools.cycle(range(_FIRST_PORT + os.getpid() % 70 * 5, _FIRST_PORT + 745, 5))
+
+
 def free_port(run=1):
-    """The first of so many free ports in a row."""
-    while True:
-        with contextlib.suppress(OSError, OverflowError), contextlib.ExitStack() as held:
-            port = held.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
-            for following in range(port + 1, port + run):
-                held.enter_context(socket.create_server(("127.0.0.1", following)))
+    """The first of so many free ports in a row, up to five."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+            for each in range(port, port + run):
+                held.enter_context(socket.create_server(("127.0.0.1", each)))
             return port
 
 

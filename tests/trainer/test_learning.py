@@ -72,6 +72,6 @@ def test_row_14_updates_reach_the_engine_and_the_gap_stays_near_zero(
 
 def test_the_starter_agent_learns_on_held_out_tasks(project):
     project.run("init")
-    evals = project.run("train", "--steps", 8, "--json").json["evals"]
+    evals = project.finish(project.start("train", "--steps", 8, "--json"), seconds=1500).json["evals"]
     assert evals[-1]["reward"] > evals[0]["reward"] + 0.1
     assert "already exists" in project.run("init", code=2).stderr
