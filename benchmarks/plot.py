@@ -15,11 +15,12 @@ def save(folder: Path, names: list[str]) -> None:
         return
     figure = Figure(figsize=(10, 1 + 0.28 * len(targets)), layout="constrained")
     axes = figure.subplots()
-    reached = [min(max(target.attainment, 1 / 64), 64) for target in targets]
+    reached = [min(max(target.attainment, 1 / 4), 64) for target in targets]
     colours = ["#2a7ab0" if value >= 1 else "#d9822b" for value in reached]
     axes.barh([target.name for target in targets], [value - 1 for value in reached], 0.6, left=1, color=colours)
     for row, (target, value) in enumerate(zip(targets, reached, strict=True)):
-        label = f"  {target.ratio:.3g} (target {'≤' if target.at_most else '≥'} {target.goal:.3g})"
+        shown = f"{target.ratio:.3g}" if target.ratio else "not reached"
+        label = f"  {shown} (target {'≤' if target.at_most else '≥'} {target.goal:.3g})"
         axes.text(max(value, 1), row, label, va="center", fontsize=8)
     axes.axvline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
