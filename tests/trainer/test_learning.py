@@ -49,6 +49,7 @@ def test_row_14_updates_reach_the_engine_and_the_gap_stays_near_zero(
     assert len(gaps) >= 3 and max(gaps) < 1e-3
     assert all(step["tokens_packed"] < step["tokens_flat"] / 3 for step in steps)
     if engine_kind == "embedded":  # ten small unseeded steps are too noisy for a threshold
+        assert len(gaps) == 10
         assert steps[-1]["reward"] > steps[0]["reward"] + 0.15
     assert [(entry["step"], entry["policy_version"]) for entry in evals] == [(0, 0), (10, len(gaps))]
     assert result.json["best"]["policy_version"] in (0, len(gaps)) and evals[-1]["interval"]
@@ -61,7 +62,7 @@ def test_row_14_updates_reach_the_engine_and_the_gap_stays_near_zero(
     command = shlex.split(project.run("export", "run", "--format", "merged", "--out", "merged").stdout)
     assert command[:3] == ["vllm", "serve", str(project.folder / "merged")]
     assert gap(AutoModelForCausalLM.from_pretrained(project.folder / "merged"), last) < 1e-3
-    assert gap(AutoModelForCausalLM.from_pretrained(model), last) > 0.01
+    assert gap(AutoModelForCausalLM.from_pretrained(model), last) > 0.1
     if (engine_kind, weights) == ("embedded", "lora"):
         assert "--lora-modules" in project.run("export", "run", "--format", "adapter", "--out", "adapter").stdout
         assert gap(AutoModelForCausalLM.from_pretrained(project.folder / "adapter"), last) < 1e-3
