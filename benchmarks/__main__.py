@@ -20,7 +20,6 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu", help="where a model computes")
     parser.add_argument("--model", default=harness.MODEL, help="a hub name or a folder")
     parser.add_argument("--only-ours", action="store_true", help="leave the peers out")
-    parser.add_argument("--no-install", action="store_true", help="leave out the peers with their own environments")
     parser.add_argument("--quick", action="store_true", help="tiny sizes, to check that a benchmark runs")
     parser.add_argument("--repeats", type=int, default=3, help="timed rounds of each measurement (default: 3)")
     parser.add_argument("--out", type=Path, default=Path("runs/benchmarks"), help="the folder of the results")
@@ -40,7 +39,6 @@ def main() -> None:
                 arguments.device,
                 arguments.model,
                 not arguments.only_ours,
-                not (arguments.only_ours or arguments.no_install),
                 arguments.quick,
                 1 if arguments.quick else arguments.repeats,
             )

@@ -145,7 +145,6 @@ def run(options: Options) -> Result:
         for tokens, seconds in in_process_of_its_own("generate:batched", ALLOCATOR, rounds=rounds, **shared)[1:]:
             result.add(f"generate: {RATE}", tokens / seconds)
             result.add("generate: tokens a round", tokens)
-    if options.installed_peers:
         with vllm(options, dtype) as (url, pid):
             for place, conversations in enumerate(rounds):
                 measure("vLLM", url, pid, conversations, model=options.model, cache_salt=f"round {place}")

@@ -161,7 +161,7 @@ def run(options: Options) -> Result:
     result = Result()
     with canned_engine(options.scratch) as port:
         engine, direct = f"http://127.0.0.1:{port}", Load(port, "/v1/chat/completions")
-        for place, (name, start) in enumerate((OURS | PEERS if options.installed_peers else OURS).items()):
+        for place, (name, start) in enumerate((OURS | PEERS if options.peers else OURS).items()):
             (folder := options.scratch / str(place)).mkdir()
             spans = fetch(f"{engine}/counts")["spans"]
             with start(folder, engine) as gateway, pinned(cores()[1]):

@@ -73,7 +73,7 @@ def train(model: str, device: str, prompts: list[demo.Messages], size: int, fold
         logging_steps=1,
         disable_tqdm=True,
         seed=0,
-        use_transformers_continuous_batching=CONTINUOUS_BATCHING[device] is not None,
+        use_transformers_continuous_batching=True,
         transformers_continuous_batching_config=CONTINUOUS_BATCHING[device],
     )
     trainer = GRPOTrainer(

@@ -43,7 +43,6 @@ class Options:
     device: str
     model: str
     peers: bool
-    installed_peers: bool  # also those that need an environment of their own
     quick: bool
     repeats: int
 
