@@ -153,3 +153,17 @@ def test_any_text_streams_to_the_message_that_it_is_whole(fragments):
     assert len(text) > 200 or read(text, True) == whole
     for call in whole["calls"]:
         json.loads(call["arguments"].encode(), parse_constant=pytest.fail)
+
+
+def test_rows_that_are_drawn_together_get_what_each_would_alone():
+    logits = torch.randn(4, 50, generator=torch.Generator().manual_seed(0))
+
+    def groups():
+        shapes = enumerate([(1, 3), (0, 2), (1, 1), (0, 5)])
+        return [
+            [Sampler(random.Random(f"{row} {n}"), t, top_logprobs=n) for n in range(size)] for row, (t, size) in shapes
+        ]
+
+    together = draw(logits, groups())
+    assert together == [draw(row[None], [group])[0] for row, group in zip(logits, groups(), strict=True)]
+    assert [drawn.token for drawn in together[1]] == [logits[1].argmax()] * 2

@@ -90,9 +90,8 @@ def draw(logits: Tensor, groups: list[list[Sampler]]) -> list[list[Draw]]:
 def _chosen(logprobs: Tensor, groups: list[list[Sampler]]) -> Tensor:
     """[rows, the size of the largest group]. A smaller group's row is padded."""
     width, greedy = max(map(len, groups)), [not group[0].temperature for group in groups]
-    likeliest = logprobs.max(1, keepdim=True).indices.expand(-1, width) if any(greedy) else None
-    if likeliest is not None and all(greedy):
-        return likeliest
+    if all(greedy):
+        return logprobs.max(1, keepdim=True).indices.expand(-1, width)
     # Whole numbers add up exactly in any order. A GPU's running sum of floats can rise at a token of no probability.
     cumulative = logprobs.exp().mul_(2.0**52).long().cumsum_(1)
     totals = cumulative[:, -1].tolist()
@@ -103,4 +102,6 @@ def _chosen(logprobs: Tensor, groups: list[list[Sampler]]) -> Tensor:
         for total, group in zip(totals, groups, strict=True)
     ]
     tokens = torch.searchsorted(cumulative, cumulative.new_tensor(points))
-    return tokens if likeliest is None else likeliest.where(tokens.new_tensor(greedy).bool()[:, None], tokens)
+    if any(greedy):
+        tokens[greedy] = logprobs[greedy].max(1, keepdim=True).indices
+    return tokens
