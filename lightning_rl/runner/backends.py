@@ -64,7 +64,7 @@ class Leased:
         while True:
             try:
                 await self._exchange(lonely)
-            except StoreError as error:  # as on this machine, it fails the episodes, and their caller decides
+            except StoreError as error:  # as with `Local`, it fails the episodes, and their caller decides
                 for waiting in self._waiting.values():
                     if not waiting.done():
                         waiting.set_exception(error)
@@ -72,7 +72,6 @@ class Leased:
 
     async def _exchange(self, lonely: Callable[[], None]) -> NoReturn:
         checked = attended = time.monotonic()
-        self._heard = {}
         while True:
             await asyncio.sleep(POLL_SECONDS)
             self._write()

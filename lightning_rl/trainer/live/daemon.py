@@ -33,7 +33,7 @@ class Daemon:
         self._settings, self._store, self._report = current.settings, current.store, current.report
         self._failures = self._deaths = 0
         self._dropped: Counter[str] = Counter(self._store.get("dropping"))  # since the last usable episode, by reason
-        self._waiting: set[str] = set()  # usable episodes, which are looked at again until there is a whole batch
+        self._waiting: set[str] = set()  # found usable since the last step; each is looked at again until the next
 
     async def learn(self) -> NoReturn:
         while True:
@@ -114,7 +114,6 @@ class Daemon:
                 self._store.skip_calls([call.id], Skip(call.skipped))
         if not (usable := any(call.skipped is None for call in episode.calls)):
             self._store.update_episode(episode.id, due=None)
-            self._waiting.discard(episode.id)
             self._dropped.update(str(call.skipped) for call in episode.calls[:1])
         elif episode.id in self._waiting:  # it is no news that learning goes on
             return True
@@ -181,7 +180,7 @@ class Daemon:
             await steps.learner.process.stop()  # it may be half way through the step
             raise
         self._deaths = 0
-        self._waiting -= {episode.id for episode in episodes}
+        self._waiting.clear()
         self._report.say(
             f"Step {record['step']}: reward {score(record['reward'])} on {len(episodes)} live episodes, "
             f"version {version.number}, {duration(record['seconds'])}"
