@@ -3,6 +3,7 @@
 Lines may be added to surface.txt, and folders beside format-1. Neither is ever changed or removed.
 """
 
+import ast
 import asyncio
 import inspect
 import json
@@ -16,6 +17,7 @@ import psycopg
 import pytest
 
 import lightning_rl
+from lightning_rl import config, errors, hooks, records, text
 from lightning_rl.cli.arguments import build
 from lightning_rl.config import Settings, setting_names
 from lightning_rl.gateway.server import Gateway
@@ -51,6 +53,22 @@ def python_surface():
         yield from (f"hook {name} offers {each}" for each in list(inspect.signature(hook).parameters)[1:])
 
 
+def plugin_surface():
+    """What a plugin can import: the names that these modules define, with their members and arguments."""
+    for module in (records, hooks, errors, text):
+        for node in ast.parse(inspect.getsource(module)).body:
+            named = [node.name] if hasattr(node, "name") else [each.id for each in getattr(node, "targets", [])]
+            for name in (name for name in named if not name.startswith("_")):
+                value, label = getattr(module, name), f"import {module.__name__.rpartition('.')[2]}.{name}"
+                yield label
+                if inspect.isfunction(value):
+                    yield from parameters(label, value)
+                elif isinstance(node, ast.ClassDef):
+                    members = {*vars(value), *vars(value).get("__annotations__", ())}
+                    yield from (f"{label}.{member}" for member in members if not member.startswith("_"))
+    yield f"import config.{config.Section.__name__}"
+
+
 def command_surface():
     for name, parser in build()[1].items():
         for action in parser._actions:
@@ -75,7 +93,7 @@ async def routes(folder):
 
 
 def surface(folder):
-    return {*python_surface(), *command_surface(), *asyncio.run(routes(folder))}
+    return {*python_surface(), *plugin_surface(), *command_surface(), *asyncio.run(routes(folder))}
 
 
 def test_the_public_surface_is_what_is_pinned(tmp_path):
