@@ -9,8 +9,8 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from lightning_rl.observe.plot import draw
 from lightning_rl.store import Store
-from lightning_rl.trainer.plot import draw
 
 
 def main(out, *runs):

@@ -34,8 +34,8 @@ from benchmarks.harness import (
 )
 from benchmarks.load import KEY
 from lightning_rl.config import Settings
-from lightning_rl.engine import launch, template
-from lightning_rl.trainer.supervisor.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.engines import launch, template
+from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 RATE = "tokens/s"
@@ -50,7 +50,7 @@ def embedded(options: Options) -> Iterator[tuple[str, int]]:
         "template": template.model_template(options.model),
         "key": KEY,
     }
-    argv = [sys.executable, "-P", "-m", "lightning_rl.service", "lightning_rl.engine.embedded.server"]
+    argv = [sys.executable, "-P", "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with started(
         argv, options.scratch / "embedded.log", env=DEFAULT_ENVIRONMENT | dict(os.environ), **pipes

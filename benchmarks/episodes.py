@@ -10,7 +10,7 @@ from statistics import median
 from benchmarks import demo, gateway
 from benchmarks.harness import DEMO, Options, Result, free_port, lightning, started
 from lightning_rl.store import Store
-from lightning_rl.trainer.supervisor.directory import whole_groups
+from lightning_rl.store.directory import whole_groups
 
 WARM_UP = 3
 """Episodes that are not timed. The first ones show the fork server what to import."""

@@ -9,7 +9,7 @@ import argparse
 import numpy as np
 
 from lightning_rl.config import GateSettings
-from lightning_rl.trainer.live.gate import LOOKS, verdict
+from lightning_rl.versions.gate import LOOKS, verdict
 
 SETTINGS = GateSettings()
 

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from benchmarks import demo
 from lightning_rl.config import Settings
-from lightning_rl.learner.policy import lora_config
-from lightning_rl.modeling.loading import choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_dtype, load_model
+from lightning_rl.learning.learner.policy import lora_config
 
 
 def write_adapter(model: str, device: str, folder: str) -> str:

@@ -11,9 +11,9 @@ from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import demo
 from lightning_rl.config import Settings
-from lightning_rl.learner.learner import default_learning_rate
-from lightning_rl.learner.policy import lora_config
-from lightning_rl.modeling.loading import choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_dtype, load_model
+from lightning_rl.learning.learner.learner import default_learning_rate
+from lightning_rl.learning.learner.policy import lora_config
 
 MICRO_BATCH = {"cpu": 8, "cuda": 64}
 CONTINUOUS_BATCHING = {"cpu": {"page_size": 16, "num_blocks": 1024, "max_batch_tokens": 96}, "cuda": {}}

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import psutil
 
-from lightning_rl.trainer.supervisor.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 
 T = TypeVar("T")
 ROOT = Path(__file__).parents[1]

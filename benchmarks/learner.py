@@ -1,7 +1,7 @@
 """The learner's forward and backward passes on 8-turn episodes, beside rows through transformers and peft."""
 
 from benchmarks.harness import ALLOCATOR, Options, Result, in_process_of_its_own
-from lightning_rl.trainer.supervisor.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 
 
 def run(options: Options) -> Result:

@@ -13,10 +13,10 @@ import torch
 
 from benchmarks.harness import timed
 from lightning_rl.config import Settings
-from lightning_rl.learner.learner import Learner
-from lightning_rl.learner.packing import pack
-from lightning_rl.learner.policy import lora_config
-from lightning_rl.modeling.loading import choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_dtype, load_model
+from lightning_rl.learning.learner.learner import Learner
+from lightning_rl.learning.learner.packing import pack
+from lightning_rl.learning.learner.policy import lora_config
 from lightning_rl.records import PolicyVersion, Sample, Totals
 
 

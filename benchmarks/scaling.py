@@ -24,13 +24,13 @@ import uvloop
 
 from benchmarks.canned import SHARED_TOKENS
 from benchmarks.harness import ROOT, cpu_seconds, family, free_port, lightning, started
-from lightning_rl.concurrency import allow_many_files, watched
 from lightning_rl.config import Settings
-from lightning_rl.runner.agent import Outcome
-from lightning_rl.runner.play import Player
-from lightning_rl.runner.remote.worker import Client, Worker
-from lightning_rl.runner.scoring import Scorer
+from lightning_rl.episodes.agent import Outcome
+from lightning_rl.episodes.play import Player
+from lightning_rl.episodes.remote.worker import Client, Worker
+from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.store import Store
+from lightning_rl.system.concurrency import allow_many_files, watched
 
 KEY, CALLS, ENGINE_SECONDS, PER_WORKER = "the-key-of-the-simulation", 4, 5, 100
 

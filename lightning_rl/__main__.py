@@ -1,3 +1,3 @@
-from lightning_rl.cli import main
+from lightning_rl.commands import main
 
 main()

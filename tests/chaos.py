@@ -21,7 +21,11 @@ from support.tiny import write_model
 
 KEY = "the-chaos-key"
 TASKS, BATCH, GROUP = 7, 2, 4
-SERVICES = {"gateway": "lightning_rl.gateway", "engine": "lightning_rl.engine", "learner": "lightning_rl.learner"}
+SERVICES = {
+    "gateway": "lightning_rl.gateway",
+    "engine": "lightning_rl.engines",
+    "learner": "lightning_rl.learning.learner",
+}
 AGENT = """
 import json, os, sys, urllib.request
 

@@ -17,7 +17,7 @@ from http.client import HTTPException
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from lightning_rl.keys import PASSWORD_VARIABLE
+from lightning_rl.system.keys import PASSWORD_VARIABLE
 from support import postgres
 from support.cluster import Cluster, listening
 from support.command import Project, eventually, free_port, http

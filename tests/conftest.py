@@ -6,11 +6,12 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from lightning_rl.keys import PASSWORD_VARIABLE
 from lightning_rl.store import Store
 from lightning_rl.store.connection import point
+from lightning_rl.system.keys import PASSWORD_VARIABLE
 from support import postgres
 from support.command import Project
+from support.provider import Provider
 from support.scripted import ScriptedEngine
 from support.tiny import write_model
 
@@ -83,3 +84,11 @@ def scripted_training(engine, tiny_model):
         *("train", "--model", tiny_model(), "--engine", engine.url, "--set", "preflight=false"),
         *("--tasks", "tasks.jsonl", "--reward", "exact", "--steps", 1, "--batch-size", 2, "--group-size", 4),
     ]
+
+
+@pytest.fixture
+def provider(project):
+    """The user's own provider. Agents find its address in PROVIDER, as if it were written in their code."""
+    with Provider() as server:
+        project.env["PROVIDER"] = server.url
+        yield server

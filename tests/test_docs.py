@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from lightning_rl.cli.arguments import parse
-from lightning_rl.cli.runs import settings_from
+from lightning_rl.commands.arguments import parse
+from lightning_rl.commands.handlers import settings_from
+from lightning_rl.commands.settings import resolve
 from lightning_rl.config import Settings, setting_names
-from lightning_rl.trainer.settings import resolve
 from support import require
 from support.command import eventually, free_port, http
 

@@ -6,7 +6,7 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from lightning_rl.runner.inside.kit import Kit
+    from lightning_rl.episodes.inside.kit import Kit
 
 
 def adapt(kit: Kit) -> None:

@@ -89,7 +89,7 @@ def train(settings, engine=("--engine", "embedded"), budget=BUDGET):
 def shared_engine():
     """The flags for one embedded engine, which all of the tiny model's runs share."""
     settings = {"model": str(OUT / "model"), "dtype": "float32", "learner": {"device": COMMON["learner.device"]}}
-    argv = [sys.executable, "-m", "lightning_rl.service", "lightning_rl.engine.embedded.server"]
+    argv = [sys.executable, "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"]
     spec = {"settings": settings | {"cache_gb": 0.05}, "template": task.TEMPLATE, "key": secrets.token_hex(16)}
     with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
         try:

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 from aiohttp import web
 
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.keys import digest, episode_of, is_loopback
 from lightning_rl.records import Episode, Phase, Status
 from lightning_rl.store import Store
+from lightning_rl.system.keys import digest, episode_of, is_loopback
 from lightning_rl.text import well_formed
 
 

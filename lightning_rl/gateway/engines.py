@@ -12,8 +12,8 @@ import orjson
 
 from lightning_rl.gateway.errors import ApiError, outage
 from lightning_rl.records import Episode, Json, Serving, Skip
+from lightning_rl.system.wire import MAX_BODY_BYTES
 from lightning_rl.text import parse_json
-from lightning_rl.wire import MAX_BODY_BYTES
 
 REMEMBERED_EPISODES = 20_000
 _TOO_LONG = re.compile(r"maximum context length|maximum model length|context.length.exceeded|max_model_len", re.I)

@@ -21,13 +21,13 @@ from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.providers import Providers
 from lightning_rl.gateway.replay import recorded_reply
 from lightning_rl.gateway.replies import Cleaner, transitions
+from lightning_rl.gateway.tracing.exporter import Exporter
+from lightning_rl.gateway.tracing.spans import call_span
 from lightning_rl.records import Call, Episode, Fault, Json, Phase, Serving, Skip, Status
 from lightning_rl.store import Store, StoreError
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.store.writer import Writer
-from lightning_rl.tracing.exporter import Exporter
-from lightning_rl.tracing.spans import call_span
-from lightning_rl.wire import Assembler, json_response
+from lightning_rl.system.wire import Assembler, json_response
 
 MAX_PROMPTS = 1000
 

@@ -20,7 +20,6 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from lightning_rl.config import Settings
-from lightning_rl.dashboard.site import Site
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import attribution
 from lightning_rl.gateway.access import Access, let_in, offered_keys
@@ -32,15 +31,16 @@ from lightning_rl.gateway.protocols.chat import ChatCompletions
 from lightning_rl.gateway.protocols.messages import Messages
 from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.gateway.relay import Relay, store_failure
-from lightning_rl.keys import episode_of
+from lightning_rl.gateway.tracing import otlp
+from lightning_rl.gateway.tracing.exporter import Exporter
+from lightning_rl.gateway.tracing.spans import episode_span
+from lightning_rl.observe.dashboard.site import Site
 from lightning_rl.records import MAX_REWARD, Episode, Phase, Reward, Span, Status
-from lightning_rl.service import Channel
 from lightning_rl.store import Store, StoreError, erase
 from lightning_rl.store.writer import Writer
-from lightning_rl.tracing import otlp
-from lightning_rl.tracing.exporter import Exporter
-from lightning_rl.tracing.spans import episode_span
-from lightning_rl.wire import json_response, listen
+from lightning_rl.system.keys import episode_of
+from lightning_rl.system.service import Channel
+from lightning_rl.system.wire import json_response, listen
 
 MAX_REQUESTS = 10_000
 PROTOCOLS: dict[str, type[Protocol]] = {

@@ -6,9 +6,9 @@ A lease has no time of its own, since machines' clocks differ. Its holder counts
 import time
 from collections.abc import Iterable
 
-from lightning_rl import keys
 from lightning_rl.records import Episode
 from lightning_rl.store import Store
+from lightning_rl.system import keys
 
 
 def offer(store: Store, episode_id: str, job: bytes) -> None:

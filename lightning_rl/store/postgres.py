@@ -17,8 +17,8 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from lightning_rl.errors import InputError, StoreError, StoreUnreachable
-from lightning_rl.keys import PASSWORD_VARIABLE, without_parameter
 from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row, pending
+from lightning_rl.system.keys import PASSWORD_VARIABLE, without_parameter
 
 MIGRATIONS = [
     [

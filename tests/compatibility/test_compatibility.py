@@ -18,12 +18,12 @@ import pytest
 
 import lightning_rl
 from lightning_rl import config, errors, hooks, records, text
-from lightning_rl.cli.arguments import build
+from lightning_rl.commands.arguments import build
 from lightning_rl.config import Settings, setting_names
 from lightning_rl.gateway.server import Gateway
 from lightning_rl.hooks import Hooks
-from lightning_rl.keys import PASSWORD_VARIABLE
 from lightning_rl.store import Store
+from lightning_rl.system.keys import PASSWORD_VARIABLE
 from support.postgres import PASSWORD
 
 HERE = Path(__file__).parent

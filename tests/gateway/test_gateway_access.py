@@ -6,8 +6,8 @@ from urllib.parse import urlsplit
 
 import pytest
 
+from lightning_rl.gateway.tracing import otlp
 from lightning_rl.records import Span
-from lightning_rl.tracing import otlp
 from support.command import http
 from support.gateway import CHAT, MESSAGES, PATHS, question, read_until
 from support.scripted import refusal

@@ -8,7 +8,7 @@ import openai
 import pytest
 from aiohttp import web
 
-from lightning_rl.wire import Assembler
+from lightning_rl.system.wire import Assembler
 from support.command import eventually, http
 from support.gateway import CHAT, PATHS, TOOL, begin_request, episode_of, question, read_until, stored, validated
 from support.scripted import Say, logprobs, prompt_ids, refusal, too_long
@@ -44,7 +44,7 @@ def in_choices(change):
         (Say(None, reasoning="Let me th", finish="length"), {}),
     ],
 )
-def test_row_01_one_exact_transition_streamed_or_not(served, say, more):
+def test_one_exact_transition_streamed_or_not(served, say, more):
     served.say(say)
     replies = [served.chat(stream=stream, **more) for stream in (False, True)]
     (whole,), (streamed,) = map(served.calls, replies)
@@ -68,21 +68,21 @@ def test_token_ids_and_logprobs_reach_an_agent_that_asks(served):
 @pytest.mark.parametrize(
     "edit", [lambda reply: reply.pop("prompt_token_ids", None), in_choices(lambda c: c.pop("token_ids", None))]
 )
-def test_row_02_serve_goes_on_without_token_ids(served, stream, edit):
+def test_serve_goes_on_without_token_ids(served, stream, edit):
     served.say(Say(edit=edit))
     reply = served.chat(stream=stream)
     assert message_of(reply)["content"] == "42"
     assert [call.skipped for call in served.calls(reply)] == ["no_token_ids"]
 
 
-def test_row_03_fewer_streamed_ids_than_usage(served):
+def test_fewer_streamed_ids_than_usage(served):
     served.say(Say(edit=in_choices(lambda choice: choice["delta"].get("content") and choice.pop("token_ids"))))
     assert [call.skipped for call in served.calls(served.chat(stream=True))] == ["incomplete_token_ids"]
 
 
 @both_ways
 @pytest.mark.parametrize("value", [None, float("nan"), float("-inf"), -9999.0])
-def test_row_08_a_logprob_that_is_no_number(served, stream, value):
+def test_a_logprob_that_is_no_number(served, stream, value):
     served.say(Say(edit=in_choices(lambda c: "logprobs" in c and c["logprobs"]["content"][0].update(logprob=value))))
     reply = served.chat(stream=stream, logprobs=True)
     assert message_of(reply)["content"] == "42"
@@ -90,7 +90,7 @@ def test_row_08_a_logprob_that_is_no_number(served, stream, value):
     assert [(call.skipped, call.logprobs) for call in served.calls(reply)] == [("bad_logprobs", [])]
 
 
-def test_row_09_cut_off_arguments_in_the_history(served):
+def test_cut_off_arguments_in_the_history(served):
     served.say(Say(None, [("multiply", '{"a": 6, "b')]), "sorry")
     broken = message_of(served.chat("row 9", tools=[TOOL]))
     result = {"role": "tool", "tool_call_id": broken["tool_calls"][0]["id"], "content": "bad JSON"}
@@ -103,14 +103,14 @@ def test_row_09_cut_off_arguments_in_the_history(served):
 
 
 @both_ways
-def test_row_10_no_empty_tool_calls(served, stream):
+def test_no_empty_tool_calls(served, stream):
     served.say(Say(edit=in_choices(lambda choice: choice.get("delta", {}).update(tool_calls=[]))))
     reply = served.chat(stream=stream, tools=[TOOL])
     assert reply.status == 200 and "tool_calls" not in reply.text
 
 
 @pytest.mark.parametrize("engine_gives_ids", [True, False])
-def test_row_11_streamed_tool_calls_add_up(served, engine_gives_ids):
+def test_streamed_tool_calls_add_up(served, engine_gives_ids):
     drop = in_choices(lambda c: [call.pop("id", None) for call in (c.get("delta") or {}).get("tool_calls", [])])
     served.say(Say("First this.", [("now", ""), ("multiply", '{"a": 6}')], edit=None if engine_gives_ids else drop))
     with (
@@ -129,7 +129,7 @@ def test_row_11_streamed_tool_calls_add_up(served, engine_gives_ids):
 
 
 @both_ways
-def test_row_12_a_prompt_over_the_limit(served, stream):
+def test_a_prompt_over_the_limit(served, stream):
     served.say("42", too_long())
     with openai.OpenAI(base_url=f"{served.url}/e/row12-{stream}/v1", api_key="unused") as client:
         client.chat.completions.create(**question(CHAT))
@@ -150,14 +150,14 @@ def test_row_12_a_prompt_over_the_limit(served, stream):
         ({}, 500),
     ],
 )
-def test_row_13_the_lowest_token_limit_holds(served, asked, limit):
+def test_the_lowest_token_limit_holds(served, asked, limit):
     served.chat(**asked)
     assert served.engine.requests[0]["max_tokens"] == limit
     assert "max_completion_tokens" not in served.engine.requests[0]
 
 
 @both_ways
-def test_row_17_a_client_that_hangs_up_and_retries(served, stream):
+def test_a_client_that_hangs_up_and_retries(served, stream):
     served.say(Say("slow", pause=600) if stream else Say("slow", delay=600), "42")
     name = f"row17-{stream}"
     with begin_request(served, f"/e/{name}{CHAT}", question(CHAT, stream=stream)):
@@ -168,7 +168,7 @@ def test_row_17_a_client_that_hangs_up_and_retries(served, stream):
 
 
 @both_ways
-def test_row_18_every_choice_and_both_calls_are_recorded(served, stream):
+def test_every_choice_and_both_calls_are_recorded(served, stream):
     served.say(["a", "bb", "ccc"])
     replies = [served.chat(episode=f"row18-{stream}", n=3, stream=stream) for _ in range(2)]
     calls = served.calls(replies[0])
@@ -176,7 +176,7 @@ def test_row_18_every_choice_and_both_calls_are_recorded(served, stream):
     assert [call.response_ids for call in calls] == [Say(text).token_ids for text in ("a", "bb", "ccc")] * 2
 
 
-def test_row_19_an_image_is_passed_on_and_skipped(served):
+def test_an_image_is_passed_on_and_skipped(served):
     content = [
         {"type": "text", "text": "Look"},
         {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}},
@@ -186,7 +186,7 @@ def test_row_19_an_image_is_passed_on_and_skipped(served):
     assert call.skipped == "not_text"
 
 
-def test_row_20_128_calls_at_once_and_one_after_connections_were_closed(served):
+def test_calls_at_once_and_one_after_connections_were_closed(served):
     everyone = asyncio.Barrier(128)
 
     async def together(_):
@@ -203,7 +203,7 @@ def test_row_20_128_calls_at_once_and_one_after_connections_were_closed(served):
 
 
 @both_ways
-def test_row_36_an_aborted_reply_is_an_error_and_never_trained(served, stream):
+def test_an_aborted_reply_is_an_error_and_never_trained(served, stream):
     served.say(Say("half a rep", finish="abort"))
     reply = served.chat(stream=stream)
     if stream:

@@ -64,7 +64,7 @@ def test_the_agent_is_named_by_header_baggage_or_system_prompt(served, headers, 
     assert served.calls(served.chat(messages=messages, headers=headers))[0].agent == name
 
 
-def test_row_24_both_call_rewards_are_exported(served):
+def test_both_call_rewards_are_exported(served):
     for value in (0.25, -1):
         reply = served.chat(episode="row24")
         for sent in (99, value):
@@ -106,7 +106,7 @@ def test_an_episode_can_be_rewarded_and_ended_during_its_first_call(served):
     assert served.post("/v1/episodes/nobody/end", b"").status == 404
 
 
-def test_row_46_an_episode_id_is_only_text(served):
+def test_an_episode_id_is_only_text(served):
     for reply in (served.chat(headers={"x-lightning-episode": "../x"}), served.chat(episode="..%2Fx")):
         assert episode_of(reply) == "../x"
     assert served.post("/v1/episodes/..%2Fx/end", b"").status == 200

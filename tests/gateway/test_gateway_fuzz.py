@@ -15,8 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from lightning_rl.gateway.tracing import otlp
 from lightning_rl.records import Span
-from lightning_rl.tracing import otlp
 from support.command import http
 from support.gateway import CHAT, MESSAGES, PATHS, RESPONSES, TOOL, begin_request, question, read_until, validated
 

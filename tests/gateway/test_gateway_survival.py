@@ -32,7 +32,7 @@ def limit(process, kind, value):
     process.rlimit(kind, (value, resource.RLIM_INFINITY))
 
 
-def test_row_38_what_was_acknowledged_survives_kill_9(project, engine):
+def test_what_was_acknowledged_survives_kill_9(project, engine):
     answered, rewarded = [], []
 
     def work(worker):
@@ -58,14 +58,14 @@ def test_row_38_what_was_acknowledged_survives_kill_9(project, engine):
     assert set(rewarded) <= {line["response_id"] for line in lines if line["reward"] == 1}
 
 
-def test_row_39_a_port_that_is_taken(project, engine):
+def test_a_port_that_is_taken(project, engine):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         result = project.run("serve", "--engine", engine.url, "--port", port, code=2)
     assert f"port {port}" in result.stderr and "in use" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_row_40_nothing_is_acknowledged_while_the_disk_is_full(project, gateway):
+def test_nothing_is_acknowledged_while_the_disk_is_full(project, gateway):
     kept = [gateway.chat(episode="full").json["id"]]
     limit(process := gateway_process(project), resource.RLIMIT_FSIZE, 1)
 
@@ -84,7 +84,7 @@ def test_row_40_nothing_is_acknowledged_while_the_disk_is_full(project, gateway)
     assert (episode.rewards, episode.status) == ([], "running")
 
 
-def test_row_42_oversized_input_is_refused_under_a_cap_on_memory(project, gateway):
+def test_oversized_input_is_refused_under_a_cap_on_memory(project, gateway):
     gateway.chat()
     process = gateway_process(project)
     limit(process, resource.RLIMIT_AS, process.memory_info().vms + 200 * MIB)

@@ -4,10 +4,10 @@ import pytest
 
 from lightning_rl import Call, Episode, Reward, Span
 from lightning_rl.config import Settings
-from lightning_rl.credit import Credit
+from lightning_rl.gateway.tracing import otlp
 from lightning_rl.hooks import Method
+from lightning_rl.learning.credit import Credit
 from lightning_rl.records import Phase
-from lightning_rl.tracing import otlp
 
 
 def episode(*tools, phase=Phase.TRAIN, first_id=0):

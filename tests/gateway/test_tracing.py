@@ -16,9 +16,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.trace import StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from lightning_rl.gateway.tracing import otlp
+from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.records import Span
-from lightning_rl.tracing import otlp
-from lightning_rl.tracing.exporter import Exporter
 from support import require
 from support.command import eventually, free_port
 from support.gateway import TOOL, episode_of, stored, stored_spans
@@ -127,7 +127,7 @@ def test_a_calls_span_has_the_genai_attributes_and_its_text_only_on_request(proj
 @pytest.mark.parametrize(
     "setting", ["OTEL_ATTRIBUTE_COUNT_LIMIT=8", "OTEL_TRACES_SAMPLER=always_off", "OTEL_SDK_DISABLED=true"]
 )
-def test_row_04_no_tracing_setting_costs_training_data(project, engine, collector, setting):
+def test_no_tracing_setting_costs_training_data(project, engine, collector, setting):
     messages = [{"role": ("assistant", "user")[place % 2], "content": f"m{place}"} for place in range(200)]
     tools = [TOOL | {"function": {"name": f"t{place}"}} for place in range(100)]
     with project.serve("--engine", engine.url, env=collector.env | dict([setting.split("=")])) as served:
@@ -138,7 +138,7 @@ def test_row_04_no_tracing_setting_costs_training_data(project, engine, collecto
     assert len(collector.spans) == ("LIMIT" in setting)
 
 
-def test_row_41_spans_wait_for_a_stuck_collector_in_a_bounded_queue(collector, monkeypatch):
+def test_spans_wait_for_a_stuck_collector_in_a_bounded_queue(collector, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ | collector.env | {"OTEL_EXPORTER_OTLP_TIMEOUT": "600"})
     collector.awake.clear()
     exporter = Exporter()
@@ -150,7 +150,7 @@ def test_row_41_spans_wait_for_a_stuck_collector_in_a_bounded_queue(collector, m
 
 
 @pytest.mark.parametrize("endpoint", ["http://127.0.0.1:{port}", "http://[127.0.0.1"])
-def test_row_41_a_dead_or_misspelt_collector_holds_nothing_up(project, engine, endpoint):
+def test_a_dead_or_misspelt_collector_holds_nothing_up(project, engine, endpoint):
     env = {"OTEL_EXPORTER_OTLP_ENDPOINT": endpoint.format(port=free_port()), "OTEL_BSP_SCHEDULE_DELAY": "1"}
     with project.serve("--engine", engine.url, env=env) as served:
         assert {served.chat(episode="e").status for _ in range(5)} == {200}

@@ -6,7 +6,7 @@ import psycopg
 import pytest
 
 from lightning_rl import InputError
-from lightning_rl.keys import PASSWORD_VARIABLE, without_password
+from lightning_rl.system.keys import PASSWORD_VARIABLE, without_password
 from support.command import eventually, free_port, http
 from support.gateway import episode_of
 from support.postgres import PASSWORD

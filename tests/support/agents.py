@@ -9,7 +9,7 @@ from support import require
 from support.scripted import Say
 
 ROOT = Path(__file__).parents[2]
-CLIENTS = ROOT / "tests" / "agents" / "clients"
+CLIENTS = ROOT / "tests" / "episodes" / "clients"
 ARGUMENTS = '{ "note":  "6×7","b":  7,"a":  6}'  # noqa: RUF001
 
 

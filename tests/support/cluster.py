@@ -10,7 +10,7 @@ import tempfile
 
 import psutil
 
-from lightning_rl.runner.remote.cluster import ON_LOOPBACK, QUIET, without_dashboard
+from lightning_rl.episodes.remote.cluster import ON_LOOPBACK, QUIET, without_dashboard
 
 
 class Cluster:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from lightning_rl.config import Settings
-from lightning_rl.engine import launch, template
+from lightning_rl.engines import launch, template
 from support import require
 from support.command import eventually, free_port, http
 
@@ -38,7 +38,7 @@ def real_engine(kind, model, folder):
     )
     text = template.with_tools(template.model_template(str(model)))
     if kind == "embedded":
-        argv, env = [sys.executable, "-m", "lightning_rl.service", "lightning_rl.engine.embedded.server"], {}
+        argv, env = [sys.executable, "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"], {}
     else:
         require(VLLM.exists(), "vLLM: make test-vllm")
         port = free_port()

@@ -3,7 +3,7 @@
 import torch
 
 from lightning_rl.config import Settings
-from lightning_rl.learner.learner import Learner
+from lightning_rl.learning.learner.learner import Learner
 from lightning_rl.records import PolicyVersion, Totals
 
 

@@ -3,7 +3,7 @@
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Earlier, Protocol, unservable
 from lightning_rl.records import Json
-from lightning_rl.wire import event
+from lightning_rl.system.wire import event
 
 
 class ChatCompletions(Protocol):

@@ -6,8 +6,8 @@ from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Block, BlockProtocol, Earlier, chat_content, picked, unservable
 from lightning_rl.gateway.requests import object_text
 from lightning_rl.records import Json
+from lightning_rl.system.wire import event
 from lightning_rl.text import parse_json
-from lightning_rl.wire import event
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _STOPS = {"tool_calls": "tool_use", "length": "max_tokens", "content_filter": "refusal"}

@@ -5,7 +5,7 @@ import re
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Block, BlockProtocol, Earlier, chat_content, picked, unservable
 from lightning_rl.records import Json
-from lightning_rl.wire import event
+from lightning_rl.system.wire import event
 
 _INSTRUCTED = "resp_i"
 """Begins the id of a reply whose first message is its `instructions`, which the next request does not inherit."""

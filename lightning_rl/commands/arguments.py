@@ -1,0 +1,155 @@
+"""The commands and their flags. A flag is a setting with dashes."""
+
+import argparse
+from difflib import get_close_matches
+from pathlib import Path
+from typing import NoReturn
+
+from lightning_rl.config import Settings
+from lightning_rl.errors import InputError
+
+_MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir", "store"]
+_GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "host", "port"]
+_EPISODES = [
+    *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
+    *("group_size", "timeout", "concurrency", "seed"),
+]
+_LEARNING = ["steps", "batch_size", "credit", "branches", "staleness", "learner.start_from"]
+_IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
+FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
+_REPEATABLE = ("engine", "reward", "route", "train_agents")
+
+_EXAMPLE = """example:
+  lightning-rl train --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks tasks.jsonl --reward exact \\
+      -- python my_agent.py {question}"""
+
+
+_LEARNING_HELP = """With --learn it also takes train's --credit (discounted here), --staleness (16) and --start-from.
+For a gate on held-out tasks, give --eval-tasks, --reward and the agent's command."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    style = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
+    description = (
+        "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
+    )
+    parser = _Parser(prog="lightning-rl", description=description, epilog=_EXAMPLE, **style)  # type: ignore[arg-type]
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.set_defaults(handler="inspect:about")
+    commands = parser.add_subparsers(metavar="COMMAND", dest="name")
+
+    def command(name: str, handler: str, summary: str, *groups: str) -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=summary, **style)  # type: ignore[arg-type]
+        added.set_defaults(handler=handler)
+        if not groups:
+            return added
+        added.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
+        added.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
+        added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file")
+        added.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        # Each such command takes every flag, so that one command line can be reused. Help shows those that apply.
+        for title, names in FLAGS.items():
+            group = added.add_argument_group(title) if title in groups else added
+            for setting in names:
+                table, _, key = setting.rpartition(".")
+                field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
+                default = f" (default: {field.default})" if isinstance(field.default, int | float | str) else ""
+                group.add_argument(
+                    "--" + key.replace("_", "-"),
+                    dest=setting,
+                    action="append" if setting in _REPEATABLE else "store",
+                    metavar=key.rpartition("_")[2].upper(),
+                    help=f"{field.description}{default}" if title in groups else argparse.SUPPRESS,
+                )
+        return added
+
+    init = command("init", "init:init", "write a starter agent, tasks and settings that train as they are")
+    init.add_argument("folder", nargs="?", type=Path, default=Path(), help="the current one by default")
+    running = ("Model", "Episodes", "Gateway")
+    summary = "run the agent on tasks and learn; resumes a run directory"
+    command("train", "handlers:train", summary, *running, "Learning").epilog = _EXAMPLE
+    command("eval", "handlers:evaluate", "run the agent on tasks, record and score, learn nothing", *running)
+    summary = "run the gateway, for agents that run elsewhere; with --learn, learn from their rewards"
+    serve = command("serve", "handlers:serve", summary, "Model", "Gateway")
+    serve.add_argument(
+        "--learn", action="store_true", help="train on rewarded episodes, and promote what the gate passes"
+    )
+    serve.epilog = _LEARNING_HELP
+    command("doctor", "handlers:doctor", "check that an engine can be trained against", "Model")
+    sft = command(
+        "sft", "sft:sft", "train an adapter to imitate replies, for `train` to start from", "Model", "Imitation"
+    )
+    sft.add_argument("--out", type=Path, help="the adapter's folder; by default learner.start_from, or runs/sft")
+
+    worker = command("worker", "worker:worker", "run a training run's episodes on this machine; it needs no torch")
+    worker.add_argument("--url", action="append", required=True, help="one of the run's gateways; repeatable")
+    worker.add_argument("--concurrency", type=int, default=32, metavar="N", help="episodes at once (default: 32)")
+    worker.add_argument(
+        "--directory", type=Path, help="the agent's folder; by default the trainer's path if it is here, else this one"
+    )
+    worker.add_argument("--python", help="the interpreter for --agent")
+    worker.epilog = "The run needs --set runner.backend=workers, and both need the same LIGHTNING_RL_API_KEY."
+
+    def on_run(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
+        added = command(name, handler, summary)
+        added.add_argument("run_dir", type=Path)
+        added.add_argument("--json", action="store_true", help="print one JSON object")
+        return added
+
+    on_run("status", "inspect:status", "show how far a run has come, and what is wrong with it")
+    ui = command("ui", "ui:ui", "show the dashboard of one run or several")
+    ui.add_argument("run_dirs", nargs="+", type=Path, metavar="run_dir")
+    ui.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    ui.add_argument("--port", type=int, default=8766, help="0 for a free one (default: 8766)")
+    replay = on_run("replay", "handlers:replay", "run an episode again, with its first calls answered from the record")
+    replay.add_argument("episode", help="its id")
+    replay.add_argument("--from", dest="point", type=int, metavar="K", help="sample anew from call K, counted from 0")
+    replay.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="change one of the run's settings"
+    )
+    plugins = command("plugins", "inspect:plugins", "list the installed methods and their settings")
+    plugins.add_argument("--json", action="store_true", help="print one JSON object")
+
+    on_run("versions", "manage:versions", "list a run's versions, and the decisions about them")
+    promote = on_run("promote", "manage:promote", "put a version into service, also while `serve` runs")
+    promote.add_argument("number", nargs="?", type=int, metavar="VERSION", help="the latest by default")
+    rollback = on_run("rollback", "manage:rollback", "return to an earlier version, also while `serve` runs")
+    rollback.add_argument("number", nargs="?", type=int, metavar="VERSION", help="by default the one promoted before")
+    delete = on_run("delete", "manage:delete", "remove episodes from the store for good")
+    delete.add_argument("episodes", nargs="+", metavar="episode", help="their ids")
+
+    export = command("export", "export:export", "write out a run's calls or its trained model")
+    export.add_argument("run_dir", type=Path)
+    formats = ["transitions", "episodes", "sft", "dpo", "otlp", "adapter", "merged"]
+    export.add_argument("--format", required=True, choices=formats)
+    export.add_argument("--min-reward", type=float, metavar="REWARD", help="of the episodes in the format sft")
+    export.add_argument(
+        "--credit", metavar="NAME", help="compute advantages with this method, in place of those trained"
+    )
+    export.add_argument("--out", type=Path, metavar="PATH", help="a file in place of stdout, or the model's folder")
+    export.add_argument(
+        "--policy-version", type=int, metavar="N", help="of a model; by default the promoted one, else the latest"
+    )
+    export.add_argument("--agent", metavar="NAME", help="only this agent's calls, or its own adapter")
+    return parser, dict(commands.choices)
+
+
+def parse(argv: list[str]) -> argparse.Namespace:
+    split = argv.index("--") if "--" in argv else len(argv)
+    parser, commands = build()
+    arguments, unknown = parser.parse_known_args(argv[:split])
+    arguments.command, arguments.help = argv[split + 1 :], parser.format_help
+    if unknown and unknown[0].startswith("-"):
+        flags = commands.get(arguments.name, parser)._option_string_actions
+        flag = unknown[0].partition("=")[0]
+        nearest = get_close_matches(flag, flags, n=1, cutoff=0.75)
+        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See --help; other settings are given with --set."
+        raise InputError(f"There is no flag {flag}. {hint}")
+    if unknown:
+        raise InputError(f"What is {unknown[0]!r}? The agent's command goes last, after ` -- `.")
+    return arguments

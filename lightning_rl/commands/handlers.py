@@ -1,0 +1,127 @@
+"""The commands that start processes: train, eval, serve and doctor."""
+
+import contextlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+import tomllib
+from argparse import Namespace
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from lightning_rl import config
+from lightning_rl.commands import doctor as doctor_command
+from lightning_rl.commands import evaluate as evaluate_command
+from lightning_rl.commands import replay as replay_command
+from lightning_rl.commands import serve as serve_command
+from lightning_rl.commands import train as train_command
+from lightning_rl.commands.arguments import FLAGS
+from lightning_rl.commands.settings import resolve
+from lightning_rl.errors import InputError
+from lightning_rl.records import Json
+from lightning_rl.store import Store
+from lightning_rl.system.concurrency import interruptible
+from lightning_rl.system.report import Report
+
+DEFAULT_FILE = Path("lightning-rl.toml")
+
+
+def settings_from(arguments: Namespace) -> config.Settings:
+    names = (name for group in FLAGS.values() for name in group)
+    flags = config.merged(*(_nested(name, value) for name in names if (value := vars(arguments)[name]) is not None))
+    if "route" in flags:
+        flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
+    if len(flags.get("reward", [])) == 1:
+        (flags["reward"],) = flags["reward"]
+    if getattr(arguments, "learn", False):
+        flags["learn"] = True
+    if arguments.command:
+        flags["command"] = arguments.command
+    given = config.anchored(config.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
+    file = arguments.config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
+    return resolve(arguments.name, config.read_file(file) if file else {}, given)
+
+
+def _pair(flag: str, text: str, form: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not (name.strip() and equals):
+        raise InputError(f"{flag} {text} must have the form {form}.")
+    return name.strip(), value.strip()
+
+
+def _assignment(text: str) -> Json:
+    """The value is TOML if it can be, and otherwise plain text."""
+    key, raw = _pair("--set", text, "KEY=VALUE")
+    try:
+        value = tomllib.loads(f"value = {raw}")["value"]
+    except tomllib.TOMLDecodeError:
+        value = raw
+    return _nested(key, value)
+
+
+def _nested(key: str, value: Any) -> Json:
+    for part in reversed(key.split(".", 1 if key.startswith(("route.", "reward_weights.")) else -1)):
+        value = {part: value}
+    return value
+
+
+@contextlib.contextmanager
+def result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
+    """Keeps stdout for the result alone: what a reward function prints goes to stderr."""
+    sys.stdout.flush()
+    with os.fdopen(os.dup(1), "w") as stdout:
+        os.dup2(2, 1)
+        yield lambda result: print(json.dumps(result), file=stdout, flush=True) if wanted else None
+
+
+def train(arguments: Namespace) -> int:
+    settings, report = settings_from(arguments), Report()
+    with result_channel(arguments.json) as show:
+        show(interruptible(train_command.train(settings, report), "The same command resumes the run."))
+    return 0
+
+
+def evaluate(arguments: Namespace) -> int:
+    settings, report = settings_from(arguments), Report()
+    with result_channel(arguments.json) as show:
+        show(result := interruptible(evaluate_command.evaluate(settings, report)))
+    return 0 if result["completed"] else 1
+
+
+def serve(arguments: Namespace) -> int:
+    settings, report = settings_from(arguments), Report()
+    with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
+        interruptible(serve_command.serve(settings, report, show))
+    return 0
+
+
+def replay(arguments: Namespace) -> int:
+    with contextlib.closing(Store(arguments.run_dir)) as store:
+        stored = store.get("settings", {}) | {"run_dir": str(arguments.run_dir), "learn": False}
+    given, report = config.anchored(config.merged(*map(_assignment, arguments.set)), Path.cwd()), Report()
+    settings = config.validated(config.Settings, config.merged(stored, given))
+    with result_channel(arguments.json) as show:
+        show(interruptible(replay_command.replay(settings, report, arguments.episode, arguments.point)))
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    """Works beside where the run directory would be, since the servers must be able to see that place."""
+    settings, report = settings_from(arguments), Report()
+    assert settings.run_dir
+    beside = settings.run_dir if settings.run_dir.is_dir() else settings.run_dir.parent
+    beside.mkdir(parents=True, exist_ok=True)
+    settings.run_dir = Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))
+    settings.run_dir.chmod(0o755)
+    try:
+        with result_channel(arguments.json) as show:
+            show(result := interruptible(doctor_command.doctor(settings, report)))
+    except InputError:
+        shutil.rmtree(settings.run_dir)
+        raise
+    if result["ok"] and not any(engine["tools"] for engine in result["engines"]):
+        shutil.rmtree(settings.run_dir)  # otherwise its logs and template are of use
+    return 0 if result["ok"] else 1

@@ -1,0 +1,98 @@
+"""The commands that only look: status, plugins, and the version."""
+
+import json
+from argparse import Namespace
+from contextlib import closing
+
+import msgspec
+
+from lightning_rl.observe.diagnosis import findings
+from lightning_rl.records import Json
+from lightning_rl.store import Store
+
+_SETTINGS = {"shape": "shaping", "select": "selection", "redact": "redaction", "sink": "sinks"}
+
+
+def about(arguments: Namespace) -> int:
+    from importlib.metadata import version
+
+    print(f"lightning-rl {version('lightning-rl')}" if arguments.version else arguments.help())
+    return 0
+
+
+def _number(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def status(arguments: Namespace) -> int:
+    with closing(Store(arguments.run_dir)) as store:
+        state = store.status()
+    found = findings(state)
+    if arguments.json:
+        print(json.dumps(state | {"findings": msgspec.to_builtins(found)}))
+        return 0
+    calls, usage = state["calls"], state["usage"]
+    served = f"; version {state['served_version']} is promoted" if state["decisions"] else ""
+    print(f"Step {state['step']}, policy version {state['policy_version']}" + served)
+    skipped = "".join(f", {count:,} skipped as {reason}" for reason, count in calls["skipped"].items())
+    print(f"Calls: {calls['recorded']:,} recorded, {calls['trainable']:,} trainable{skipped}")
+    print(
+        f"Tokens: {usage['input_tokens']:,} in, {usage['output_tokens']:,} out"
+        + (f", ${usage['cost']:.4f}" if usage["cost"] else "")
+    )
+    if state["evals"]:
+        print("\nHeld out\n  step  version  reward  episodes  95% interval")
+    for entry in state["evals"]:
+        reward = _number(entry["reward"], ".3f")
+        interval = "  {:.3f} to {:.3f}".format(*entry["interval"]) if entry.get("interval") else ""
+        print(f"  {entry['step']:4}  {entry['policy_version']:7}  {reward:>6}  {entry['episodes']:8}{interval}")
+    if state["steps"]:
+        print("\nLatest steps\n  step  reward  signal  seconds  tokens flat  packed      gap")
+    for step in state["steps"][-10:]:
+        signal = f"{step['groups_with_signal']}/{step['groups']}"
+        print(
+            f"  {step['step']:4}  {_number(step['reward'], '.3f'):>6}  {signal:>6}  {step['seconds']:7.1f}"
+            f"  {step['tokens_flat']:11,}  {step['tokens_packed']:6,}  {_number(step['logprob_gap'], '.1e'):>7}"
+        )
+    for finding in found:
+        print(f"\n{finding}")
+    return 0
+
+
+def plugins(arguments: Namespace) -> int:
+    from pydantic_core import to_jsonable_python
+
+    from lightning_rl.config import Section
+    from lightning_rl.errors import InputError
+    from lightning_rl.hooks import installed, plugin_module
+
+    listed: dict[str, dict[str, Json]] = {}
+    for hook, name in ((hook, name) for hook, names in installed().items() for name in names):
+        try:
+            module = plugin_module(hook, name)
+            summary, fields = (module.__doc__ or "").strip(), getattr(module, "Settings", Section).model_fields
+        except InputError as error:
+            summary, fields = str(error), {}
+        settings = {
+            key: {"description": field.description or ""}
+            | (
+                {}
+                if field.is_required()
+                else {"default": to_jsonable_python(field.get_default(call_default_factory=True))}
+            )
+            for key, field in fields.items()
+        }
+        listed.setdefault(hook, {})[name] = {"summary": summary.partition("\n")[0], "settings": settings}
+    if arguments.json:
+        print(json.dumps(listed))
+        return 0
+    for hook, own in listed.items():
+        print(f"{hook}, chosen by the setting {_SETTINGS.get(hook, hook)}")
+        for name, plugin in own.items():
+            print(f"  {name:17} {plugin['summary']}")
+            for key, each in plugin["settings"].items():
+                value = json.dumps(each["default"]) if "default" in each else "(required)"
+                print(f"  {'':17}   {key} = {value}  # {each['description']}")
+        print()
+    print("A plugin's own settings go in [methods.NAME], or --set methods.NAME.KEY=VALUE.")
+    return 0

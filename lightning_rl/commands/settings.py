@@ -1,0 +1,67 @@
+"""Lays a command's settings over what its run directory remembers, and over the command's own defaults."""
+
+import os
+import secrets
+import time
+from pathlib import Path
+
+from lightning_rl import config
+from lightning_rl.hooks import check_configured
+from lightning_rl.records import Json
+from lightning_rl.store.directory import stored_value
+from lightning_rl.system.keys import PASSWORD_VARIABLE, without_password
+
+_DEFAULTS: dict[str, Json] = {
+    "train": {"group_size": 8, "max_tokens": 1024, "max_calls": 100},
+    "eval": {"group_size": 1, "max_tokens": 1024, "max_calls": 100},
+    "serve": {"port": 8765, "max_calls": 10_000, "credit": "discounted", "staleness": 16},
+}
+_ABOUT_THE_POLICY = (
+    *("model", "engine", "dtype", "max_context", "train_agents"),
+    *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs", "redaction"),
+)
+_ABOUT_THE_EPISODES = (
+    *("command", "agent", "python", "directory", "workspace", "answer"),
+    *("reward", "expected_field", "max_tokens", "max_calls", "route", "max_cost"),
+)
+
+
+def resolve(command: str, file: Json, given: Json) -> config.Settings:
+    """`given` holds the flags. Paths in both it and `file` are already absolute."""
+    if command == "eval":
+        # A file written for training: its groups and its training tasks are not what an evaluation wants.
+        replaced = {"group_size", "tasks"} if "eval_tasks" in file | given else {"group_size"}
+        file = {name: value for name, value in file.items() if name not in replaced}
+    values = config.merged(file, given)
+    if isinstance(values.get("store"), str):
+        values["store"], password = without_password(values["store"])
+        os.environ.update({PASSWORD_VARIABLE: password} if password else {})
+    usual = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
+    run_dir = values.setdefault("run_dir", str(Path.cwd() / "runs" / usual))
+
+    stored = stored_value(Path(str(run_dir)), "settings")
+    if command == "eval" and "tasks" not in given and stored_value(Path(str(run_dir)), "training"):
+        values.pop("tasks", None)  # the run's own held-out tasks, and not those that it learnt from
+    names_agent = bool(values.get("command") or values.get("agent"))
+    if command != "train" or names_agent:
+        inherited = [] if command == "train" else [*_ABOUT_THE_POLICY]
+        if command == "eval" and not names_agent:
+            inherited += _ABOUT_THE_EPISODES
+        tables = stored.get("methods", {})
+        stored = {name: value for name, value in stored.items() if name in inherited}
+        named = [stored.get("redaction", []), stored.get("reward") or []]
+        plugins = {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
+        stored["methods"] = {name: table for name, table in tables.items() if name in plugins}
+        if "model" in values and stored.get("model") != values["model"]:
+            stored.pop("engine", None)
+    settings: config.Settings = config.validated(
+        config.Settings, config.merged(_DEFAULTS.get(command, {}), stored, values)
+    )
+    if settings.methods:
+        check_configured(settings.methods, settings.plugins)
+    settings.learn &= command == "serve"
+    if command in ("doctor", "sft"):  # they have no episodes to keep
+        settings.store = None
+    if command == "serve" and not settings.learn:
+        settings.command, settings.agent = [], None
+    return settings

@@ -1,0 +1,177 @@
+"""Runs new tokens through the model against the cache, each with its own LoRA adapter."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, groupby
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+
+from lightning_rl.engines.modeling.attention import Block, hidden_states, use_tree_attention
+from lightning_rl.engines.modeling.loading import load_model, output_logits
+from lightning_rl.errors import InputError
+
+GATHER_COST = 16
+"""Copying a key into a block costs about as much as this many queries attending to it."""
+BLOCK_COST = 10_000
+"""The fixed cost of a block, in query-key pairs."""
+
+
+@dataclass(eq=False)
+class Adapter:
+    path: str
+    factors: dict[str, tuple[Tensor, Tensor]]  # by layer name: [in, rank] and [rank, out], with the scale folded in
+    serial: int = field(default_factory=count().__next__)  # names its part of the cache
+
+
+@dataclass
+class Piece:
+    """A sequence's new tokens, which are the end of its path."""
+
+    adapter: Adapter | None
+    tokens: list[int]
+    path: list[int]
+
+
+def _product(layer: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
+    """The layer's own arithmetic, by the fastest kernel that gives the same answer.
+
+    Decoding on a CPU waits for the weights to come from memory. Most were published in 16 bits, and FBGEMM can read
+    them at that size while it computes in float32. That is why adapters are not merged: the sum would need 32 bits.
+    """
+    weight, kernels = layer.weight.detach(), torch.ops.quantized
+    usable = weight.is_cpu and weight.dtype == torch.float32 and torch.backends.quantized.engine in ("x86", "fbgemm")
+    # bfloat16's tiniest values lose bits in float16, but less than float32 rounds off a weight near 1.
+    if usable and hasattr(kernels, "linear_prepack_fp16") and (weight - weight.half()).abs_().max() <= 2**-25:
+        packed = kernels.linear_prepack_fp16(weight, layer.bias)
+        return lambda inputs: kernels.linear_dynamic_fp16(inputs, packed)
+    return partial(torch.nn.functional.linear, weight=layer.weight, bias=layer.bias)
+
+
+class CachedModel:
+    def __init__(self, name: str, device: torch.device, dtype: torch.dtype, cache_bytes: float) -> None:
+        self._model = load_model(name, device, dtype)
+        if reason := use_tree_attention(self._model):
+            raise InputError(f"The embedded engine cannot serve {name}: {reason}. Use --engine vllm.")
+        self.config = self._model.config.get_text_config()
+        self.generation_config = self._model.generation_config
+        self._linears = {name: layer for name, layer in self._model.named_modules() if type(layer) is torch.nn.Linear}
+        self._spans: list[tuple[Adapter, slice]] = []
+        self._take_over_linears()
+
+        shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
+
+        def measure(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+            shapes[layer] = (key[:, 0].shape, value[:, 0].shape)
+            return query.new_zeros(1, len(query), value.shape[-1])
+
+        with torch.no_grad():
+            width = hidden_states(self._model, self._ints([0]), self._ints([0]), measure).shape[-1]
+        per_token = width + sum(shape.numel() for pair in shapes.values() for shape in pair)
+        self.capacity = min(int(cache_bytes) // (per_token * dtype.itemsize), 2**20)
+        empty = partial(torch.empty, device=device, dtype=dtype)
+        self._layers = {
+            layer: [empty(heads, self.capacity, size) for heads, size in pair] for layer, pair in shapes.items()
+        }
+        self._hidden = empty(self.capacity, width)  # so a prompt that is wholly cached needs no pass at all
+
+    def _ints(self, values: Any) -> Tensor:
+        return torch.as_tensor(values, device=self._model.device)
+
+    def _take_over_linears(self) -> None:
+        for name, layer in self._linears.items():
+            layer.forward = partial(self._adapted, name, _product(layer))  # type: ignore[method-assign]
+
+    def _adapted(self, name: str, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        outputs = product(inputs)
+        for adapter, rows in self._spans:
+            if factors := adapter.factors.get(name):
+                outputs[0, rows].addmm_(inputs[0, rows] @ factors[0], factors[1])
+        return outputs
+
+    def run(self, pieces: list[Piece]) -> None:
+        """Fills the slots of the pieces' new tokens."""
+        pieces = sorted(pieces, key=lambda piece: (id(piece.adapter), piece.path))
+        tokens: list[int] = []
+        for adapter, own in groupby(pieces, lambda piece: piece.adapter):
+            start = len(tokens)
+            tokens += [token for piece in own for token in piece.tokens]
+            if adapter:
+                self._spans.append((adapter, slice(start, len(tokens))))
+        slots = self._ints([slot for piece in pieces for slot in piece.path[-len(piece.tokens) :]])
+        depths = self._ints([depth for piece in pieces for depth in range(len(piece.path))[-len(piece.tokens) :]])
+        blocks = self._blocks(pieces, depths)
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+            keys, values = self._layers[layer]
+            keys.index_copy_(1, slots, key)
+            values.index_copy_(1, slots, value)
+            return torch.cat([block.attend(query, keys, values, *options) for block in blocks])
+
+        try:
+            self._hidden[slots] = hidden_states(self._model, self._ints(tokens), depths, attend)
+        finally:
+            self._spans = []
+
+    def _blocks(self, pieces: list[Piece], depths: Tensor) -> list[Block]:
+        """Joins neighbouring pieces for as long as reading their shared keys once saves more than masking wastes."""
+
+        def cost(queries: int, keys: int) -> int:
+            return (queries + GATHER_COST) * keys + BLOCK_COST
+
+        groups: list[list[Piece]] = []
+        rows, seen = 0, set[int]()
+        for piece in pieces:
+            new, unseen = len(piece.tokens), len(set(piece.path) - seen)
+            if not groups or cost(rows + new, len(seen) + unseen) > cost(rows, len(seen)) + cost(new, len(piece.path)):
+                groups.append([])
+                rows, seen = 0, set()
+            groups[-1].append(piece)
+            rows += new
+            seen.update(piece.path)
+
+        blocks, start = [], 0
+        for group in groups:
+            paths = [np.array(piece.path) for piece in group]
+            keys, first = np.unique(np.concatenate(paths), return_index=True)
+            key_depths = self._ints(np.concatenate([np.arange(len(path)) for path in paths])[first])
+            on_path = np.zeros((len(group), len(keys)), dtype=bool)
+            for row, path in enumerate(paths):
+                on_path[row, np.searchsorted(keys, path)] = True
+            on_path = on_path.repeat([len(piece.tokens) for piece in group], axis=0)
+            queries = slice(start, start + len(on_path))
+            visible = self._ints(on_path) & (key_depths <= depths[queries, None])
+            blocks.append(Block(queries, self._ints(keys), visible, depths[queries], key_depths))
+            start = queries.stop
+        return blocks
+
+    def logits(self, slots: list[int]) -> Tensor:
+        return output_logits(self._model, self._hidden[slots])
+
+    def read_adapter(self, path: str) -> Adapter:
+        """Raises FileNotFoundError, or ValueError for an adapter that would not be applied exactly."""
+        config = json.loads((Path(path) / "adapter_config.json").read_text())
+        tensors = load_file(Path(path) / "adapter_model.safetensors")
+        if config.get("alpha_pattern") or config.get("rank_pattern"):
+            raise ValueError("adapters with a rank or alpha per layer are not supported")
+        scale = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
+        factors = {}
+        for name, layer in self._linears.items():
+            down, up = (tensors.pop(f"base_model.model.{name}.lora_{side}.weight", None) for side in "AB")
+            if down is not None and up is not None:
+                if (len(up), down.shape[1]) != layer.weight.shape:
+                    raise ValueError(f"its {name} has another shape than the model's")
+                factors[name] = (down.T.to(layer.weight, copy=True), (up * scale).T.to(layer.weight).contiguous())
+        if tensors:
+            raise ValueError(f"the model has no linear layer for {next(iter(tensors))}")
+        return Adapter(path, factors)
+
+    def reload(self, path: str) -> None:
+        self._model.load_state_dict(load_model(path, torch.device("cpu"), self._model.dtype).state_dict())
+        self._take_over_linears()

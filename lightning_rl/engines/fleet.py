@@ -1,0 +1,299 @@
+"""Keeps every replica of the engine healthy and on the current version, and tells the gateway which to use."""
+
+import asyncio
+import contextlib
+import socket
+import time
+from collections.abc import Awaitable, Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import aiohttp
+
+from lightning_rl.config import Settings
+from lightning_rl.engines import launch
+from lightning_rl.engines.client import EngineClient, EngineDown
+from lightning_rl.engines.template import TEMPLATE_FILE
+from lightning_rl.errors import InputError, RunError, StoreError
+from lightning_rl.records import Json, PolicyVersion, Serving
+from lightning_rl.store import Store
+from lightning_rl.system.concurrency import gather_all, watched
+from lightning_rl.system.keys import digest
+from lightning_rl.system.processes import Child, Children
+from lightning_rl.system.report import Report
+
+HEALTH_SECONDS = 1.0
+RESTARTS = 3
+"""Of an engine that we started, within ten minutes."""
+
+
+@dataclass
+class Replica:
+    client: EngineClient
+    gpus: list[str]
+    child: Child | None = None
+    problem: str | None = "it has not started"
+    took_weights: bool = False
+
+    def __post_init__(self) -> None:
+        self.lock = asyncio.Lock()
+
+
+def base_model(url: str, models: list[Json], wanted: str | None) -> Json:
+    """The server's entry for the model that the run is about."""
+    bases = [model for model in models if not model.get("parent")] or models
+    named = [model for model in models if wanted and model["id"] == wanted] or [
+        m for m in bases if wanted and m.get("root") == wanted
+    ]
+    if not named and wanted and len({model.get("root") or model["id"] for model in bases}) > 1:
+        raise InputError(
+            f"The engine at {url} does not serve {wanted}. It has: {', '.join(model['id'] for model in models)}."
+        )
+    return (named or bases)[0]
+
+
+class Fleet:
+    def __init__(
+        self,
+        settings: Settings,
+        run_dir: Path,
+        store: Store,
+        children: Children,
+        session: aiohttp.ClientSession,
+        report: Report,
+        placement: launch.Placement,
+        key: str | None,
+        gateway_load: Callable[[], Awaitable[Json]],
+    ) -> None:
+        """`gateway_load` tells what calls the gateway has at the engines."""
+        self._settings, self._run_dir, self._store, self._children = settings, run_dir, store, children
+        self._report, self._placement, self._key, self._gateway_load = report, placement, key, gateway_load
+        urls = settings.engine if placement.kind == "attached" else []
+        self.replicas = [Replica(EngineClient(session, url, key), []) for url in urls]
+        self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
+        # Servers cache by name, so a copy of a run directory must not share its original's names.
+        self.prefix = "lightning-" + digest(f"{store.get('run_id')} {run_dir}")[:10]
+        self.base = ""
+        self._listing: Json = {}
+        self._wanted: dict[int, PolicyVersion] = {}
+        self._hidden: set[int] = set()  # being loaded, or waiting to be unloaded
+        self._served = PolicyVersion(0)
+        self.candidate: int | None = None
+        self._holding = False
+        self._announced: Serving | None = None
+
+    async def start(self, version: PolicyVersion) -> None:
+        self._wanted, self._served = {version.number: version}, version
+        await gather_all(self._launch(replica) for replica in self.replicas if not replica.client.url)
+        await gather_all(map(self._align, self.replicas))
+        if self.replicas and not self.ready:
+            raise RunError(f"{self.replicas[0].problem} Check that it is running, and the URL after --engine.")
+        for replica in self.replicas:
+            if replica.problem:
+                self._report.warn(f"{replica.problem} It will be used once it is up.")
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.problem is None]
+
+    @property
+    def loaded(self) -> set[int]:
+        return set(self._wanted)
+
+    @property
+    def description(self) -> str:
+        trained = f"version {self._served.number}" if self._served.adapters or self._served.weights else "untrained"
+        return f"{self.base} ({trained})" if self.base else "hosted routes"
+
+    def announce(self) -> None:
+        full = self._settings.learner.weights == "full"
+        loaded = {} if full else {n: self._names(each) for n, each in self._wanted.items() if n not in self._hidden}
+        weights_change = self._served.weights or any(each.took_weights for each in self.replicas)
+        standby = [each.client.url for each in self.replicas if each.problem and self.base and not weights_change]
+        urls = [each.client.url for each in self.ready]
+        serving = Serving(self.base, self._served.number, self.candidate, loaded, urls, standby, self._holding)
+        serving.max_context = self._listing.get("max_model_len")
+        # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
+        serving.seeded = self._listing.get("owned_by") != "vllm"
+        if serving != self._announced:
+            self._store.put("serving", serving)
+            self._announced = serving
+
+    async def wait_until_ready(self) -> None:
+        """An engine that we started is waited for as long as it takes: if it cannot start, the run ends anyway."""
+        deadline = time.monotonic() + self._settings.engine_wait
+        while self.replicas and not self.ready:
+            if self._settings.attached and time.monotonic() > deadline:
+                raise RunError(f"{self.replicas[0].problem} When it is back, the same command resumes the run.")
+            await asyncio.sleep(0.1)
+
+    async def publish(self, version: PolicyVersion) -> None:
+        """Returns once new episodes get this version."""
+        if version.weights:
+            self._holding = True
+            self.announce()
+            while (await self._gateway_load())["calls"]:
+                await asyncio.sleep(0.05)
+            self._wanted = {}
+        try:
+            await self.load(version)
+            self._served = version
+        except RunError as error:
+            if version.weights:  # some may have taken them, so none answers until it has the old ones again
+                self._wanted = {self._served.number: self._served}
+                for replica in self.replicas:
+                    replica.problem = str(error)
+            raise
+        finally:
+            self._holding = False
+            self.announce()
+
+    async def load(self, version: PolicyVersion) -> None:
+        """Returns once episodes that name this version get it."""
+        if version.number not in self._wanted:
+            self._hidden.add(version.number)
+            self._wanted[version.number] = version
+        try:
+            await gather_all(map(self._align, self.ready))
+        except RunError:  # or the replicas would count as broken for lacking it
+            if version.number != self._served.number:
+                self._wanted.pop(version.number, None)
+            raise
+        finally:
+            self._hidden.discard(version.number)
+        self.announce()
+
+    async def retire(self, in_use: Collection[int | None]) -> None:
+        """Unloads the versions that are neither being served nor in use."""
+        if unused := self._wanted.keys() - {self._served.number, self.candidate, *in_use}:
+            self._hidden |= unused
+            self.announce()
+            unused -= set((await self._gateway_load())["versions"])  # those that still answer a call go next time
+            unused &= self._hidden
+            self._wanted = {number: version for number, version in self._wanted.items() if number not in unused}
+            self._hidden -= unused
+            await gather_all(map(self._align, self.ready))
+
+    async def watch(self) -> None:
+        await gather_all(map(self._watch, self.replicas))
+
+    async def _watch(self, replica: Replica) -> None:
+        deaths: list[float] = []
+        while True:
+            await asyncio.sleep(HEALTH_SECONDS)
+            if replica.child and replica.child.process.exit.done():
+                deaths = [moment for moment in deaths if moment > time.monotonic() - 600] + [time.monotonic()]
+                if len(deaths) > RESTARTS:
+                    raise replica.child.failure()
+                replica.problem = f"The {replica.child.name} died, and is being started again. See {replica.child.log}."
+                self._report.warn(replica.problem)
+                with contextlib.suppress(StoreError):
+                    self.announce()
+                await self._launch(replica)
+            before = replica.problem
+            await self._align(replica, lenient=True)
+            if bool(before) != bool(replica.problem):
+                self._report.warn(
+                    replica.problem or f"The engine at {replica.client.url} is up, on the current version."
+                )
+            with contextlib.suppress(StoreError):  # the next round tries again
+                self.announce()
+
+    async def _align(self, replica: Replica, lenient: bool = False) -> None:
+        """Makes the replica hold exactly the wanted versions, or notes why it cannot be used."""
+        async with replica.lock:
+            try:
+                aligned = None
+                while aligned != self._wanted:  # a version may be published meanwhile
+                    aligned = dict(self._wanted)
+                    await self._load(replica, list(aligned.values()))
+                replica.problem = None
+            except RunError as error:
+                if not (lenient or isinstance(error, EngineDown)):
+                    raise
+                replica.problem = str(error)
+
+    async def _load(self, replica: Replica, versions: list[PolicyVersion]) -> None:
+        client = replica.client
+        models = await client.models()
+        present = {model["id"] for model in models}
+        if not self.base:
+            base, named = base_model(client.url, models, self._settings.model), self._settings.model
+            self.base, self._listing = base["id"], base
+            if named and named not in (base["id"], base.get("root")):
+                self._report.warn(f"The model is {named}, but {client.url} serves {base.get('root') or self.base}.")
+        if self.base not in present:
+            raise RunError(
+                f"The engine at {client.url} does not serve {self.base}. Give all servers one --served-model-name."
+            )
+        wanted = {name: version.adapters[role] for version in versions for role, name in self._names(version).items()}
+        for name in present - wanted.keys():
+            if name.startswith(f"{self.prefix}-v"):
+                await client.unload_adapter(name)
+        for name in wanted.keys() - present:
+            await client.load_adapter(name, self.remote_path(wanted[name]))
+        if self._settings.learner.weights != "full":
+            return
+        for version in versions:
+            label, held = f"{self.prefix}-v{version.number}", await client.weight_version()
+            if not version.weights and held.startswith("lightning-"):
+                raise RunError(f"The engine at {client.url} holds trained weights, not the base model. Restart it.")
+            if version.weights and held != label:
+                if not self._holding:  # it restarted between two checks, and has the base model again
+                    replica.problem = f"The engine at {client.url} is loading the current weights."
+                    self.announce()
+                replica.took_weights = True
+                await client.reload_weights(self.remote_path(version.weights), label)
+
+    def _names(self, version: PolicyVersion) -> dict[str, str]:
+        return {role: f"{self.prefix}-v{version.number}-{place}" for place, role in enumerate(version.adapters)}
+
+    def remote_path(self, path: str) -> str:
+        """Where the servers see a path in the run directory."""
+        local = self._run_dir / path
+        if not self._settings.adapter_dir:
+            return str(local)
+        ours, theirs = self._settings.adapter_dir.split("=", 1)
+        if not local.resolve().is_relative_to(Path(ours).resolve()):
+            raise InputError(
+                f"--adapter-dir maps {ours}, but versions are saved in {self._run_dir}, which is not inside it."
+            )
+        return str(Path(theirs, local.resolve().relative_to(Path(ours).resolve())))
+
+    async def _launch(self, replica: Replica) -> None:
+        name = "engine" if len(self.replicas) == 1 else f"engine {self.replicas.index(replica)}"
+        env, template = launch.gpu_environment(replica.gpus), self._run_dir / TEMPLATE_FILE
+        if self._placement.kind == "embedded":
+            spec = {
+                "settings": self._settings.model_dump(mode="json"),
+                "template": template.read_text(),
+                "key": self._key,
+            }
+            replica.child = service = await self._children.service(
+                name, "lightning_rl.engines.embedded.server", spec, env
+            )
+            replica.client.url = await service.receive()
+            return
+        with socket.create_server(("127.0.0.1", 0)) as reserved:
+            port = reserved.getsockname()[1]
+        command = launch.vllm_command(self._settings, self._placement, template, port)
+        replica.child = await self._children.program(
+            name, command, env | launch.vllm_environment(self._settings, str(self._key))
+        )
+        replica.client.url = f"http://127.0.0.1:{port}"
+        self._report.say(f"Starting vLLM, which can take minutes. Its log is {replica.child.log}")
+        await watched(self._answering(replica.client), [replica.child.watch()])
+
+    async def _answering(self, client: EngineClient) -> None:
+        while True:
+            with contextlib.suppress(EngineDown):
+                await client.models()
+                return
+            await asyncio.sleep(0.5)
+
+    async def release(self) -> None:
+        """Takes our adapters off the user's own servers."""
+        names = [name for version in self._wanted.values() for name in self._names(version).values()]
+        with contextlib.suppress(RunError):
+            attached = self.ready if self._settings.attached else []
+            await gather_all(replica.client.unload_adapter(name, seconds=2) for replica in attached for name in names)

@@ -1,0 +1,128 @@
+"""The agent's command: its placeholders, and whether it can run in a fork."""
+
+import ast
+import os
+import re
+import shutil
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.config import Settings
+from lightning_rl.episodes.tasks import field_name
+from lightning_rl.errors import InputError
+from lightning_rl.records import Task
+from lightning_rl.text import as_text
+
+MAX_ARGUMENT_BYTES = 128 * 1024 - 1
+"""Linux's limit."""
+
+INVOKE = Path(__file__).parent / "inside" / "invoke.py"
+RESERVED = ("episode", "workdir")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w-]*(?: [\w-]+)*)\}")
+
+
+class Command:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.directory = settings.directory.absolute()
+        # An answer file in a shared directory would be overwritten by the episodes beside this one.
+        self.isolated = bool(settings.workspace) or settings.answer.startswith("file:")
+        self._here = not settings.runner.remote  # workers check what is on their own machines
+        for folder in (self.directory, settings.workspace):
+            if self._here and folder and not folder.is_dir():
+                raise InputError(f"There is no folder at {folder}.")
+        if settings.agent:
+            source, _, name = settings.agent.rpartition(":")
+            if not source or not name.isidentifier():
+                raise InputError(f"--agent {settings.agent} must be FILE.py:NAME or package.module:NAME.")
+            self.argv = [self._program(settings.python or sys.executable), str(INVOKE)]
+            self._script = Path(source) if source.endswith(".py") else None
+        elif settings.command:
+            program, *arguments = settings.command
+            self.argv = [self._program(program), *map(self._reachable, arguments)]
+            script = self.python_arguments(self.argv)[:1]
+            self._script = (settings.workspace or self.directory) / script[0] if script not in ([], ["-m"]) else None
+        else:
+            raise InputError("Name the agent: end the command with `-- python my_agent.py {question}`, or use --agent.")
+        if self._here and self._script and not _PLACEHOLDER.search(str(self._script)) and not self._script.is_file():
+            raise InputError(f"There is no Python file at {self._script}.")
+
+    @property
+    def source(self) -> bytes:
+        """The agent's script, if it has a known one."""
+        return self._script.read_bytes() if self._script and self._script.is_file() else b""
+
+    def _program(self, name: str) -> str:
+        if "/" in name:
+            places = [folder / name for folder in (self._settings.workspace, self.directory) if folder]
+            found = self._reachable(name) if any(map(shutil.which, places)) else None
+        else:
+            found = shutil.which(name) or (sys.executable if name in ("python", "python3") else None)
+        if found is None and self._here and (" " in name or not _PLACEHOLDER.search(name)):
+            hint = (
+                "Give each argument separately, not as one quoted string."
+                if " " in name
+                else "Check PATH and its permissions."
+            )
+            raise InputError(f"The agent's program {name!r} cannot be run. {hint}")
+        return found or name
+
+    def _reachable(self, argument: str) -> str:
+        """In an episode's own folder, a relative path that only exists where the agent was named still means that."""
+        workspace, answer = self._settings.workspace, self._settings.answer
+        is_answer = answer.startswith("file:") and Path(argument) == Path(answer.removeprefix("file:"))
+        its_own = is_answer or (workspace and os.path.exists(workspace / argument))
+        if self.isolated and os.path.isfile(self.directory / argument) and not its_own:
+            return str(self.directory / argument)
+        return argument
+
+    @property
+    def fields(self) -> list[str]:
+        """The task fields that the command names."""
+        names = [field_name(name) for argument in self._settings.command for name in _PLACEHOLDER.findall(argument)]
+        return [name for name in dict.fromkeys(names) if name not in RESERVED]
+
+    def check(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            for argument in self.filled({"episode": "", "workdir": "", **task.fields}):
+                if "\0" in argument or len(os.fsencode(argument)) > MAX_ARGUMENT_BYTES:
+                    raise InputError(
+                        f"Task {task.id} does not fit in a command: an argument has a NUL or is over 128 KiB. "
+                        "Use --agent FILE.py:FUNCTION, which passes fields of any kind."
+                    )
+
+    def filled(self, values: Mapping[str, Any]) -> list[str]:
+        """One pass, so that braces in a value are never themselves replaced."""
+        if self._settings.agent:
+            return self.argv
+        return [
+            _PLACEHOLDER.sub(lambda match: as_text(values[field_name(match[1])]), argument) for argument in self.argv
+        ]
+
+    def python_arguments(self, argv: list[str]) -> list[str]:
+        """What follows the interpreter, if the command is plainly `python SCRIPT.py ...` or `python -m MODULE ...`."""
+        is_python = self._settings.agent or re.fullmatch(r"python[\d.]*", Path(argv[0]).name)
+        plain = argv[1:2] == ["-m"] or (len(argv) > 1 and argv[1].endswith(".py") and not argv[1].startswith("-"))
+        return argv[1:] if is_python and plain else []
+
+    @property
+    def forks(self) -> bool:
+        return self._settings.fork and os.path.isabs(self.argv[0]) and bool(self.python_arguments(self.argv))
+
+    @property
+    def folders(self) -> list[Path]:
+        """Where the agent's own modules can be."""
+        return [self._script.parent] if self._script else [self.directory, self._settings.workspace or self.directory]
+
+    def imports(self) -> list[str]:
+        """The modules that the script imports, as a first guess at what to preload."""
+        try:
+            nodes = ast.parse(self._script.read_bytes()).body if self._script else []
+        except (OSError, SyntaxError, ValueError):
+            return []
+        plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        return plain + [
+            node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level
+        ]

@@ -1,0 +1,85 @@
+"""One run of the agent against a gateway, and whose doing its end was. The trainer and its workers both use it."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+from lightning_rl.config import Settings
+from lightning_rl.episodes.agent import Agent, Outcome
+from lightning_rl.records import Episode, Fault, Result, Skip, Status, Task
+from lightning_rl.text import message_text, without_keys
+
+LOST_GATEWAY, LOST_CALL = "its gateway was lost", "the gateway could not take or store a call"
+
+
+class Link(Protocol):
+    """The gateway that an episode's agent calls."""
+
+    url: str
+
+    async def waited(self, episode_id: str) -> float:
+        """Seconds that the episode has spent waiting for the model."""
+
+    async def close(self, episode: Episode) -> tuple[Episode, str | None]:
+        """Ends its calls. Gives the episode with them, and the outage that it met here, if any."""
+
+
+@dataclass
+class Played:
+    episode: Episode  # with its calls
+    result: Result
+    workdir: Path | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("status", "fault", "error", "answer", "exit_code", "stderr"):
+            setattr(self.episode, name, getattr(self.result, name))
+
+
+@dataclass
+class Player:
+    settings: Settings
+    agent: Agent
+    scores_crashes: bool
+
+    @asynccontextmanager
+    async def play(self, task: Task, episode: Episode, key: str, link: Link) -> AsyncIterator[Played]:
+        """The episode's folder lasts as long as the block."""
+        async with self.agent.workspace() as folders:
+            outcome = await self.agent.run(task, episode, link.url, key, folders, lambda: link.waited(episode.id))
+            whole, outage = await link.close(episode)
+            result = self._judge(whole, outcome, outage)
+            if self.settings.answer == "last-reply":
+                replies = [call.response for call in whole.calls if call.response is not None]
+                outcome.answer = message_text(replies[-1]) if replies else ""
+            result.exit_code, result.answer = outcome.exit_code, outcome.answer.replace(key, "[key]")
+            result.stderr = without_keys(outcome.stderr.replace(key, "[key]"))
+            yield Played(whole, result, folders[1])
+
+    def _judge(self, episode: Episode, outcome: Outcome, outage: str | None) -> Result:
+        answered = [call for call in episode.calls if call.response is not None]
+        # An error that the client's own retry got past did no harm.
+        unmet = [
+            call.error
+            for call in episode.calls
+            if call.skipped == Skip.ENGINE_ERROR
+            and not any(later.index > call.index and later.messages == call.messages for later in answered)
+        ]
+        if unmet or outage or outcome.exit_code is None:
+            return Result(status=Status.OUTAGE, error=unmet[0] if unmet else outage or "its keeper process was killed")
+
+        overflow = next((call for call in episode.calls if call.skipped == Skip.CONTEXT_OVERFLOW), None)
+        refusal = next((call.error for call in episode.calls if call.skipped == Skip.REFUSED), None)
+        fault, error = outcome.fault, outcome.error
+        if episode.fault == Fault.TOO_MANY_CALLS and episode.call_limit and not fault:
+            error = None  # cut off by the schedule, and scored as it stands
+        elif episode.fault == Fault.TOO_MANY_CALLS:
+            fault, error = episode.fault, f"tried to make more than {self.settings.max_calls} calls"
+        elif overflow:
+            fault, error = Fault.CONTEXT_OVERFLOW, f"outgrew the model's context: {overflow.error}"
+        elif outcome.exit_code and not fault and not self.scores_crashes:
+            fault = Fault.CRASH if answered else Fault.NO_START
+            error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
+        status = Status.TIMED_OUT if fault == Fault.TIMEOUT else Status.FAILED if fault else Status.COMPLETED
+        return Result(status=status, fault=fault, error=error if fault else None)

@@ -1,0 +1,257 @@
+"""Leases episodes from a run's gateways, and plays them on this machine. After the run it waits for the next."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, NoReturn
+
+import aiohttp
+import msgspec
+
+from lightning_rl.config import Settings, validated
+from lightning_rl.episodes.agent import Agent
+from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.play import LOST_CALL, LOST_GATEWAY, Player
+from lightning_rl.episodes.reward_worker import Unscorable
+from lightning_rl.episodes.scoring import Scorer
+from lightning_rl.episodes.tasks import Fields
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.records import Episode, Fault, Json, Result, Status, Task
+from lightning_rl.system.concurrency import cancel_all, watched
+from lightning_rl.system.keys import KEY_VARIABLE, digest
+from lightning_rl.text import printable
+
+BITE = 8
+"""The most episodes taken at once, so that workers share them."""
+_SHARED = {"command", "agent", "python", "directory", "workspace", "fork", "answer", "expected_field", "timeout"}
+_SHARED |= {"max_calls", "route"}
+
+
+def describe_work(settings: Settings, command: Command, scorer: Scorer) -> Json:
+    """What a worker must know of the run. Reward plugins stay with the trainer, and so do their settings."""
+    described = {
+        "settings": settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
+        "several_rewards": scorer.several,
+        "scores_crashes": scorer.scores_crashes,
+        "lease_seconds": settings.runner.lease_seconds,
+        "version": version("lightning-rl"),
+        "sources": _sources(command, scorer),
+    }
+    return described | {"name": digest(repr(described))}
+
+
+def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
+    files = {Path(target.rpartition(":")[0]) for target in scorer.functions}
+    texts = {"the agent's script": command.source} | {file.name: file.read_bytes() for file in sorted(files)}
+    return {name: digest(repr(text.splitlines())) for name, text in texts.items() if text}
+
+
+def _settings_here(values: Json, directory: Path | None, python: str | None) -> Settings:
+    """Paths inside the agent's folder follow it to where it is on this machine."""
+    theirs = values["directory"]
+    ours = (directory or Path(theirs if os.path.isdir(theirs) else ".")).absolute()
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(moved, value))
+        inside = isinstance(value, str) and f"{value}/".startswith(f"{theirs}/")
+        return str(ours) + value.removeprefix(theirs) if inside else value
+
+    return validated(
+        Settings, {name: moved(value) for name, value in values.items()} | ({"python": python} if python else {})
+    )
+
+
+class Unreachable(Exception):
+    """A gateway gave no usable answer just now."""
+
+
+class Client:
+    """The run's gateways, any of which will do."""
+
+    def __init__(self, session: aiohttp.ClientSession, urls: list[str]) -> None:
+        self._session = session
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+        self._failed = dict.fromkeys(urls, 0.0)  # when each last did, in the order of their turns
+
+    async def ask(self, url: str, path: str, seconds: float = 60, **body: Any) -> Json:
+        data, timeout = (
+            msgspec.json.encode({"worker": self.name, **body}),
+            aiohttp.ClientTimeout(seconds, sock_connect=5),
+        )
+        try:
+            async with self._session.post(f"{url}/v1/leases{path}", data=data, timeout=timeout) as response:
+                reply = msgspec.json.decode(await response.read())
+        except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
+            self._failed[url] = time.monotonic()
+            raise Unreachable(f"{url} does not answer as a gateway ({type(error).__name__}).") from None
+        if response.status in (401, 403):
+            raise InputError(f"{url} refuses this worker. Give it and the run the same {KEY_VARIABLE}.")
+        if response.status == 404:
+            raise InputError(f"{url} is not a gateway of lightning-rl. Give the address that the run printed.")
+        if response.status != 200:
+            raise Unreachable(f"{url} says: {reply.get('error', {}).get('message')}")
+        return reply
+
+    async def ask_any(self, path: str, seconds: float = 60, **body: Any) -> tuple[str, Json]:
+        """They take turns, but those that have just failed come last."""
+        for url in sorted(self._failed, key=lambda url: self._failed[url] > time.monotonic() - 10):
+            self._failed[url] = self._failed.pop(url)
+            try:
+                return url, await self.ask(url, path, seconds, **body)
+            except Unreachable as error:
+                failure = error
+        raise failure
+
+
+@dataclass
+class _Link:
+    client: Client
+    url: str
+    gateway: str  # the id of the process that gave the lease
+    seconds: float = 0.0
+
+    async def waited(self, episode_id: str) -> float:
+        with contextlib.suppress(Unreachable):
+            self.seconds = (await self.client.ask(self.url, f"/{episode_id}/waited"))["seconds"]
+        return self.seconds
+
+    async def close(self, episode: Episode) -> tuple[Episode, str | None]:
+        with contextlib.suppress(Unreachable):
+            reply = await self.client.ask(self.url, f"/{episode.id}/close")
+            if reply["gateway"] == self.gateway and reply["episode"]:
+                return msgspec.convert(reply["episode"], Episode), None if reply["recorded"] else LOST_CALL
+        return episode, LOST_GATEWAY
+
+
+class Worker:
+    def __init__(self, client: Client, concurrency: int) -> None:
+        self._client, self._concurrency = client, concurrency
+        self._playing: dict[str, asyncio.Task[None]] = {}
+        self._unstarted: set[str] = set()  # the tasks on which the agent could not start, since it last did
+        self._proven, self._said = False, ""
+
+    def say(self, text: str) -> None:
+        if text != self._said:
+            print(printable(text), file=sys.stderr, flush=True)
+        self._said = text
+
+    async def lease(self, work: str, count: int) -> tuple[str, Json]:
+        while True:
+            try:
+                return await self._client.ask_any("", 20, work=work, count=count)
+            except Unreachable as error:
+                self.say(f"Waiting for the run. {error}")
+                await asyncio.sleep(0.5)
+
+    async def serve(self, work: Json, player: Player, scorer: Scorer) -> Json:
+        """Plays episodes until the gateways have other work, and returns that."""
+        self._unstarted, self._proven = set(), False
+        try:
+            return await watched(self._take(work["name"], player, scorer), [self._renew(work["lease_seconds"])])
+        finally:
+            await cancel_all(self._playing.values())
+
+    async def _take(self, work: str, player: Player, scorer: Scorer) -> Json:
+        while True:
+            if len(self._playing) >= self._concurrency:
+                await asyncio.wait(self._playing.values(), return_when=asyncio.FIRST_COMPLETED)
+                continue
+            if self._unstarted:  # it fails at once, so it would take the other workers' episodes too
+                await asyncio.sleep(2)
+            if len(self._unstarted) >= 4 and not self._proven:
+                if self._playing:  # one of these may yet show that it works
+                    continue
+                raise RunError(f"The agent could not start on any of {len(self._unstarted)} tasks. {self._said}")
+            count = 1 if self._unstarted else min(BITE, self._concurrency - len(self._playing))
+            url, reply = await self.lease(work, count)
+            if "work" in reply:
+                return reply["work"]
+            if not self._unstarted:
+                self.say(f"Working as {self._client.name}, on up to {self._concurrency} episodes at once.")
+            for each in reply["episodes"]:
+                episode, task = msgspec.convert(each["episode"], Episode), each["task"]
+                link = _Link(self._client, url, reply["gateway"])
+                playing = self._play(
+                    player, scorer, Task(task["id"], Fields(task["fields"])), episode, each["key"], link
+                )
+                self._playing[episode.id] = asyncio.create_task(playing, name=episode.id)
+                self._playing[episode.id].add_done_callback(lambda done: self._playing.pop(done.get_name()))
+
+    async def _play(self, player: Player, scorer: Scorer, task: Task, episode: Episode, key: str, link: _Link) -> None:
+        try:
+            async with player.play(task, episode, key, link) as played:
+                result = played.result
+                if result.status == Status.COMPLETED:
+                    try:
+                        result.rewards = await scorer.call_functions(task, played.episode, played.workdir)
+                    except Unscorable as error:
+                        result.error = str(error)
+        except (InputError, RunError, OSError) as error:
+            result = Result(status=Status.FAILED, fault=Fault.NO_START, error=f"could not be run: {error}")
+        if result.fault == Fault.NO_START:  # this machine may be to blame, so another gets a try
+            result.status, result.fault = Status.OUTAGE, None
+            result.error = f"on the worker {self._client.name}, before any call, the agent {result.error}"
+            self.say(f"Here the agent failed before any call:\n{result.stderr[-2000:] or result.error}".rstrip())
+            self._unstarted.add(task.id)
+        else:
+            self._unstarted, self._proven = set(), True
+        while True:  # until it is heard, or the lease is lost
+            with contextlib.suppress(Unreachable):
+                await self._client.ask_any(f"/{episode.id}/result", result=result)
+                return
+            await asyncio.sleep(0.5)
+
+    async def _renew(self, seconds: float) -> NoReturn:
+        """Ends the agents whose leases are lost, since their episodes are being run again."""
+        renewed = time.monotonic()
+        while True:
+            await asyncio.sleep(seconds / 5)
+            held = list(self._playing)
+            try:
+                lost = (await self._client.ask_any("/renew", seconds / 3, episodes=held))[1]["lost"] if held else []
+                renewed = time.monotonic()
+            except Unreachable:
+                lost = held if time.monotonic() > renewed + seconds else []
+            for task in filter(None, map(self._playing.get, lost)):
+                if not task.cancelling():
+                    task.cancel()
+
+
+@contextlib.asynccontextmanager
+async def _set_up(work: Json, settings: Settings, urls: list[str]) -> AsyncIterator[tuple[Player, Scorer]]:
+    if work["version"] != version("lightning-rl"):
+        raise InputError(f"The run has lightning-rl {work['version']}. Install the same on this worker.")
+    try:
+        command, scorer = Command(settings), Scorer(settings)
+    except InputError as error:
+        raise InputError(f"{error} A worker needs the agent's folder: name it with --directory.") from None
+    scorer.several, ours = work["several_rewards"], _sources(command, scorer)
+    if differing := [name for name, theirs in work["sources"].items() if ours.get(name) != theirs]:
+        raise InputError(f"In {settings.directory}, {differing[0]} differs from the trainer's. Copy that one here.")
+    with (
+        tempfile.TemporaryDirectory(prefix="lightning-worker-", ignore_cleanup_errors=True) as scratch,
+        contextlib.closing(Agent(settings, command, urls, Path(scratch))) as agent,
+    ):
+        await agent.check([])
+        async with scorer.started():
+            yield Player(settings, agent, work["scores_crashes"]), scorer
+
+
+async def work(urls: list[str], key: str, concurrency: int, directory: Path | None, python: str | None) -> NoReturn:
+    connector = aiohttp.TCPConnector(limit=0, force_close=True)  # so that no request meets a stale connection
+    async with aiohttp.ClientSession(connector=connector, headers={"x-api-key": key}) as session:
+        worker = Worker(Client(session, urls), concurrency)
+        described = (await worker.lease("", 0))[1]["work"]
+        while True:
+            async with _set_up(described, _settings_here(described["settings"], directory, python), urls) as parts:
+                described = await worker.serve(described, *parts)

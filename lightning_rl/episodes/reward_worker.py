@@ -1,0 +1,94 @@
+"""A process that calls the user's reward function, one episode at a time and on its main thread.
+
+So the function may change directory, set alarms or keep a connection, and one that hangs can be killed. Its stdin is a
+socket that carries a line of JSON each way per episode.
+"""
+
+import asyncio
+import inspect
+import math
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from lightning_rl.episodes.tasks import Fields
+from lightning_rl.errors import InputError, suggest
+from lightning_rl.hooks import import_function
+from lightning_rl.records import MAX_REWARD, Episode, Reward
+from lightning_rl.text import well_formed
+
+RAISED = "the reward function raised"
+_OFFERED: dict[str, Callable[[Any], Any]] = {
+    "task": Fields,
+    "answer": str,
+    "episode": lambda value: msgspec.convert(value, Episode),
+    "workdir": Path,
+}
+
+
+class Unscorable(Exception):
+    """The reward could not be had. That is never the same as zero."""
+
+
+def as_rewards(result: Any) -> list[Reward]:
+    """In a dict, the name `format@writer` is a reward for that one agent."""
+    if isinstance(result, list) and all(isinstance(each, Reward) and abs(each.value) <= MAX_REWARD for each in result):
+        return result
+    rewards = []
+    for key, value in (result if isinstance(result, dict) and result else {"reward": result}).items():
+        if not (hasattr(value, "__float__") and math.fabs(value) <= MAX_REWARD):
+            raise Unscorable(f"the reward function returned {result!r:.80}")
+        name, _, agent = str(key).partition("@")
+        rewards.append(Reward(float(value), name, agent=agent or None))
+    return rewards
+
+
+def why_unscored(error: BaseException, file: str = "") -> str:
+    if isinstance(error, Unscorable):
+        return str(error)
+    lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == file]
+    where = f" ({Path(file).name}, line {lines[-1]})" if lines else ""
+    return well_formed(f"{RAISED} {type(error).__name__}: {str(error)[:2000]}{where}")
+
+
+def _wanted(target: str, function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    for each in parameters:
+        optional = each.default is not each.empty or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        if each.name not in _OFFERED and not optional:
+            raise InputError(f"The reward function {target} takes {each.name!r}. {suggest(each.name, _OFFERED)}")
+    takes_all = any(each.kind == each.VAR_KEYWORD for each in parameters)
+    return [name for name in _OFFERED if takes_all or name in (each.name for each in parameters)]
+
+
+def main(target: str) -> None:
+    link, home, loop = socket.socket(fileno=os.dup(0)), os.getcwd(), asyncio.Runner()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def send(**message: Any) -> None:
+        sys.stdout.flush()
+        link.sendall(msgspec.json.encode(message) + b"\n")
+
+    try:
+        function = import_function(target)
+        send(arguments=_wanted(target, function))
+    except InputError as error:
+        return send(error=str(error))
+    for line in link.makefile("rb"):
+        try:
+            result = function(**{name: _OFFERED[name](value) for name, value in msgspec.json.decode(line).items()})
+            result = loop.run(result) if inspect.iscoroutine(result) else result
+            send(rewards=as_rewards(None if isinstance(result, list) and not result else result))
+        except (Exception, SystemExit) as error:
+            send(error=why_unscored(error, target.rpartition(":")[0]))
+        os.chdir(home)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

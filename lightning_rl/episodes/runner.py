@@ -1,0 +1,198 @@
+"""Runs episodes to a verdict: scored, the policy's failure, or an outage that is tried again."""
+
+import asyncio
+import contextlib
+import hashlib
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+from operator import attrgetter
+from random import Random
+
+from msgspec.structs import replace
+
+from lightning_rl.config import Settings
+from lightning_rl.episodes import branching
+from lightning_rl.episodes.environments import Backend
+from lightning_rl.episodes.play import Played
+from lightning_rl.episodes.reward_worker import Unscorable
+from lightning_rl.episodes.scoring import Scorer, Verdicts
+from lightning_rl.gateway.tracing.exporter import Exporter
+from lightning_rl.gateway.tracing.spans import episode_span
+from lightning_rl.records import Episode, Fault, Phase, Reward, Skip, Status, Task
+from lightning_rl.store import Store, StoreError
+from lightning_rl.store.redaction import Redactor
+from lightning_rl.system.concurrency import gather_all
+
+ATTEMPTS = 3
+FAILURE = "failure"
+"""The name of the failure reward."""
+
+
+class Runner:
+    def __init__(
+        self, settings: Settings, store: Store, backend: Backend, scorer: Scorer, ready: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`ready` waits until calls can be answered."""
+        self._settings, self._store, self._ready = settings, store, ready
+        self._backend, self._scorer = backend, scorer
+        self._slots = asyncio.Semaphore(settings.concurrency)
+        self.exporter = Exporter()
+        self._redact = Redactor(settings)
+        self._pins: dict[str, set[int]] = {}  # by group
+        self._interrupted: list[str] = []
+        self.reusable_since = 0.0
+        self.on_finished: Callable[[Episode], None] = lambda _: None
+        self.warn: Callable[[str], None] = lambda _: None
+
+    @property
+    def versions(self) -> set[int]:
+        """Those that groups under way have used, and may use again for branches."""
+        return set().union(*self._pins.values())
+
+    async def group(
+        self,
+        task: Task,
+        group_id: str,
+        phase: Phase,
+        size: int,
+        version: int | None = None,
+        call_limit: int | None = None,
+    ) -> list[Episode]:
+        """Whole episodes of one task, then their branches. Each uses `version`, or else the one served as it starts."""
+        with self._pinning(group_id):
+            blank = partial(Episode, task_id=task.id, phase=phase, group_id=group_id, call_limit=call_limit)
+            episodes = await gather_all(self._member(task, blank(member=place), version) for place in range(size))
+            if phase == Phase.TRAIN:
+                serving = self._store.serving()  # after a resume, an older root's version is no longer loaded
+                roots = [each for each in episodes if each.policy_version in (serving.version, *serving.adapters)]
+                chosen = branching.branches(roots, self._settings, Random(f"{self._settings.seed} {group_id}"))
+                episodes += await gather_all(
+                    self._member(task, replace(branch, member=place), branch.policy_version)
+                    for place, branch in enumerate(chosen, size)
+                )
+                await self._rank([each for each in episodes if each.status == Status.COMPLETED and not each.error])
+        self._reward_failures(episodes)
+        return episodes
+
+    async def alone(self, task: Task, blank: Episode, version: int | None = None) -> Episode:
+        """One episode, without the rest of its group."""
+        with self._pinning(blank.group_id):
+            self._reward_failures([episode := await self._member(task, blank, version)])
+            return episode
+
+    @contextlib.contextmanager
+    def _pinning(self, group_id: str) -> Iterator[None]:
+        self._pins[group_id] = set()
+        try:
+            yield
+        finally:
+            del self._pins[group_id]
+
+    async def _member(self, task: Task, blank: Episode, version: int | None) -> Episode:
+        """One that an earlier process finished is not run again."""
+        earlier = self._store.group(blank.group_id, blank.member)
+        same = attrgetter("task_id", "call_limit", "parent_id", "branch_point")
+        if finished := [each for each in earlier if self._is_verdict(each) and same(each) == same(blank)]:
+            episode = self._store.whole(finished[-1], self._settings.reward_weights)
+        else:
+            for superseded in earlier:
+                self._store.skip_episode(superseded.id, Skip.NO_REWARD if superseded.error else Skip.STALE)
+            for attempt in range(ATTEMPTS):
+                await asyncio.sleep(0.5 * attempt)
+                ids = {"id": secrets.token_hex(8), "trace_id": secrets.token_hex(16), "attempt": len(earlier) + attempt}
+                episode = await self._attempt(task, replace(blank, **ids), version)
+                if episode.status != Status.OUTAGE:
+                    break
+        self.on_finished(episode)
+        return episode
+
+    async def _rank(self, group: list[Episode]) -> None:
+        try:
+            rankings = await self._scorer.rank(group, Verdicts(self._store, group, self._redact)) if group else []
+        except Unscorable as error:
+            return self.warn(f"A group of task {group[0].task_id!r} could not be ranked: {error}")
+        for episode in group:
+            if rewards := [ranking[episode.id] for ranking in rankings if episode.id in ranking]:
+                self._put_rewards(episode, rewards)
+                episode.rewards = self._store.rewards(episode.id)
+                episode.reward = episode.total(self._settings.reward_weights)
+
+    def _put_rewards(self, episode: Episode, rewards: list[Reward]) -> None:
+        """A judge is shown the agent's answer as it is, and may quote it."""
+        self._store.put_rewards(episode.id, [replace(each, reason=self._redact(each.reason)) for each in rewards])
+
+    def _is_verdict(self, episode: Episode) -> bool:
+        """Whether the episode says something about the policy. Others may go better now that the user has acted."""
+        failed = episode.status in (Status.FAILED, Status.TIMED_OUT)
+        current = episode.started >= self.reusable_since
+        return (
+            current and bool(episode.turns) and (failed or (episode.status == Status.COMPLETED and not episode.error))
+        )
+
+    def _reward_failures(self, group: list[Episode]) -> None:
+        """By default a failure never ranks above an episode that finished, even where scores are negative."""
+        failures = [episode for episode in group if episode.fault not in (None, Fault.NO_START)]
+        if not failures or not self._settings.reward:
+            return
+        unseen = [episode for episode in failures if not episode.rewards]
+        weights, agents = self._settings.reward_weights, {each.agent for episode in group for each in episode.rewards}
+        scores = [episode.total(weights, agent) for episode in group if not episode.fault for agent in agents]
+        lowest = min([0.0, *(score for score in scores if score is not None)])
+        value = lowest if self._settings.failure_reward is None else self._settings.failure_reward
+        with self._store.transaction():
+            for episode in failures:
+                episode.rewards = [Reward(value, FAILURE)]
+                episode.reward = episode.total(weights)
+                self._store.put_rewards(episode.id, episode.rewards)
+        for episode in unseen:  # only now does it have its reward
+            self.exporter.export(episode_span(episode))
+
+    async def _attempt(self, task: Task, episode: Episode, version: int | None) -> Episode:
+        async with self._slots:
+            await self._ready()
+            place = f"{self._settings.seed}/{episode.group_id}/{episode.member}"
+            episode.seed, episode.started = int.from_bytes(hashlib.sha256(place.encode()).digest()[:6]), time.time()
+            episode.policy_version = self._store.serving().version if version is None else version
+            self._pins[episode.group_id].add(episode.policy_version)
+            try:
+                async with self._backend.play(task, episode) as played:
+                    if played.result.status == Status.COMPLETED and not played.result.error:
+                        await self._score(task, played)
+                    return self._finish(played.episode)
+            except BaseException:
+                self._interrupted.append(episode.id)
+                raise
+            finally:
+                self._end_interrupted()
+
+    def _end_interrupted(self) -> None:
+        """If the store cannot now, it is done after the next episode, or at the next start."""
+        with contextlib.suppress(StoreError):
+            while self._interrupted:
+                self._store.end_episode(self._interrupted[-1], Status.INTERRUPTED)
+                self._interrupted.pop()
+
+    async def _score(self, task: Task, played: Played) -> None:
+        episode = played.episode
+        spans, cache = self._store.spans(episode.trace_id), Verdicts(self._store, [episode], self._redact)
+        try:
+            episode.rewards = await self._scorer.score(
+                task, episode, played.workdir, spans, cache, played.result.rewards
+            )
+        except Unscorable as error:
+            episode.error = str(error)
+
+    def _finish(self, episode: Episode) -> Episode:
+        results = {name: self._redact(getattr(episode, name)) for name in ("error", "answer", "stderr")}
+        results |= {"fault": episode.fault, "exit_code": episode.exit_code}
+        if episode.parent_id and (parent := self._store.episode(episode.parent_id)):
+            results["diverged"] = branching.diverged(episode, self._store.whole(parent, {}))
+        with self._store.transaction():
+            if self._store.end_episode(episode.id, episode.status, **results):
+                self._put_rewards(episode, episode.rewards)
+        episode = self._store.reread(episode, self._settings.reward_weights)
+        if episode.fault in (None, Fault.NO_START) or not self._settings.reward:
+            self.exporter.export(episode_span(episode))
+        return episode

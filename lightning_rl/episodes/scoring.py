@@ -1,0 +1,240 @@
+"""Turns a finished episode into rewards, with a plugin or the user's own function."""
+
+import asyncio
+import contextlib
+import copy
+import inspect
+import os
+import socket
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from lightning_rl.config import Settings
+from lightning_rl.episodes import reward_worker
+from lightning_rl.episodes.reward_worker import Unscorable, as_rewards, why_unscored
+from lightning_rl.errors import InputError
+from lightning_rl.hooks import Cache, Method
+from lightning_rl.records import Episode, Json, Reward, Span, Task
+from lightning_rl.store import Store
+from lightning_rl.system.keys import without_secrets
+from lightning_rl.system.launcher import Launcher, Process
+from lightning_rl.text import read_text, without_keys
+
+SERVER_VARIABLE = "LIGHTNING_RL_REWARD_SERVER"
+"""The socket of a fork server that already holds the reward function."""
+MAX_WORKERS = 32
+SLOW_SECONDS = 0.5
+
+
+@dataclass(eq=False)
+class _Worker:
+    process: Process
+    reader: asyncio.StreamReader
+    writer: asyncio.StreamWriter
+
+    async def receive(self) -> Json:
+        with contextlib.suppress(ConnectionError):
+            if (line := await self.reader.readline()).endswith(b"\n"):
+                return msgspec.json.decode(line)
+        raise Unscorable("the reward function's process died")
+
+
+class _Workers:
+    """One process for a quick function. More are started, one at a time, while episodes wait for a slow one."""
+
+    def __init__(self, target: str, seconds: float) -> None:
+        self._target, self._seconds = target, seconds
+        running = os.environ.pop(SERVER_VARIABLE, None)
+        self._launcher, self._forks = Launcher(running=int(running) if running else None), bool(running)
+        self._idle = asyncio.Queue[_Worker]()
+        self._began: dict[_Worker, float] = {}  # every worker, with when its call began
+        self._starting, self._slow = False, False
+        self._arguments: list[str] = []
+
+    async def add(self) -> None:
+        ours, theirs = socket.socketpair()
+        argv = [sys.executable, "-P", "-m", reward_worker.__name__, self._target]
+        self._starting, worker = True, None
+        try:
+            with theirs:
+                streams, forked = (theirs.fileno(), 2, 2), [self._target] if self._forks else []
+                process = await self._launcher.start(argv, without_secrets(os.environ), Path.cwd(), streams, 0, forked)
+            worker = _Worker(process, *await asyncio.open_connection(sock=ours, limit=2**24))
+            self._began[worker] = float("inf")
+            if "error" in (hello := await worker.receive()):
+                raise InputError(hello["error"])
+            self._arguments = hello["arguments"]
+            self._idle.put_nowait(worker)
+        except Unscorable:
+            raise InputError(f"Importing {self._target} ended the process.") from None
+        finally:
+            self._starting = False
+
+    async def _free_worker(self) -> _Worker:
+        while True:
+            slow = self._slow or min(self._began.values(), default=0) < time.monotonic() - SLOW_SECONDS
+            if slow and self._idle.empty() and not self._starting and len(self._began) < MAX_WORKERS:
+                await asyncio.shield(self.add())
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SLOW_SECONDS):
+                    return await self._idle.get()
+
+    async def score(self, offered: Json) -> list[Reward]:
+        worker = await self._free_worker()
+        self._began[worker] = time.monotonic()
+        worker.writer.write(
+            msgspec.json.encode({name: offered[name] for name in self._arguments}, enc_hook=str) + b"\n"
+        )
+        try:
+            async with asyncio.timeout(self._seconds):
+                reply = await worker.receive()
+        except BaseException:
+            self._remove(worker)
+            raise
+        self._slow, self._began[worker] = self._began[worker] < time.monotonic() - SLOW_SECONDS, float("inf")
+        self._idle.put_nowait(worker)
+        if "error" in reply:
+            raise Unscorable(reply["error"])
+        return msgspec.convert(reply["rewards"], list[Reward])
+
+    def _remove(self, worker: _Worker) -> None:
+        del self._began[worker]
+        worker.writer.close()
+        worker.process.abandon()
+
+    def close(self) -> None:
+        for worker in list(self._began):
+            self._remove(worker)
+        self._launcher.close()
+
+
+@dataclass
+class Verdicts:
+    """The cache that reward plugins are given."""
+
+    store: Store
+    episodes: list[Episode]
+    redact: Callable[[Json], Json] = dict
+
+    def get(self, key: str) -> Json | None:
+        return self.store.verdict(key)
+
+    def put(self, key: str, value: Json) -> None:
+        for episode in self.episodes:
+            self.store.put_verdict(key, episode.id, self.redact(value))
+
+
+class Scorer:
+    """All of the run's rewards. An episode is scored only if each of them can score it."""
+
+    def __init__(self, settings: Settings, live: bool = False) -> None:
+        """With `live`, only the plugins that can score an episode without a task."""
+        self._settings, self.several = settings, len(settings.rewards) > 1
+        self._shapers = [Method("shape", name, settings.methods) for name in settings.shaping if not live]
+        self.functions = [target for target in settings.rewards if ".py:" in target and not live]
+        self._workers: dict[str, _Workers] = {}
+        self.plugins: list[Method] = []
+        self.source = ""
+        for target in settings.rewards:
+            file = target.rpartition(":")[0] or target
+            self.source += (source := read_text(Path(file)) if file.endswith(".py") else "")
+            if target.endswith(".py") and "hookimpl" not in source:
+                raise InputError(f"Name the function too: --reward {Path(file).name}:FUNCTION")
+            if ".py:" not in target:
+                plugin = Method("reward", target, settings.methods)
+                self.plugins += [plugin] if not live or plugin.declares("SCORES_LIVE") else []
+        self.scores_crashes = any(plugin.declares("SCORES_CRASHES") for plugin in self.plugins)
+        for plugin in self.plugins:
+            if settings.runner.remote and "workdir" in plugin.arguments:
+                raise InputError(
+                    f"The reward plugin {plugin.name!r} takes `workdir`, which is on a worker's machine. "
+                    "Make it a FILE.py:FUNCTION, since those run there."
+                )
+
+    @property
+    def fields(self) -> list[str]:
+        """The task fields that it cannot do without."""
+        return [self._settings.expected_field] if any("expected" in each.arguments for each in self.plugins) else []
+
+    def check(self, tasks: list[Task]) -> None:
+        for plugin in (plugin for plugin in self.plugins if plugin.declares("CHECKS_EXPECTED")):
+            for task in tasks:
+                expected = task.fields[self._settings.expected_field]
+                try:
+                    plugin(task=task.fields, answer="", expected=expected, episode=None, workdir=None, cache=None)
+                except ValueError as error:
+                    raise InputError(f"Task {task.id} cannot be scored: {error}.") from None
+
+    @contextlib.asynccontextmanager
+    async def started(self) -> AsyncIterator[None]:
+        with contextlib.ExitStack() as stack:
+            called_here = [] if self._settings.runner.remote else self.functions
+            for target in called_here:
+                workers = stack.enter_context(contextlib.closing(_Workers(target, self._settings.timeout)))
+                self._workers[target] = workers
+                await workers.add()
+            yield
+
+    def _offered(self, task: Task, episode: Episode, workdir: Path | None) -> Json:
+        return {"task": copy.deepcopy(task.fields), "answer": episode.answer, "episode": episode, "workdir": workdir}
+
+    async def call_functions(self, task: Task, episode: Episode, workdir: Path | None) -> list[Reward]:
+        """The part of `score` that happens where the agent ran. Raises Unscorable."""
+        rewards = list[Reward]()
+        with self._failures():
+            for target, workers in self._workers.items():
+                scored = await workers.score(self._offered(task, episode, workdir))
+                rewards += self._named(scored, target.rpartition(":")[2])
+        return rewards
+
+    async def score(
+        self,
+        task: Task,
+        episode: Episode,
+        workdir: Path | None,
+        spans: list[Span],
+        cache: Cache | None = None,
+        given: list[Reward] | None = None,
+    ) -> list[Reward]:
+        """`given` is what a worker had from `call_functions`. Raises Unscorable."""
+        if not self.functions and not self.plugins:
+            return []
+        rewards = await self.call_functions(task, episode, workdir) if given is None else list(given)
+        offered, expected = self._offered(task, episode, workdir), task.fields.get(self._settings.expected_field)
+        with self._failures():
+            for plugin in self.plugins:  # in the trainer's own loop, so a plugin is quick or async
+                result = await self._awaited(plugin(**offered, expected=expected, cache=cache))
+                rewards += self._named(as_rewards(result), plugin.name)
+            if rewards and not {each.agent for each in rewards} & {None, *(call.agent for call in episode.calls)}:
+                raise Unscorable(f"the reward is only for the agent {rewards[0].agent!r}, which made no call")
+            if len({(each.name, each.agent, each.response_id) for each in rewards}) < len(rewards):
+                raise Unscorable("two of its rewards have the same name")
+            return rewards + [reward for shape in self._shapers for reward in shape(episode=episode, spans=spans) or []]
+
+    async def rank(self, group: list[Episode], cache: Cache) -> list[dict[str, Reward]]:
+        """The rewards that compare a group's episodes, by episode id. Raises Unscorable."""
+        with self._failures():
+            return [await self._awaited(plugin.also("rank", group=group, cache=cache)) or {} for plugin in self.plugins]
+
+    def _named(self, rewards: list[Reward], source: str) -> list[Reward]:
+        """Among several, a plain number is named after what gave it, for `reward_weights`."""
+        return [replace(each, name=source) if self.several and each.name == "reward" else each for each in rewards]
+
+    async def _awaited(self, result: Any) -> Any:
+        return await asyncio.wait_for(result, self._settings.timeout) if inspect.isawaitable(result) else result
+
+    @contextlib.contextmanager
+    def _failures(self) -> Iterator[None]:
+        try:
+            yield
+        except TimeoutError:
+            raise Unscorable(f"the reward function gave nothing within {self._settings.timeout:g} s") from None
+        except Exception as error:
+            raise Unscorable(without_keys(why_unscored(error))) from None

@@ -1,0 +1,1 @@
+"""Improvers, which turn scored episodes into the next version."""

@@ -1,0 +1,157 @@
+"""The weights that are trained: one LoRA adapter per role, or the whole model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+
+from lightning_rl.config import Settings
+from lightning_rl.engines.modeling.attention import use_tree_attention
+from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
+from lightning_rl.errors import InputError
+from lightning_rl.learning.learner import ranks
+from lightning_rl.records import PolicyVersion
+
+ADAPTER_FILE = "adapter_model.safetensors"
+
+
+def lora_config(settings: Settings) -> Any:
+    return peft.LoraConfig(
+        r=settings.learner.lora_rank,
+        lora_alpha=settings.learner.lora_alpha,
+        target_modules="all-linear",
+        task_type="CAUSAL_LM",
+    )
+
+
+def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
+    """What peft's plain LoRA layer computes, added in place: peft makes three more tensors the size of the output."""
+    rows = inputs.flatten(0, -2)
+    outputs = layer.base_layer(rows)
+    for name in layer.active_adapters:
+        if name in layer.lora_A and not layer.disable_adapters:
+            low = layer.lora_A[name](rows).to(outputs.dtype) * layer.scaling[name]
+            outputs.addmm_(low, layer.lora_B[name].weight.T.to(low.dtype))
+    return outputs.unflatten(0, inputs.shape[:-1])
+
+
+class Policy:
+    def __init__(self, settings: Settings, run_dir: Path, version: PolicyVersion) -> None:
+        torch.manual_seed(settings.seed)
+        self._run_dir = run_dir
+        self.device = choose_device(settings.learner.device)
+        self.dtype = choose_dtype(settings.dtype, self.device)
+        full = settings.learner.weights == "full"
+        # Trained weights are float32, or small updates would round away. Autocast does the arithmetic in `dtype`.
+        source = run_dir / version.weights if version.weights else settings.model
+        if ranks.count() > 1 and self.device.type == "mps":
+            raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
+        home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
+        self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
+        self.unpacked_reason = use_tree_attention(self.model)
+        if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method
+            enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
+            enable({"use_reentrant": False})
+        # Role names are the user's text; peft needs names that can be attributes.
+        self._adapters = {} if full else {role: f"role{place}" for place, role in enumerate(settings.roles)}
+        self._peft: Any = None
+        self._role: str | None = None
+        self._saved: dict[str, dict[str, torch.Tensor]] = {}  # by adapter: its parameters, under their names in a file
+        for role, name in self._adapters.items():
+            saved = run_dir / version.adapters[role] if version.adapters else None
+            self._add_adapter(name, lora_config(settings), saved)
+        for layer in self.model.modules():
+            if type(layer) is peft.tuners.lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values())):
+                layer.forward = partial(_adapted, layer)
+        embeddings = self.model.get_input_embeddings().weight
+        if embeddings is self.model.get_output_embeddings().weight:
+            embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head
+        if settings.learner.sharded:
+            ranks.shard(self.model.base_model, self.device)
+            self.model.to(self.device)
+        self.parameters = {
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if ".lora_" in name or (full and parameter.requires_grad)
+        }
+
+    def _add_adapter(self, name: str, config: Any, saved: Path | None) -> None:
+        if saved:
+            config = peft.LoraConfig.from_pretrained(saved)
+            config.inference_mode = False
+        if self._peft is None:
+            self._peft = peft.get_peft_model(self.model, config, adapter_name=name)
+        else:
+            self._peft.add_adapter(name, config)
+        if saved:
+            try:
+                result = peft.set_peft_model_state_dict(self._peft, load_file(saved / ADAPTER_FILE), adapter_name=name)
+            except RuntimeError as error:
+                raise InputError(f"The adapter in {saved} was made for another model: {str(error)[:300]}") from None
+            if result.unexpected_keys:
+                raise InputError(
+                    f"The adapter in {saved} was made for another model: it has {result.unexpected_keys[0]}."
+                )
+        self.model.eval()
+
+    @contextmanager
+    def playing(self, role: str | None) -> Iterator[None]:
+        """Computes as `role`, or as the base model for None."""
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            if self._peft is None:
+                yield
+            elif role is None:
+                with self._peft.disable_adapter():
+                    yield
+            else:
+                if role != self._role:
+                    self._peft.set_adapter(self._adapters[role])
+                    self._role = role
+                yield
+
+    def checkpoint_layers(self, on: bool) -> None:
+        """Recomputes each layer in the backward pass. The model stays in eval mode, so dropout stays off."""
+        for module in self.model.modules():
+            if hasattr(module, "gradient_checkpointing"):
+                module.training = on
+
+    def whole_weights(self) -> dict[str, torch.Tensor] | None:
+        """What `save` needs from the other ranks."""
+        return None if self._peft else ranks.whole(self.model.state_dict())
+
+    def save(self, folder: Path, weights: dict[str, torch.Tensor] | None) -> tuple[dict[str, str], str | None]:
+        """Writes the weights. Returns the adapters' subfolders by role, or the full weights' subfolder."""
+        if self._peft is None:
+            self.model.save_pretrained(folder / "weights", state_dict=weights)
+            return {}, "weights"
+        subfolders = {role: f"adapter{place or ''}" for place, role in enumerate(self._adapters)}
+        for role, subfolder in subfolders.items():
+            self.save_adapter(role, folder / subfolder)
+        return subfolders, None
+
+    def save_adapter(self, role: str, folder: Path, noise: float = 0.0) -> None:
+        name = self._adapters[role]
+        if name not in self._saved:  # peft takes a second to find them, and they are only ever changed in place
+            self._saved[name] = peft.get_peft_model_state_dict(self._peft, None, name, save_embedding_layers=False)
+        tensors = self._saved[name]
+        self._peft.peft_config[name].save_pretrained(str(folder))
+        tensors = {
+            key: tensor + noise * torch.randn_like(tensor) if noise else tensor for key, tensor in tensors.items()
+        }
+        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / ADAPTER_FILE)
+
+    @contextmanager
+    def borrowing(self, role: str, folder: Path) -> Iterator[None]:
+        """Computes with the adapter in `folder` for a while, in place of the role's own."""
+        own = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
+        peft.set_peft_model_state_dict(self._peft, load_file(folder / ADAPTER_FILE), adapter_name=self._adapters[role])
+        try:
+            yield
+        finally:
+            for name, parameter in self.parameters.items():
+                parameter.data.copy_(own[name])

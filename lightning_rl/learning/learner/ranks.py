@@ -1,0 +1,140 @@
+"""What the ranks of a learner do together. Alone, each of these is what one process would do anyway.
+
+torchrun starts this module. Every rank then carries out every request, and the first one answers.
+"""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from lightning_rl.system import service
+
+T = TypeVar("T")
+
+
+def count() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+def own() -> int:
+    return dist.get_rank() if count() > 1 else 0
+
+
+def gathered(value: T) -> list[T]:
+    """Every rank's value. No rank goes on before all have come."""
+    values = [value] * count()
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def is_shard(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """Whole tensors, then shards: torch's fused operations do not take both at once."""
+    tensors = list(tensors)
+    return [kind for shards in (False, True) if (kind := [each for each in tensors if is_shard(each) == shards])]
+
+
+def whole(tensors: dict[str, Any]) -> dict[str, Tensor]:
+    """Shards put together in the first rank's main memory. Every rank must call it."""
+    found = {}
+    for name, tensor in tensors.items():
+        full = tensor.full_tensor() if is_shard(tensor) else tensor
+        if not own():
+            found[name] = full.cpu() if is_shard(tensor) else full
+    return found
+
+
+def like(parameter: Any, tensor: Tensor) -> Tensor:
+    """A whole tensor, divided as the parameter is."""
+    if not (is_shard(parameter) and tensor.ndim):
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, parameter.device_mesh, parameter.placements, src_data_rank=None)
+
+
+def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    """The members of the outermost lists. A layer's own list, such as one of experts, is part of it."""
+    for child in module.children():
+        yield from child if isinstance(child, torch.nn.ModuleList) else _layers(child)
+
+
+def shard(body: Any, device: torch.device) -> None:
+    """Divides the layers of a model's body by FSDP2.
+
+    Adapters, embeddings and the head stay whole on every rank: ranks use the head unequally often.
+    """
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    layers = list(_layers(body))
+    divided = {each for layer in layers for name, each in layer.named_parameters() if ".lora_" not in name}
+    options = {"mesh": init_device_mesh(device.type, (count(),)), "ignored_params": set(body.parameters()) - divided}
+    for module in (*layers, body):
+        fully_shard(module, reshard_after_forward=True, **options)  # type: ignore[call-overload]
+
+
+def sum_gradients(parameters: list[Tensor]) -> None:
+    """Each sample carries its share of the whole batch's loss, so the ranks' gradients add up."""
+    if count() == 1:
+        return
+    # A parameter that no rank has used keeps no gradient, so that Adam leaves it alone.
+    used = [any(ranks) for ranks in zip(*gathered([each.grad is not None for each in parameters]), strict=True)]
+    sums = []
+    for parameter in (each for each, wanted in zip(parameters, used, strict=True) if wanted):
+        if parameter.grad is None:
+            parameter.grad = torch.zeros_like(parameter)
+        if is_shard(parameter):
+            parameter.grad *= count()  # FSDP has taken the mean
+        else:
+            sums.append(dist.all_reduce(parameter.grad, async_op=True))
+    for work in sums:
+        work.wait()
+
+
+def clip_gradients(parameters: list[Tensor], limit: float) -> float:
+    """Returns their norm before."""
+    kinds = by_kind(each for each in parameters if each.grad is not None)
+    norms: list[Any] = [torch.nn.utils.get_total_norm([each.grad for each in kind]) for kind in kinds]  # type: ignore[misc]
+    norm = torch.stack([each.full_tensor() if is_shard(each) else each for each in norms]).norm()
+    for kind in kinds:
+        torch.nn.utils.clip_grads_with_norm_(kind, limit, norm)
+    return norm.item()
+
+
+def _shared(lines: Iterator[bytes]) -> Iterator[bytes]:
+    """The first rank's input. An idle rank waits for it as long as it takes."""
+    patient = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+    while True:
+        line = [b"" if own() else next(lines, b"")]
+        dist.broadcast_object_list(line, group=patient)
+        if not line[0]:
+            return
+        yield line[0]
+
+
+def main(meeting_place: str, module: str) -> None:
+    channel, rank, size = service.Channel(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    if on_gpus := torch.cuda.device_count() >= size:
+        torch.cuda.set_device(rank)
+    # If a rank dies, torchrun ends the others. If one is stuck, they give up on it.
+    backend, patience = "cpu:gloo,cuda:nccl" if on_gpus else "gloo", timedelta(hours=1)
+    dist.init_process_group(
+        backend, timeout=patience, init_method=f"file://{meeting_place}", rank=rank, world_size=size
+    )
+    channel.lines, channel.answers = _shared(channel.lines), not rank
+    service.run(module, channel)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

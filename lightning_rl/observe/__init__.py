@@ -1,0 +1,1 @@
+"""What people look at: status, diagnosis, exports and the dashboard."""

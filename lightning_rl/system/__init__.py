@@ -1,0 +1,1 @@
+"""Child processes, services, keys and logging. Nothing here knows about learning."""

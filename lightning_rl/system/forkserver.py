@@ -1,0 +1,265 @@
+"""Starts processes on request, and sees that none outlives its episode or the trainer.
+
+Each request brings four descriptors: a control socket, stdin, stdout and stderr. The server forks a keeper, which
+forks the process itself. The keeper adopts the process's orphans, and kills them all when the process exits, when it
+is told to stop, or when the control socket closes because the trainer died.
+
+A Python agent is not executed afresh. It runs in the fork, where its libraries are already imported.
+"""
+
+from __future__ import annotations
+
+import atexit
+import builtins
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.machinery
+import io
+import json
+import os
+import runpy
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+PRELOADABLE = {
+    *("openai", "anthropic", "litellm", "httpx", "httpx2", "httpcore", "httpcore2", "h11", "anyio", "jiter", "certifi"),
+    *("pydantic", "requests", "aiohttp", "numpy", "tiktoken", "asyncio", "sqlite3", "ssl", "urllib", "truststore"),
+    *("langchain", "langchain_core", "langchain_openai", "langchain_anthropic", "langgraph", "langsmith"),
+    *("autogen_core", "autogen_agentchat", "autogen_ext", "agents", "pydantic_ai", "smolagents", "dspy", "crewai"),
+    *("encodings", "concurrent", "json", "dotenv", "jinja2", "jsonschema", "rich", "yaml", "genai_prices", "sniffio"),
+}
+_INSIDE_PACKAGES = ("_lightning_rl", "lightning_rl.episodes.inside")
+"""The names that our code inside an agent's process has: under the agent's own interpreter, and under ours."""
+Main = Callable[[list[str]], None]
+_PDEATHSIG, _SUBREAPER = 1, 36
+_libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+def _prctl(option: int, value: int) -> None:
+    if _libc:
+        _libc.prctl(option, value, 0, 0, 0)
+
+
+def _descendants() -> list[int]:
+    children: dict[int, list[int]] = {}
+    if sys.platform == "linux":
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+                state, parent = file.read().rpartition(b")")[2].split()[:2]
+                if state != b"Z":
+                    children.setdefault(int(parent), []).append(int(name))
+    else:
+        with subprocess.Popen(["ps", "-A", "-o", "pid=,ppid="], stdout=subprocess.PIPE) as ps:
+            for pid, parent_id in (map(int, line.split()) for line in ps.communicate()[0].splitlines()):
+                if pid != ps.pid:
+                    children.setdefault(parent_id, []).append(pid)
+    found = list(children.get(os.getpid(), []))
+    for pid in found:
+        found += children.get(pid, [])
+    return found
+
+
+def _kill_descendants() -> None:
+    """Repeats until no child is left, since one may fork while it is being killed."""
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+            for pid in _descendants():
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    os.kill(pid, signal.SIGKILL)
+            select.select([], [], [], 0.002)
+
+
+def _is_library(name: str, folders: list[str]) -> bool:
+    """Whether the module is a known library, and not a file of the user's with the same name."""
+    top = name.partition(".")[0]
+    shadowed = any(os.path.exists(os.path.join(folder, top + end)) for folder in folders for end in ("", ".py"))
+    return top in PRELOADABLE and not shadowed and not name.endswith("__main__")
+
+
+def _preload(names: list[str], folders: list[str]) -> None:
+    for name in names:
+        if name not in sys.modules and _is_library(name, folders):
+            with contextlib.suppress(Exception):  # the agent's own import will show the error
+                importlib.import_module(name)
+    if package := next(filter(sys.modules.__contains__, _INSIDE_PACKAGES), None):
+        importlib.import_module(f"{package}.warming").warm()
+    gc.collect()
+    gc.freeze()  # or the first collection in each fork would copy every page
+
+
+def _is_shadowed(request: dict[str, Any]) -> bool:
+    """Whether plain Python would find a file of the user's under a name that we have already imported."""
+    first = request["python_arguments"][0]
+    for folder in {*request["folders"], os.getcwd() if first == "-m" else os.path.dirname(os.path.realpath(first))}:
+        with contextlib.suppress(OSError):
+            for entry in os.listdir(folder):
+                name = entry.removesuffix(".py")
+                path = os.path.join(folder, entry, "__init__.py") if name == entry else os.path.join(folder, entry)
+                ours = name != "__main__" and getattr(sys.modules.get(name), "__file__", None)
+                if ours and os.path.isfile(path) and not os.path.samefile(path, ours):
+                    return True
+    return False
+
+
+def _python(arguments: list[str]) -> None:
+    """Does what `python ARGUMENTS` would."""
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    vars(main).update(__builtins__=builtins, __annotations__={})
+    vars(sys)["orig_argv"] = [sys.executable, *arguments]
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path.insert(0, os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0])))
+    if arguments[0] == "-m":
+        sys.argv = ["-m", *arguments[2:]]
+        runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
+    else:
+        sys.argv, path = list(arguments), os.path.abspath(arguments[0])
+        vars(main).update(__file__=path, __cached__=None)
+        vars(main)["__loader__"] = importlib.machinery.SourceFileLoader("__main__", path)
+        with open(path, "rb") as file:
+            source = file.read()
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+
+
+def _run(main: Main, arguments: list[str], control: socket.socket) -> NoReturn:
+    """Runs and ends as an interpreter does, and tells the trainer which libraries were worth preloading."""
+    before = set(sys.modules)
+    if "numpy.random" in sys.modules:
+        sys.modules["numpy.random"].seed()
+    code: Any = 0
+    try:
+        main(arguments)
+    except SystemExit as error:
+        code = 0 if error.code is None else error.code
+    except BaseException as error:
+        trace = error.__traceback__
+        while trace and trace.tb_frame.f_globals is globals():
+            trace = trace.tb_next
+        sys.excepthook(type(error), error.with_traceback(trace), trace)
+        code = 1
+    if not isinstance(code, int):
+        print(code, file=sys.stderr)
+        code = 1
+
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    imported = [name for name in list(sys.modules) if name not in before]
+    with contextlib.suppress(OSError):
+        control.sendall(json.dumps({"imported": [name for name in imported if _is_library(name, [])]}).encode() + b"\n")
+    # The interpreter's own teardown would touch, and so copy, every preloaded page. Only the agent's objects need it.
+    for stream in [*(item for item in gc.get_objects() if issubclass(type(item), io.IOBase)), sys.stdout, sys.stderr]:
+        with contextlib.suppress(Exception):
+            stream.flush()
+    if main is _python:
+        vars(sys.modules["__main__"]).clear()
+    gc.collect()
+    with contextlib.suppress(Exception):
+        sys.stdout.flush()
+    ctypes.CDLL(None).fflush(None)  # what C code has printed
+    os._exit(code & 0xFF)
+
+
+def _become(request: dict[str, Any], control: socket.socket, main: Main | None) -> NoReturn:
+    _prctl(_PDEATHSIG, signal.SIGKILL)
+    os.setpgid(0, 0)
+    try:
+        os.chdir(request["cwd"])
+        if not (main and request["python_arguments"]) or (main is _python and _is_shadowed(request)):
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
+                signal.signal(number, signal.SIG_DFL)
+            os.execvpe(request["argv"][0], request["argv"], request["env"])
+    except (OSError, ValueError) as error:
+        os.write(2, f"Cannot start {request['argv'][0]}: {error}\n".encode(errors="replace"))
+        os._exit(127)
+    os.environ.clear()
+    os.environ.update({**request["side_effects"], **request["env"]})
+    _run(main, request["python_arguments"], control)
+
+
+def _keep(request: dict[str, Any], descriptors: list[int], main: Main | None) -> NoReturn:
+    control = socket.socket(fileno=descriptors[0])
+    control.set_inheritable(False)
+    for target, descriptor in enumerate(descriptors[1:]):
+        os.dup2(descriptor, target)
+        os.close(descriptor)
+    os.setsid()
+    _prctl(_SUBREAPER, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    child = os.fork()
+    if child == 0:
+        _become(request, control, main)
+
+    woken, wake = os.pipe()
+    os.set_blocking(wake, False)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    status, patience = None, None
+    with contextlib.suppress(OSError):
+        control.sendall(json.dumps({"pid": child}).encode() + b"\n")
+        while status is None:
+            pid, result = os.waitpid(-1, os.WNOHANG)
+            if pid:
+                status = result if pid == child else None
+                continue
+            ready = select.select([woken, control.fileno()], [], [], patience)[0]
+            if woken in ready:
+                os.read(woken, 4096)
+            elif ready and control.recv(16):
+                os.kill(child, signal.SIGTERM)
+                patience = request["grace"]
+            else:
+                break
+    _kill_descendants()
+    with contextlib.suppress(OSError):
+        os.killpg(child, signal.SIGKILL)  # where there are no subreapers, orphans can only be found by their group
+    with contextlib.suppress(OSError):
+        code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
+        control.sendall(b"\n" + json.dumps({"exit": code}).encode() + b"\n")
+    os._exit(0)
+
+
+def serve(requests: socket.socket, main: Main = _python) -> None:
+    """`main` is given what follows `python` in the command. Any but our own has no interpreter to fall back on."""
+    _prctl(_SUBREAPER, 1)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    environment = dict(os.environ)
+    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+        with open(descriptors[0], "rb", closefd=False) as reader:
+            line = reader.readline()
+        if line.endswith(b"\n"):
+            request = json.loads(line)
+            if request["preload"]:
+                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a library may run a program as it is imported
+                _preload(request["preload"], request["folders"])
+                signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+            # Some libraries load a .env file as they are imported. The agent must see that as it would have.
+            request["side_effects"] = {k: value for k, value in os.environ.items() if environment.get(k) != value}
+            sys.stdout.flush()
+            forkable = threading.active_count() == 1 or main is not _python
+            if os.fork() == 0:
+                requests.close()
+                try:
+                    _keep(request, descriptors, main if forkable else None)
+                finally:
+                    os._exit(1)
+        for descriptor in descriptors:
+            os.close(descriptor)
+    _kill_descendants()
+
+
+if __name__ == "__main__":
+    if os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpath(__file__)):
+        del sys.path[0]
+    _this_module = sys.modules["__main__"]  # a fork replaces it, and these functions still need their globals
+    serve(socket.socket(fileno=int(sys.argv[1])))
+    os._exit(0)

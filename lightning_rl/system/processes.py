@@ -1,0 +1,147 @@
+"""The gateway, the engines and the learner as child processes, each with a log in the run directory."""
+
+import asyncio
+import contextlib
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any, NoReturn
+
+import msgspec
+
+from lightning_rl.engines.launch import LOOPBACK_COLLECTIVES
+from lightning_rl.errors import InputError, RunError
+from lightning_rl.records import Json
+from lightning_rl.system.concurrency import gather_all
+from lightning_rl.system.keys import without_secrets
+from lightning_rl.system.launcher import Launcher, Process, describe_exit
+
+DEFAULT_ENVIRONMENT = {
+    # Threads that spin while they wait starve the agents and each other on a machine with few cores.
+    "OMP_WAIT_POLICY": "PASSIVE",
+    # Otherwise glibc gives each large tensor back to the system, and the next pass faults its pages in again.
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+}
+
+
+class Child:
+    def __init__(self, name: str, process: Process, log: Path) -> None:
+        self.name, self.process, self.log = name, process, log
+        self._stopped_because = ""
+
+    def failure(self) -> RunError:
+        with self.log.open("rb") as file:
+            file.seek(max(0, self.log.stat().st_size - 2**16))
+            lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
+        causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
+        ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
+        how = self._stopped_because or describe_exit(self.process.exit.result())
+        return RunError(f"The {self.name} {how}. The same command resumes the run. {self.log} ends with:\n{ending}")
+
+    async def watch(self) -> NoReturn:
+        await asyncio.wait([self.process.exit])
+        raise self.failure()
+
+
+class Service(Child):
+    """A child that runs one of our modules, and talks in lines of JSON."""
+
+    reader: asyncio.StreamReader
+    writer: asyncio.WriteTransport
+    timeout: float | None = None  # for a request; the setting is NAME.timeout
+
+    def send(self, message: Json) -> None:
+        self.writer.write(msgspec.json.encode(message) + b"\n")
+
+    async def receive(self) -> Any:
+        line = await self.reader.readline()
+        if not line.endswith(b"\n"):
+            await self.watch()
+        reply = msgspec.json.decode(line)
+        if "input_error" in reply:
+            raise InputError(reply["input_error"])
+        if "run_error" in reply:
+            raise RunError(reply["run_error"])
+        return reply["result"]
+
+    async def request(self, method: str, **arguments: Any) -> Any:
+        self.send({"method": method, "arguments": arguments})
+        try:
+            return await asyncio.wait_for(self.receive(), self.timeout)
+        except TimeoutError:  # it is ended, so that one that hangs is treated as one that died
+            advice = f"if it was only slow, raise {self.name}.timeout"
+            self._stopped_because = f"gave no answer for {self.timeout:g} s, and was stopped ({advice})"
+            await self.process.stop()
+            raise self.failure() from None
+
+
+class Children:
+    def __init__(self, run_dir: Path) -> None:
+        self._logs = run_dir / "logs"
+        self._logs.mkdir(exist_ok=True)
+        self._launcher = Launcher()
+        self._started: list[Child] = []
+        self._pipes = contextlib.ExitStack()
+
+    async def _start(
+        self, name: str, argv: list[str], env: dict[str, str], stdin: int, stdout: int | None
+    ) -> tuple[Process, Path]:
+        log = self._logs / f"{name.lower().replace(' ', '-')}.log"
+        inherited = without_secrets(os.environ)
+        with log.open("ab") as file:
+            streams = (stdin, file.fileno() if stdout is None else stdout, file.fileno())
+            return await self._launcher.start(argv, inherited | env, Path.cwd(), streams, grace=3), log
+
+    async def program(self, name: str, argv: list[str], env: dict[str, str]) -> Child:
+        with open(os.devnull, "rb") as nothing:
+            self._started.append(child := Child(name, *await self._start(name, argv, env, nothing.fileno(), None)))
+        return child
+
+    def _torchrun(self, ranks: int) -> tuple[list[str], dict[str, str]]:
+        """The ranks meet through files, since torchrun's own meeting place listens on every interface."""
+        folder = self._pipes.enter_context(tempfile.TemporaryDirectory(prefix="lightning-ranks-"))
+        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
+        argv = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *meeting]
+        return [*argv, f"--log-dir={folder}", "-m", "lightning_rl.learning.learner.ranks", f"{folder}/ranks"], {
+            **LOOPBACK_COLLECTIVES,
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+            "PYTHONSAFEPATH": "1",
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // ranks)),
+        }
+
+    async def service(
+        self, name: str, module: str, spec: Json, env: dict[str, str] | None = None, ranks: int = 1
+    ) -> Service:
+        entry, own = self._torchrun(ranks) if ranks > 1 else (["lightning_rl.system.service"], {})
+        (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
+        defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
+        try:
+            # -P: a file of the user's in the working directory must not stand in for a library.
+            argv = [sys.executable, "-P", "-m", *entry, module]
+            env = defaults | own | (env or {})
+            service = Service(name, *await self._start(name, argv, env, their_input, their_output))
+        finally:
+            os.close(their_input)
+            os.close(their_output)
+        self._started.append(service)
+        loop, service.reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=2**28)
+        reading, _ = await loop.connect_read_pipe(
+            lambda: asyncio.StreamReaderProtocol(service.reader), os.fdopen(our_input, "rb")
+        )
+        service.writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(our_output, "wb"))
+        self._pipes.callback(reading.close)
+        self._pipes.callback(service.writer.close)
+        service.send(spec)
+        return service
+
+    async def close(self) -> None:
+        try:
+            await gather_all(child.process.stop() for child in self._started)
+        finally:
+            self._pipes.close()
+            self._launcher.close()

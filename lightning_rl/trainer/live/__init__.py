@@ -1,1 +1,0 @@
-"""`serve`: a model in service, which may learn from its traffic behind a gate."""

@@ -1,0 +1,1 @@
+"""Policy versions: their evaluation, the gate, and which one is in service."""

@@ -1,0 +1,101 @@
+from pathlib import Path
+
+import pytest
+
+from lightning_rl import InputError, config
+from lightning_rl.commands.settings import resolve
+from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.scoring import Scorer
+from lightning_rl.episodes.task_sets import load_tasks
+from lightning_rl.learning.credit import Credit
+
+FOLDER = Path(__file__).parents[2] / "examples"
+EXAMPLES = sorted(file for file in FOLDER.rglob("*.toml") if file.parent.name not in ("live", "plugin"))
+TEXT = '# Réglages\nmodel = "a/b"\ntasks = "tasks.jsonl"\n\n[learner]\nlora_rank = 8\n'
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: f"{file.parent.name}/{file.name}")
+def test_every_shipped_settings_file_loads_and_holds_its_tasks_out(file):
+    settings = resolve("train", config.read_file(file), {})
+    Credit(settings)
+    train, held_out = (
+        load_tasks(path, Command(settings), Scorer(settings)) for path in (settings.tasks, settings.eval_tasks)
+    )
+    assert len(held_out) >= 200
+    assert not {task.fields["question"] for task in train} & {task.fields["question"] for task in held_out}
+
+
+def test_the_live_example_loads_and_reports_on_other_tasks_than_its_gate():
+    settings = resolve("serve", config.read_file(FOLDER / "live/lightning-rl.toml"), {"learn": True})
+    gate, held_out = (
+        {task.content for task in load_tasks(path, Command(settings), Scorer(settings))}
+        for path in (settings.eval_tasks, FOLDER / "live/held_out.jsonl")
+    )
+    assert (len(gate), len(held_out), len(gate & held_out)) == (100, 200, 0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_settings_from_windows_and_paths_beside_the_file(tmp_path, encoding):
+    (tmp_path / "tasks.jsonl").touch()
+    (tmp_path / "s.toml").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
+    settings = resolve("train", config.read_file(tmp_path / "s.toml"), {"learner": {"lora_alpha": "4"}})
+    assert (settings.model, settings.tasks) == ("a/b", tmp_path / "tasks.jsonl")
+    assert (settings.learner.lora_rank, settings.learner.lora_alpha) == (8, 4)
+
+
+@pytest.mark.parametrize("line", ["model = “a/b”", 'tasks = "C:\\Users\\me"'])
+def test_a_word_processors_toml_names_the_line(tmp_path, line):
+    (tmp_path / "s.toml").write_text(f"steps = 1\n{line}\n")
+    with pytest.raises(InputError, match=r"line 2.*straight quotes"):
+        config.read_file(tmp_path / "s.toml")
+
+
+@pytest.mark.parametrize(
+    ("flags", "field", "message"),
+    [
+        (["--set", "bach_size=2"], "question", "Did you mean 'batch_size'"),
+        (["--set", "learner.lora_rnak=2"], "question", "Did you mean 'learner.lora_rank'"),
+        (["--set", "methods.cliped.low=0.1"], "question", "Did you mean 'clipped'"),
+        (["--set", "methods.clipped.lo=0.1"], "question", "Did you mean 'methods.clipped.low'"),
+        (["--step", 2], "question", "Did you mean '--steps'"),
+        (["--steps", "many"], "question", "steps cannot be 'many'"),
+        (["--reward", "exactly"], "question", "Did you mean 'exact'"),
+        (["--reward", "reward.py:score"], "question", "Did you mean 'answer'"),
+        ([], "qestion", "Did you mean 'question'"),
+        (["--tasks", "lacking.jsonl"], "question", "line 2: the task has no 'question'"),
+        (["--tasks", "empty.jsonl"], "question", "has no tasks"),
+        (["--tasks", "task.jsonl"], "question", "Did you mean 'tasks.jsonl'"),
+        (["--reward", "numeric", "--expected-field", "question"], "question", "Task 0"),
+    ],
+)
+def test_bad_input_exits_2_before_anything_starts(project, flags, field, message):
+    project.tasks([{"question": "Why?", "answer": "1"}])
+    project.tasks([{"question": "a", "answer": "1"}, {"answer": "2"}], "lacking.jsonl")
+    project.write("empty.jsonl", "")
+    project.write("reward.py", "def score(anser): ...")
+    usual = ["--model", "never-loaded", "--tasks", "tasks.jsonl", "--reward", "exact"]
+    result = project.run("train", *usual, *flags, *project.agent()[:-1], f"{{{field}}}", code=2)
+    assert message in result.stderr
+    assert not project.run_dir.exists()
+
+
+@pytest.mark.parametrize("command", [["--help"], ["status", "run"], ["eval"]])
+def test_what_needs_no_model_imports_no_torch(project, engine, command):
+    project.tasks(1)
+    flags = ["--engine", engine.url, "--tasks", "tasks.jsonl", *project.agent()]
+    if command != ["eval"]:
+        project.run("eval", *flags)
+    result = project.run(*command, *flags * (command == ["eval"]), env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in (result.stderr + project.log("gateway")).splitlines()}
+    assert "lightning_rl.commands" in imported
+    assert not imported & {"torch", "transformers", *["aiohttp"] * (command != ["eval"])}
+    assert set(engine.paths) == {"/health", "/v1/models", "/v1/chat/completions"}
+    assert len(engine.requests) == 1
+
+
+def test_any_text_reaches_the_agent_in_a_shell_that_knows_only_ascii(project, engine):
+    engine.script = lambda body: body["messages"][0]["content"]
+    project.tasks([{"question": "Café 👩", "answer": "Café 👩"}])
+    flags = ["--engine", engine.url, "--tasks", "tasks.jsonl", "--reward", "exact", "--json", *project.agent()]
+    shell = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    assert project.run("eval", *flags, env=shell).json["reward"] == 1

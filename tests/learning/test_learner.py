@@ -1,0 +1,167 @@
+import json
+
+import msgspec
+import pytest
+import torch
+
+from lightning_rl import InputError, RunError
+from lightning_rl.config import Settings
+from lightning_rl.learning.learner import learner as learner_module
+from lightning_rl.learning.learner import ranks
+from lightning_rl.learning.learner.learner import Learner
+from lightning_rl.records import PolicyVersion, Sample
+from support.reference import learner_for, packed, relative_error, row_logprobs, totals, unpacked
+from support.tiny import TH, VOCABULARY
+
+
+def call(prompt, response, **more):
+    prompt, response = (list(part.encode()) if isinstance(part, str) else part for part in (prompt, response))
+    values = {"logprobs": [-5.0] * len(response), "advantage": 1.0, "weight": 0.1} | more
+    return Sample(prompt_ids=prompt, response_ids=response, **values)
+
+
+GROUP = [call("What is 6 x 7?", "42"), call("What is 6 x 7?", "48", advantage=-1.0), call("What is 1 + 1?", "2")]
+
+
+@pytest.fixture
+def learner(tiny_model, tmp_path):
+    return learner_for(tiny_model(), tmp_path)
+
+
+def test_a_step_makes_the_better_reply_likelier_than_it_was_beside_the_worse(learner):
+    def margin():
+        return sum(learner.score(GROUP[0], "policy")) - sum(learner.score(GROUP[1], "policy"))
+
+    before = margin()
+    learner.step(GROUP, totals(GROUP))
+    assert margin() > before + 0.01
+
+
+def test_later_updates_are_clipped_against_the_policy_from_before_the_step(tiny_model, tmp_path, monkeypatch):
+    norms, clip = [], ranks.clip_gradients
+    monkeypatch.setattr(ranks, "clip_gradients", lambda *given: norms.append(clip(*given)) or norms[-1])
+    learner, sample = learner_for(tiny_model(), tmp_path, epochs=8, learning_rate=3e-3), call("Hi", "4")
+    sample.logprobs = learner.score(sample, "policy")
+    _, figures = learner.step([sample], totals([sample]))
+    assert (figures["updates"], figures["tokens_packed"]) == (8, 2) and figures["logprob_gap"] < 1e-5
+    assert norms[0] > 0 and norms[-1] == 0
+
+
+def test_a_word_sampled_as_two_tokens_is_trained_as_the_two(learner):
+    two, one = [call("Say:", "th")], [call("Say:", [TH])]
+    gradient = packed(learner, two)[1]
+    assert relative_error(gradient, unpacked(learner, two)[1]) < 1e-4
+    assert relative_error(gradient, unpacked(learner, one)[1]) > 0.5
+
+
+def test_dropped_thinking_and_interleaved_agents_are_trained_in_their_real_contexts(learner):
+    calls = [
+        call("A: q1 ", "<think>hm</think>a1"),
+        call("B: q1 ", "b1", advantage=-0.5),
+        call("A: q1 a1 q2 ", "a2"),
+        call("B: q1 b1 q2 ", "b2", advantage=-0.5),
+    ]
+    figures, gradient = packed(learner, calls)
+    assert relative_error(gradient, unpacked(learner, calls)[1]) < 1e-4
+    assert figures["tokens_packed"] == len("A: q1 <think>hm</think>a") + len("a1 q2 a") + len("B: q1 b1 q2 b")
+
+
+def test_a_constrained_call_has_importance_1_no_gap_and_no_loss_on_forced_tokens(learner):
+    figures, gradient = packed(learner, [call("Pick:", "{y}", logprobs=[0.0, -0.7, 0.0], constrained=True)])
+    assert figures["logprob_gap"] is None
+    free = call("Pick:{", "y")
+    free.logprobs = learner.score(free, "policy")
+    assert relative_error(gradient, unpacked(learner, [free])[1]) < 1e-4
+
+
+def test_stale_calls_count_as_drift_and_not_as_gap(learner):
+    fresh = call("a", "bc")
+    fresh.logprobs = learner.score(fresh, "policy")
+    stale = msgspec.structs.replace(fresh, logprobs=[value - 0.25 for value in fresh.logprobs], fresh=False)
+    figures, _ = packed(learner, [fresh, stale])
+    assert (figures["logprob_gap"], figures["drift"]) == pytest.approx((0, 0.25), abs=1e-5)
+
+
+def test_the_kl_term_is_against_the_model_with_its_adapter_off(tiny_model, tmp_path):
+    learner = learner_for(tiny_model(), tmp_path, kl=0.5)
+    sample = call("abc", "def", advantage=0.0)
+    with torch.no_grad(), learner.policy.playing(None):
+        base = row_logprobs(learner.policy.model, sample.prompt_ids, sample.response_ids)
+    difference = base - torch.tensor(learner.score(sample, "policy"))
+    expected = difference.exp() - difference - 1
+    figures, gradient = packed(learner, [sample])
+    assert figures["kl"] == pytest.approx(expected.mean().item(), rel=1e-3)
+    assert figures["loss"] == pytest.approx(0.5 * 0.1 * expected.sum().item(), rel=1e-3)
+    assert gradient.norm() > 0
+
+
+def test_bfloat16_with_checkpointing_points_the_same_way_as_float32(tiny_model, tmp_path, learner):
+    low = learner_for(tiny_model(), tmp_path, "bfloat16", gradient_checkpointing=True)
+    for name, parameter in low.policy.parameters.items():
+        assert parameter.dtype == torch.float32
+        parameter.data.copy_(learner.policy.parameters[name])
+    assert relative_error(packed(low, GROUP)[1], packed(learner, GROUP)[1]) < 0.1
+
+
+def test_the_head_never_makes_more_logits_than_a_tile(learner, monkeypatch):
+    monkeypatch.setattr("lightning_rl.learning.learner.logprobs.TILE_LOGITS", 4 * VOCABULARY)
+    rows = []
+    learner.policy.model.lm_head.register_forward_hook(lambda _, __, output: rows.append(len(output)))
+    packed(learner, [call("a long prompt whose tokens need no logits", "ten tokens")])
+    assert rows[:3] == [4, 4, 2]
+    assert max(rows) == 4
+
+
+def short_of_memory(monkeypatch, most_tokens):
+    real = learner_module.sampled_logprobs
+
+    def limited(model, tree, *rest):
+        if len(tree.tokens) > most_tokens:
+            raise torch.OutOfMemoryError
+        return real(model, tree, *rest)
+
+    monkeypatch.setattr(learner_module, "sampled_logprobs", limited)
+
+
+def test_running_out_of_memory_halves_the_budget_and_gives_the_same_step(tiny_model, tmp_path, monkeypatch):
+    _, expected = learner_for(tiny_model(), tmp_path).step(GROUP, totals(GROUP))
+    short_of_memory(monkeypatch, 16)
+    _, figures = learner_for(tiny_model(), tmp_path, token_budget=64).step(GROUP, totals(GROUP))
+    assert figures["token_budget"] == 16
+    assert figures["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+
+
+def test_a_call_that_can_never_fit_names_the_flags(learner, monkeypatch):
+    short_of_memory(monkeypatch, 4)
+    with pytest.raises(RunError, match="--max-context"):
+        learner.step(GROUP, totals(GROUP))
+
+
+def test_each_role_trains_only_its_own_adapter(tiny_model, tmp_path):
+    learner = learner_for(tiny_model(), tmp_path, train_agents=["writer", "a.b/c"], adapter_per_agent=True)
+    samples = [msgspec.structs.replace(sample, role="a.b/c") for sample in GROUP]
+    before = {role: learner.score(GROUP[0], role) for role in ("writer", "a.b/c", None)}
+    version, _ = learner.step(samples, totals(samples))
+    assert [role for role, scores in before.items() if learner.score(GROUP[0], role) != scores] == ["a.b/c"]
+    assert len(set(version.adapters.values())) == 2
+
+
+@pytest.mark.parametrize("weights", ["lora", "full"])
+def test_a_resumed_learner_takes_the_step_that_a_straight_one_takes(tiny_model, tmp_path, weights):
+    settings = Settings(model=str(tiny_model()), dtype="float32", learner={"weights": weights, "device": "cpu"})
+    straight = Learner(settings, tmp_path, PolicyVersion(0))
+    version, _ = straight.step(GROUP, totals(GROUP))
+    resumed = Learner(settings, tmp_path, version)
+    for learner in (straight, resumed):
+        learner.step(GROUP[1:], totals(GROUP))
+    for name, parameter in straight.policy.parameters.items():
+        assert torch.allclose(parameter, resumed.policy.parameters[name], atol=1e-7)
+    # Nothing in a checkpoint is a pickle.
+    assert {path.suffix for path in tmp_path.rglob("*") if path.is_file()} == {".json", ".safetensors"}
+
+
+def test_a_checkpoint_of_a_newer_format_is_refused(tiny_model, tmp_path, learner):
+    version, _ = learner.step(GROUP, totals(GROUP))
+    (tmp_path / "versions/1/checkpoint.json").write_text(json.dumps({"format": 99}))
+    with pytest.raises(InputError, match="Upgrade"):
+        Learner(Settings(model=str(tiny_model())), tmp_path, version)

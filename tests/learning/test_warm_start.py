@@ -1,0 +1,81 @@
+import json
+
+import pytest
+from transformers import AutoTokenizer
+
+from lightning_rl import InputError
+from lightning_rl.engines.template import with_tools
+from lightning_rl.learning import demonstrations
+from lightning_rl.learning.learner.supervised import encoded
+from support.scripted import Say
+from support.scripts import in_turn
+from support.tiny import END, TEMPLATE
+
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+
+
+def test_a_teachers_best_replies_are_imitated_and_training_starts_from_them(project, engine, tiny_model):
+    engine.script = in_turn("42", "no")
+    project.tasks(4)
+    common = ["--tasks", "tasks.jsonl", "--reward", "exact", "--json", *project.agent()]
+    project.run("eval", "--engine", engine.url, "--group-size", 2, *common)
+    model = ["--model", tiny_model(), "--dtype", "float32"]
+    tuning = ["--epochs", 30, "--set", "sft.learning_rate=5e-3", "--set", "learner.lora_rank=8"]
+    assert project.run("sft", *model, "--data", "run", "--out", "warm", *tuning, "--json").json["examples"] == 4
+    assert "already exists" in project.run("sft", *model, "--data", "run", "--out", "warm", code=2).stderr
+
+    project.run_dir = project.folder / "student"
+    status = project.run("train", *model, "--start-from", "warm", "--steps", 1, "--max-tokens", 4, *common).json
+    assert status["evals"][0]["reward"] == 1
+    assert status["steps"][0]["logprob_gap"] < 1e-3
+    held_out = {line["task_id"] for line in project.export("episodes") if line["phase"] == "eval"}
+    assert {f"q{task}" for task in held_out}.isdisjoint(row["prompt"][0]["content"] for row in project.export("sft"))
+
+
+def test_trl_loads_the_sft_and_dpo_exports(project, engine, tiny_model):
+    import datasets
+    import trl
+
+    engine.script = in_turn(Say("42", [("f", '{"a": 1}')]), "no")
+    project.tasks(2)
+    agent = project.agent(f"print(ask(sys.argv[1], tools={TOOLS}))")
+    project.run(
+        "eval", "--engine", engine.url, "--group-size", 2, "--tasks", "tasks.jsonl", "--reward", "exact", *agent
+    )
+    assert [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in project.export("dpo")] == [
+        ("42", "no")
+    ] * 2
+    assert len(project.export("sft", "--min-reward", 0)) == 4
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model(), chat_template=with_tools(TEMPLATE))
+    for form, trainer, config, column in [
+        ("sft", trl.SFTTrainer, trl.SFTConfig, "input_ids"),
+        ("dpo", trl.DPOTrainer, trl.DPOConfig, "chosen_ids"),
+    ]:
+        project.run("export", "run", "--format", form, "--out", f"{form}.jsonl")
+        rows = datasets.Dataset.from_json(str(project.folder / f"{form}.jsonl"), cache_dir=project.folder)
+        arguments = config(project.folder / "out", use_cpu=True, bf16=False, report_to=[])
+        prepared = trainer(
+            str(tiny_model()), args=arguments, train_dataset=rows, processing_class=tokenizer
+        ).train_dataset
+        assert '42<tool_call>\n{"name": "f", "arguments": {"a": 1}}' in tokenizer.decode(prepared[0][column])
+
+
+def test_where_some_episodes_were_rated_the_unrated_are_not_imitated(project, gateway):
+    for episode in ("good", "bad", "unrated"):
+        gateway.chat(episode, episode)
+    assert len(project.export("sft")) == 3
+    for episode, value in (("good", 1), ("bad", 0)):
+        gateway.post("/v1/rewards", {"episode_id": episode, "value": value})
+    assert [row["prompt"][0]["content"] for row in project.export("sft")] == ["good"]
+
+
+def test_a_file_gives_an_example_per_assistant_turn_and_only_replies_are_labels(project, tiny_model):
+    turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
+    examples = demonstrations.read(project.tasks([{"messages": turns}, {"prompt": "e", "completion": "f"}]), None)
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model())
+    labels = [[label for label in encoded(tokenizer, TEMPLATE, each)["labels"] if label >= 0] for each in examples]
+    assert labels == [[ord(reply), END] for reply in "bdf"]
+    assert json.loads(examples[0]["tools"]) == []
+    with pytest.raises(InputError, match="example 2"):
+        demonstrations.read(project.tasks([{"messages": turns}, {"text": "plain"}]), None)
