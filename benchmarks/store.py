@@ -15,7 +15,7 @@ from benchmarks.harness import Options, Result, lightning, timed
 from benchmarks.load import prose
 from lightning_rl.records import Call, Episode, Phase, PolicyVersion, Reward, Status
 from lightning_rl.store import Store
-from lightning_rl.store.sqlite import MIGRATIONS
+from lightning_rl.store.schema import MIGRATIONS
 
 GROUPS, GROUP_SIZE, TURNS = 8, 8, 4
 STEP_CALLS = GROUPS * GROUP_SIZE * TURNS

@@ -86,10 +86,3 @@ def connect(run_dir: Path, create: bool, url: str | None = None) -> Connection:
     from lightning_rl.store.sqlite import Sqlite
 
     return Sqlite(run_dir / FILE)
-
-
-def pending(migrations: list[list[str]], version: int) -> list[str]:
-    """The statements that a store of this format still needs."""
-    if version > len(migrations):
-        raise InputError(f"This run's store has format {version}, from a newer lightning-rl. Upgrade to open it.")
-    return [statement for migration in migrations[version:] for statement in migration]

@@ -1,7 +1,4 @@
-"""The store as a schema in a PostgreSQL database, for gateways on several machines.
-
-Its format is the number of migrations applied: append one, here and in sqlite.py, and never edit one.
-"""
+"""The store as a schema in a PostgreSQL database, for gateways on several machines."""
 
 import functools
 import itertools
@@ -17,81 +14,30 @@ import psycopg
 from psycopg.pq import TransactionStatus
 
 from lightning_rl.errors import InputError, StoreError, StoreUnreachable
-from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row, pending
+from lightning_rl.store import schema
+from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row
 from lightning_rl.system.keys import PASSWORD_VARIABLE, without_parameter
 
-MIGRATIONS = [
-    [
-        "CREATE TABLE state (key text PRIMARY KEY, value bytea NOT NULL)",
-        """CREATE TABLE episodes (
-            seq bigserial PRIMARY KEY, id text NOT NULL UNIQUE, task_id text NOT NULL, phase text NOT NULL,
-            group_id text NOT NULL, member int NOT NULL, attempt int NOT NULL, policy_version int NOT NULL,
-            seed bigint, status text NOT NULL, fault text, error text, answer text, exit_code int, stderr text,
-            turns int NOT NULL, trained_step int, key_hash text, trace_id text NOT NULL, span_id text NOT NULL,
-            started float8 NOT NULL, ended float8, recorded int NOT NULL DEFAULT 0, last_call float8, parent_id text,
-            branch_point int, by_surprise int NOT NULL DEFAULT 0, diverged int NOT NULL DEFAULT 0, call_limit int,
-            due float8)""",
-        "CREATE INDEX ON episodes (group_id)",
-        "CREATE INDEX ON episodes (phase) WHERE status = 'running'",
-        "CREATE INDEX ON episodes (due) WHERE due IS NOT NULL",
-        "CREATE INDEX ON episodes (phase, started)",
-        "CREATE INDEX ON episodes (task_id)",
-        "CREATE INDEX ON episodes (trained_step) WHERE trained_step IS NOT NULL",
-        "CREATE INDEX ON episodes (policy_version) WHERE phase = 'eval'",
-        """CREATE TABLE nodes (
-            id bigint PRIMARY KEY, hash bytea NOT NULL UNIQUE, parent bigint, data bytea NOT NULL,
-            uses bigint NOT NULL)""",
-        """CREATE TABLE calls (
-            id bigserial PRIMARY KEY, episode_id text NOT NULL, place int NOT NULL, response_id text NOT NULL,
-            policy_version int, skipped text, advantage float8, messages bigint, tools bigint, prompt_ids bigint,
-            response_ids bytea NOT NULL, logprobs bytea NOT NULL, input_tokens bigint NOT NULL,
-            output_tokens bigint NOT NULL, cost float8, detail bytea NOT NULL, UNIQUE (episode_id, place))""",
-        "CREATE INDEX ON calls (response_id)",
-        """CREATE TABLE rewards (
-            episode_id text, response_id text, agent text, name text, value float8 NOT NULL, reason text, judge text,
-            PRIMARY KEY (episode_id, response_id, agent, name))""",
-        "CREATE TABLE marks (mark bytea, episode_id text, PRIMARY KEY (mark, episode_id))",
-        "CREATE INDEX ON marks (episode_id)",
-        """CREATE TABLE spans (
-            trace_id text, span_id text, body bytea NOT NULL, episode_id text, stored float8,
-            PRIMARY KEY (trace_id, span_id))""",
-        "CREATE INDEX ON spans (episode_id)",
-        "CREATE INDEX ON spans (stored)",
-        "CREATE TABLE verdicts (key text, episode_id text, body bytea NOT NULL, PRIMARY KEY (key, episode_id))",
-        "CREATE INDEX ON verdicts (episode_id)",
-        "CREATE TABLE history (seq bigserial PRIMARY KEY, kind text NOT NULL, body bytea NOT NULL)",
-        "CREATE INDEX ON history (kind, seq)",
-        """CREATE TABLE leases (
-            seq bigserial PRIMARY KEY, episode_id text NOT NULL UNIQUE, job bytea NOT NULL, holder text,
-            beats int NOT NULL DEFAULT 0, result bytea)""",
-        "CREATE INDEX ON leases (holder, seq)",
-        "CREATE INDEX ON leases (seq) WHERE result IS NOT NULL",
-        """CREATE TABLE tallies (
-            reason text PRIMARY KEY, calls bigint NOT NULL, input_tokens bigint NOT NULL DEFAULT 0,
-            output_tokens bigint NOT NULL DEFAULT 0, cost float8 NOT NULL DEFAULT 0)""",
-        """CREATE FUNCTION tally() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT AS $$
-        DECLARE fresh int := (TG_OP = 'INSERT')::int;
-        BEGIN
-            IF TG_OP != 'INSERT' THEN
-                UPDATE tallies SET calls = calls - 1 WHERE reason = coalesce(old.skipped, '');
-            END IF;
-            IF TG_OP != 'DELETE' THEN
-                INSERT INTO tallies AS own VALUES (coalesce(new.skipped, ''), 1,
-                    fresh * new.input_tokens, fresh * new.output_tokens, fresh * coalesce(new.cost, 0))
-                ON CONFLICT (reason) DO UPDATE SET calls = own.calls + 1, cost = own.cost + excluded.cost,
-                    input_tokens = own.input_tokens + excluded.input_tokens,
-                    output_tokens = own.output_tokens + excluded.output_tokens;
-            END IF;
-            RETURN NULL;
-        END $$""",
-        """CREATE TRIGGER tally AFTER INSERT OR DELETE OR UPDATE OF skipped ON calls
-        FOR EACH ROW EXECUTE FUNCTION tally()""",
-        # JSON for the dashboard's search. PostgreSQL cannot read the escape of a NUL, so that becomes another.
-        r"""CREATE FUNCTION parsed(bytea) RETURNS jsonb LANGUAGE sql IMMUTABLE
-        AS $$ SELECT replace(convert_from($1, 'UTF8'), '\u0000', '\u0001')::jsonb $$""",
-    ],
-]
-
+_SCHEMA_WORDS = {
+    r"INTEGER PRIMARY KEY( AUTOINCREMENT)?": "bigserial PRIMARY KEY",
+    r"\bREAL\b": "float8",
+    r"\bBLOB\b": "bytea",
+    r" WITHOUT ROWID": "",
+    r"UNIQUE \(": "PRIMARY KEY (",
+    r"strftime\('%s'\)": "extract(epoch FROM now())",
+    r"INDEX \w+ ON": "INDEX ON",  # the server names them, as it did in the first stores
+    r"history \(kind\)": "history (kind, seq)",  # SQLite ends every index with the row's number by itself
+    r"\(phase, last_call\)": "(phase)",  # or every call would add to each index of its episode
+}
+"""Where the schema differs here: patterns in SQLite's words, and what takes their place."""
+_TRIGGER = """DROP FUNCTION IF EXISTS tally, {0} CASCADE;
+    CREATE FUNCTION {0}() RETURNS trigger LANGUAGE plpgsql SET search_path FROM CURRENT
+        AS $$ BEGIN {2} RETURN NULL; END $$;
+    CREATE TRIGGER {0} AFTER {1} FOR EACH ROW EXECUTE FUNCTION {0}()"""
+"""From a name, an event and a body. `tally` did the work of them all in format 1."""
+_PARSED = r"""CREATE OR REPLACE FUNCTION parsed(bytea) RETURNS jsonb LANGUAGE sql IMMUTABLE
+    AS $$ SELECT replace(convert_from($1, 'UTF8'), '\u0000', '\u0001')::jsonb $$"""
+"""JSON for searches. PostgreSQL cannot read the escape of a NUL, so that becomes another."""
 _PATIENCE = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 10_000}
 """So that a server whose machine has vanished is noticed within some ten seconds."""
 _WRITER, _TRAINER = 1, 2
@@ -125,6 +71,8 @@ def _row_maker(names: tuple[bytes, ...]) -> Callable[[Sequence[Any]], Row]:
     places = {name.decode(): place for place, name in enumerate(names)}
 
     class Named(tuple[Any, ...]):
+        """A row that, like SQLite's, also gives its values by name."""
+
         def __getitem__(self, key: Any) -> Any:
             return super().__getitem__(places.get(key, key))
 
@@ -135,13 +83,15 @@ def _row_maker(names: tuple[bytes, ...]) -> Callable[[Sequence[Any]], Row]:
 
 
 class Postgres:
+    """A `Connection` to the schema that the URL names, which it migrates if need be."""
+
     dialect = "postgres"
 
     def __init__(self, url: str, create: bool) -> None:
-        self._url, schema = without_parameter(url, "schema")
-        self._schema, self._waits, self._claimed = schema or "lightning_rl", True, False
+        self._url, name = without_parameter(url, "schema")
+        self._schema, self._waits, self._claimed = name or "lightning_rl", True, False
         if not re.fullmatch("[a-z_][a-z0-9_]{0,62}", self._schema):
-            raise InputError(f"The store's schema {schema!r} must be of small letters, digits and underscores.")
+            raise InputError(f"The store's schema {name!r} must be of small letters, digits and underscores.")
         self._lock, self._resting_until = zlib.crc32(self._schema.encode()) >> 1, 0.0
         try:
             self._connect()
@@ -149,7 +99,7 @@ class Postgres:
                 raise ValueError("its encoding is not UTF8")
             if not (create or self._format()):
                 raise ValueError(f"its schema {self._schema} holds no run")
-            if pending(MIGRATIONS, self._format()):
+            if schema.pending(self._format()):
                 self._migrate()
         except (ValueError, StoreError, psycopg.Error) as error:
             if hasattr(self, "_db"):
@@ -180,16 +130,22 @@ class Postgres:
 
     def _format(self) -> int:
         there = self.execute("SELECT 1 FROM pg_tables WHERE schemaname = ? AND tablename = 'format'", [self._schema])
-        return self.execute("SELECT max(version) FROM format")[0][0] if there else 0
+        version: int = self.execute("SELECT max(version) FROM format")[0][0] if there else 0
+        return 5 if version == 1 else version  # the first stores here had the first five migrations as one
 
     def _migrate(self) -> None:
         with self._writing():
             if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", [self._schema]):
                 self._cursor.execute(f'CREATE SCHEMA "{self._schema}"')
-            for statement in pending(MIGRATIONS, self._format()):
+            for statement in schema.pending(self._format()):
+                for pattern, own_words in _SCHEMA_WORDS.items():
+                    statement = re.sub(pattern, own_words, statement)
                 self._cursor.execute(statement)
+            for name, (event, body) in schema.TRIGGERS.items():
+                self._cursor.execute(_TRIGGER.format(name, event, body))
+            self._cursor.execute(_PARSED)
             self._cursor.execute("CREATE TABLE IF NOT EXISTS format (version int)")
-            self.execute("INSERT INTO format VALUES (?)", [len(MIGRATIONS)])
+            self.execute("INSERT INTO format VALUES (?)", [len(schema.MIGRATIONS)])
 
     @property
     def in_transaction(self) -> bool:

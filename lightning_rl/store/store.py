@@ -228,7 +228,7 @@ class Store(Database):
             for each in rewards
         ]
         self.db.executemany(
-            """INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT (episode_id, response_id, agent, name)
+            """INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT (episode_id, response_id, agent, name)
             DO UPDATE SET value = excluded.value, reason = excluded.reason, judge = excluded.judge""",
             rows,
         )

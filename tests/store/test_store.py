@@ -1,7 +1,6 @@
 """One suite for SQLite and PostgreSQL: the store's growth, its transactions and its formats."""
 
 import asyncio
-import importlib
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import pytest
 
 from lightning_rl import Call, Episode, InputError
 from lightning_rl.records import Phase, Reward, Skip, Span, Status
-from lightning_rl.store import Store, erase, leases
+from lightning_rl.store import Store, erase, leases, schema
 from lightning_rl.store.writer import Writer
 
 ODD = "a \0, a \uffff0, a ' and a ? $1 %s"
@@ -168,18 +167,17 @@ def test_a_lease_has_one_holder_and_one_result(store):
 
 
 def test_a_migration_applies_once_and_whole_or_not_at_all(store, tmp_path, monkeypatch):
-    module = importlib.import_module(f"lightning_rl.store.{store.db.dialect}")
-    released, step = list(module.MIGRATIONS), "ALTER TABLE episodes ADD COLUMN parent TEXT"
-    monkeypatch.setattr(module, "MIGRATIONS", [*released, [step, "NOT SQL"]])
+    released, step = list(schema.MIGRATIONS), "ALTER TABLE episodes ADD COLUMN parent TEXT"
+    monkeypatch.setattr(schema, "MIGRATIONS", [*released, [step, "NOT SQL"]])
     with pytest.raises(InputError):
         Store(tmp_path)
 
-    monkeypatch.setattr(module, "MIGRATIONS", [*released, [step]])
+    monkeypatch.setattr(schema, "MIGRATIONS", [*released, [step]])
     for _ in range(2):
         Store(tmp_path).close()
     assert list(map(tuple, store.query("SELECT id, parent FROM episodes"))) == [("e", None)]
 
-    monkeypatch.setattr(module, "MIGRATIONS", released)
+    monkeypatch.setattr(schema, "MIGRATIONS", released)
     with pytest.raises(InputError, match="newer lightning-rl"):
         Store(tmp_path)
 
