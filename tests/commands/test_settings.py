@@ -10,7 +10,8 @@ from lightning_rl.episodes.task_sets import load_tasks
 from lightning_rl.learning.credit import Credit
 
 FOLDER = Path(__file__).parents[2] / "examples"
-EXAMPLES = sorted(file for file in FOLDER.rglob("*.toml") if file.parent.name not in ("live", "plugin"))
+TESTED_ELSEWHERE = ("geoquery", "live", "plugin")
+EXAMPLES = sorted(file for file in FOLDER.rglob("*.toml") if file.parent.name not in TESTED_ELSEWHERE)
 TEXT = '# Réglages\nmodel = "a/b"\ntasks = "tasks.jsonl"\n\n[learner]\nlora_rank = 8\n'
 
 
