@@ -243,13 +243,14 @@ Advantages = dict[int, float]
 
 
 class Sample(Struct, kw_only=True):
-    """What the learner is told about a call."""
+    """A reply in its context, and how much each of its tokens weighs in each term of the learner's loss."""
 
     prompt_ids: list[int]
     response_ids: list[int]
-    logprobs: list[float]
+    logprobs: list[float] = []  # the engine's; text that the policy did not sample has none, and can only be imitated
+    imitation_weights: list[float] = []  # of each token's cross-entropy, if it is imitated
     advantage: float = 0.0
-    weight: float = 0.0  # each sampled token's share of the batch's loss
+    weight: float = 0.0  # each sampled token's share of the batch's policy-gradient loss
     temperature: float = 1.0
     constrained: bool = False
     fresh: bool = True  # sampled from the weights that the learner holds
@@ -262,6 +263,10 @@ class Sample(Struct, kw_only=True):
         """False where a grammar left the policy no choice."""
         return [not (self.constrained and logprob == 0.0) for logprob in self.logprobs]
 
+    @property
+    def policy_weights(self) -> list[float]:
+        return [self.weight * chosen for chosen in self.loss_mask]
+
 
 class Totals(Struct, frozen=True):
     """The size of the whole batch, including the parts without signal."""
@@ -273,7 +278,7 @@ class Totals(Struct, frozen=True):
 
 @dataclass(frozen=True)
 class Tokens:
-    """What a loss sees: whole calls from part of a batch. Each tensor has one entry per sampled token."""
+    """What a loss plugin sees: whole sampled calls from part of a batch. Each tensor has one entry per token."""
 
     logprobs: Tensor  # the learner's, with gradient
     old_logprobs: Tensor  # the learner's before this step

@@ -1,4 +1,5 @@
 import json
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -9,8 +10,9 @@ from lightning_rl.config import Settings
 from lightning_rl.learning.learner import learner as learner_module
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.learner import Learner
+from lightning_rl.learning.learner.supervised import imitated
 from lightning_rl.records import PolicyVersion, Sample
-from support.reference import learner_for, packed, relative_error, row_logprobs, totals, unpacked
+from support.reference import cross_entropy, learner_for, packed, relative_error, row_logprobs, totals, unpacked
 from support.tiny import TH, VOCABULARY
 
 
@@ -63,12 +65,12 @@ def test_dropped_thinking_and_interleaved_agents_are_trained_in_their_real_conte
     ]
     figures, gradient = packed(learner, calls)
     assert relative_error(gradient, unpacked(learner, calls)[1]) < 1e-4
-    assert figures["tokens_packed"] == len("A: q1 <think>hm</think>a") + len("a1 q2 a") + len("B: q1 b1 q2 b")
+    assert figures.tokens_packed == len("A: q1 <think>hm</think>a") + len("a1 q2 a") + len("B: q1 b1 q2 b")
 
 
 def test_a_constrained_call_has_importance_1_no_gap_and_no_loss_on_forced_tokens(learner):
     figures, gradient = packed(learner, [call("Pick:", "{y}", logprobs=[0.0, -0.7, 0.0], constrained=True)])
-    assert figures["logprob_gap"] is None
+    assert figures.gaps == []
     free = call("Pick:{", "y")
     free.logprobs = learner.score(free, "policy")
     assert relative_error(gradient, unpacked(learner, [free])[1]) < 1e-4
@@ -79,7 +81,7 @@ def test_stale_calls_count_as_drift_and_not_as_gap(learner):
     fresh.logprobs = learner.score(fresh, "policy")
     stale = msgspec.structs.replace(fresh, logprobs=[value - 0.25 for value in fresh.logprobs], fresh=False)
     figures, _ = packed(learner, [fresh, stale])
-    assert (figures["logprob_gap"], figures["drift"]) == pytest.approx((0, 0.25), abs=1e-5)
+    assert figures.gaps + figures.drifts == pytest.approx([0, 0, 0.25, 0.25], abs=1e-5)
 
 
 def test_the_kl_term_is_against_the_model_with_its_adapter_off(tiny_model, tmp_path):
@@ -90,9 +92,39 @@ def test_the_kl_term_is_against_the_model_with_its_adapter_off(tiny_model, tmp_p
     difference = base - torch.tensor(learner.score(sample, "policy"))
     expected = difference.exp() - difference - 1
     figures, gradient = packed(learner, [sample])
-    assert figures["kl"] == pytest.approx(expected.mean().item(), rel=1e-3)
-    assert figures["loss"] == pytest.approx(0.5 * 0.1 * expected.sum().item(), rel=1e-3)
+    assert figures.divergences == pytest.approx(expected.tolist(), rel=1e-3, abs=1e-6)
+    assert figures.loss == pytest.approx(0.5 * 0.1 * expected.sum().item(), rel=1e-3)
     assert gradient.norm() > 0
+
+
+SYSTEM = "Answer with one query on the tables of states, cities and rivers. "
+DEMONSTRATIONS = [
+    call(SYSTEM + question, reply, logprobs=[])
+    for question, reply in [("Largest state?", "SELECT a"), ("Largest state?", "SELECT bc"), ("Longest river?", "d")]
+]
+
+
+@pytest.mark.parametrize("budget", [90, 1000], ids=["two trees on one trunk", "one tree"])
+def test_imitation_is_cross_entropy_row_by_row_with_shared_tokens_computed_once(tiny_model, tmp_path, budget):
+    learner = learner_for(tiny_model(), tmp_path, token_budget=budget)
+    figures, gradient = packed(learner, imitated(DEMONSTRATIONS)[0])
+    loss, expected = cross_entropy(learner, DEMONSTRATIONS)
+    assert figures.loss == pytest.approx(loss, rel=1e-5)
+    assert relative_error(gradient, expected) < 1e-4
+    assert figures.tokens_packed == len(SYSTEM + "Largest state?SELECT b" + "ongest river?")
+
+
+def test_imitated_tokens_add_their_term_and_are_hidden_from_the_loss_plugin_and_the_gap(tiny_model, tmp_path):
+    learner = learner_for(tiny_model(), tmp_path, kl=0.5)
+    references, _ = imitated([call("What is 6 x 7?", "45", logprobs=[]), *DEMONSTRATIONS])
+    (sampled, ours), (copied, theirs) = packed(learner, GROUP), packed(learner, references)
+    shown, plugin = [], learner._loss
+    learner._loss = Mock(wraps=plugin, side_effect=lambda tokens: shown.append(tokens) or plugin(tokens=tokens))
+    both, gradient = packed(learner, GROUP + references)
+    assert relative_error(gradient, ours + theirs) < 1e-4
+    assert both.loss == pytest.approx(sampled.loss + copied.loss, rel=1e-5)
+    assert both.gaps + both.divergences == pytest.approx(sampled.gaps + sampled.divergences, abs=1e-4)
+    assert [tokens.calls.tolist() for tokens in shown] == [[0, 1, 1, 2, 2]]
 
 
 def test_bfloat16_with_checkpointing_points_the_same_way_as_float32(tiny_model, tmp_path, learner):

@@ -80,7 +80,7 @@ def test_packed_and_unpacked_give_the_same_loss_and_gradient(learners, family, w
         patch.setattr(logprobs, "TILE_LOGITS", tile)
         figures, gradient = packed(learner, samples)
     loss, expected = unpacked(learner, samples)
-    assert figures["loss"] == pytest.approx(loss, abs=1e-4)
+    assert figures.loss == pytest.approx(loss, abs=1e-4)
     assert relative_error(gradient, expected) < 1e-4
 
 

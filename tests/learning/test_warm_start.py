@@ -74,7 +74,7 @@ def test_a_file_gives_an_example_per_assistant_turn_and_only_replies_are_labels(
     turns = [{"role": role, "content": text} for role, text in zip(["user", "assistant"] * 2, "abcd", strict=True)]
     examples = demonstrations.read(project.tasks([{"messages": turns}, {"prompt": "e", "completion": "f"}]), None)
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
-    labels = [[label for label in encoded(tokenizer, TEMPLATE, each)["labels"] if label >= 0] for each in examples]
+    labels = [encoded(tokenizer, TEMPLATE, each).response_ids for each in examples]
     assert labels == [[ord(reply), END] for reply in "bdf"]
     assert json.loads(examples[0]["tools"]) == []
     with pytest.raises(InputError, match="example 2"):

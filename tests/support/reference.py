@@ -50,6 +50,20 @@ def unpacked(learner, samples):
     return total, _gradient(learner)
 
 
+def cross_entropy(learner, samples):
+    """The mean over all the replies' tokens, and its gradient, by the model's own loss on a row per reply."""
+    model, tokens, total = learner.policy.model, totals(samples).tokens, 0.0
+    ours = model.config._attn_implementation
+    model.set_attn_implementation("eager")
+    for sample in samples:
+        ids, labels = sample.prompt_ids + sample.response_ids, [-100] * len(sample.prompt_ids) + sample.response_ids
+        loss = model(torch.tensor([ids]), labels=torch.tensor([labels])).loss * len(sample.response_ids) / tokens
+        loss.backward()
+        total += loss.item()
+    model.set_attn_implementation(ours)
+    return total, _gradient(learner)
+
+
 def packed(learner, samples):
     """The learner's own figures and gradient."""
     return learner.accumulate(samples, totals(samples)), _gradient(learner)

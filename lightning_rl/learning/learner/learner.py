@@ -1,8 +1,8 @@
 """Turns a batch of samples into the next version, by one update or several."""
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -22,8 +22,7 @@ from lightning_rl.learning.learner.policy import Policy
 from lightning_rl.records import Json, PolicyVersion, Sample, Tokens, Totals
 
 T = TypeVar("T")
-_MEANS = ("logprob_gap", "drift", "kl")
-_IDLE = [Sample(prompt_ids=[0], response_ids=[0], logprobs=[0.0])]
+_IDLE = [Sample(prompt_ids=[0], response_ids=[0])]
 """What a rank computes, for no gradient, while the others need its shards."""
 
 
@@ -32,8 +31,26 @@ def default_learning_rate(weights: str, width: int) -> float:
     return (4e-4 if weights == "lora" else 2e-5) * min(1.0, 576 / width)
 
 
+@dataclass
+class Measured:
+    """What the passes of an update have shown. The lists have an entry per sampled token."""
+
+    loss: float = 0.0
+    tokens_packed: int = 0
+    gaps: list[float] = field(default_factory=list)  # between our log-probabilities and the engine's, on fresh calls
+    drifts: list[float] = field(default_factory=list)  # the same, on calls that an older version sampled
+    divergences: list[float] = field(default_factory=list)  # from the base model
+
+    def __add__(self, other: "Measured") -> "Measured":
+        return Measured(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+
+
 class Learner:
-    def __init__(self, settings: Settings, run_dir: Path, version: PolicyVersion) -> None:
+    """Holds the policy and its optimiser, and trains them on samples, whether those were sampled or are imitated."""
+
+    def __init__(
+        self, settings: Settings, run_dir: Path, version: PolicyVersion, default_rate_factor: float = 1
+    ) -> None:
         self._settings, self._run_dir, self._version = settings.learner, run_dir, version
         self._loss = Method("loss", settings.loss, settings.methods)
         self.policy = Policy(settings, run_dir, version)
@@ -41,7 +58,8 @@ class Learner:
         self._on_gpu = self.policy.device.type == "cuda"
         self._budget = self._settings.budget(self._on_gpu)
         width = self.policy.model.config.get_text_config().hidden_size
-        self._rate = self._settings.learning_rate or default_learning_rate(self._settings.weights, width)
+        default_rate = default_rate_factor * default_learning_rate(self._settings.weights, width)
+        self._rate = self._settings.learning_rate or default_rate
         self._parameters: list[Tensor] = list(self.policy.parameters.values())
         groups = [{"params": kind} for kind in ranks.by_kind(self._parameters)]
         self._optimiser = torch.optim.AdamW(groups, self._rate, weight_decay=0.0, fused=True)
@@ -61,12 +79,20 @@ class Learner:
     def step(self, samples: list[Sample], totals: Totals, number: int | None = None) -> tuple[PolicyVersion, Json]:
         """Trains on the samples and saves the next version, which has this number if one is given."""
         parts = self._minibatches(samples)
-        before = self._fitting(samples, lambda: self._fix_old_logprobs(samples)) if len(parts) > 1 else {}
-        updates = [self._update(part, len(parts) / self._epochs, totals) for part in parts]
-        figures = updates[0] | before
-        packed = sum(update["tokens_packed"] for update in updates) // self._epochs
-        figures |= {"tokens_packed": packed, "loss": fmean(update["loss"] for update in updates)}
-        figures |= {"updates": len(updates), "token_budget": self._budget}
+        if len(parts) > 1:
+            self._fitting(samples, lambda: self._fix_old_logprobs(samples))
+        updates = [self.update(part, totals, len(parts) / self._epochs) for part in parts]
+        (first, grad_norm), overall = updates[0], sum((measured for measured, _ in updates), Measured())
+        figures = {
+            "logprob_gap": fmean(overall.gaps) if overall.gaps else None,
+            "drift": fmean(overall.drifts) if overall.drifts else None,
+            "kl": fmean(first.divergences) if first.divergences else None,
+            "loss": overall.loss / len(updates),
+            "tokens_packed": overall.tokens_packed // self._epochs,
+            "grad_norm": grad_norm,
+            "updates": len(updates),
+            "token_budget": self._budget,
+        }
         following = self._version.number + 1
         saved = checkpoints.save(self.policy, self._optimiser, self._run_dir, number or following)
         self._version = saved if saved.number == following else replace(saved, parent=self._version.number)
@@ -85,15 +111,19 @@ class Learner:
         random = Random(self._version.number)
         return [part for _ in range(self._epochs) for part in random.sample(parts, count)]
 
-    def _update(self, samples: list[Sample], scale: float, totals: Totals) -> Json:
-        samples = [replace(sample, weight=sample.weight * scale) for sample in samples]
-        figures = self._fitting(samples, lambda: self.accumulate(samples, totals))
+    def update(self, samples: list[Sample], totals: Totals, scale: float = 1.0) -> tuple[Measured, float]:
+        """Moves the weights once, by `scale` times the samples' loss, and saves nothing. Gives the gradient's norm."""
+        samples = [
+            replace(each, weight=each.weight * scale, imitation_weights=[w * scale for w in each.imitation_weights])
+            for each in samples
+        ]
+        measured = self._fitting(samples, lambda: self.accumulate(samples, totals))
         ranks.sum_gradients(self._parameters)
         if not math.isfinite(norm := ranks.clip_gradients(self._parameters, self._settings.max_grad_norm)):
             raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
         self._optimiser.step()
         self._optimiser.zero_grad()
-        return figures | {"grad_norm": norm}
+        return measured, norm
 
     def _fitting(self, samples: list[Sample], work: Callable[[], T]) -> T:
         """Does the work, with half the token budget each time that it runs out of memory."""
@@ -125,8 +155,8 @@ class Learner:
             yield from ((role, pack(_IDLE, 1)[0], _IDLE) for _ in range(idle))
 
     @torch.no_grad()
-    def _fix_old_logprobs(self, samples: list[Sample]) -> Json:
-        """Later updates need the probabilities from before the first. Returns their distance from the engine's."""
+    def _fix_old_logprobs(self, samples: list[Sample]) -> None:
+        """Later updates need the probabilities from before the first."""
         places, found = {id(sample): place for place, sample in enumerate(samples)}, {}
         for role, tree, own in self._trees(samples):
             with self.policy.playing(role):
@@ -137,27 +167,16 @@ class Learner:
                 found[places[id(sample)]] = [next(values) for _ in sample.response_ids]
         for place, logprobs in (pair for part in ranks.gathered(found) for pair in part.items()):
             samples[place].old_logprobs = logprobs
-        seen: dict[str, list[float]] = {"logprob_gap": [], "drift": []}
-        for sample in (sample for sample in samples if not sample.constrained):
-            pairs = zip(sample.old_logprobs or [], sample.logprobs, strict=True)
-            seen["logprob_gap" if sample.fresh else "drift"] += [abs(ours - theirs) for ours, theirs in pairs]
-        return {name: fmean(gaps) if gaps else None for name, gaps in seen.items()}
 
-    def accumulate(self, samples: list[Sample], totals: Totals) -> Json:
-        """Adds the batch's gradient to the parameters, a tree at a time, and returns what it measured."""
-        seen: dict[str, list[float]] = defaultdict(list)
+    def accumulate(self, samples: list[Sample], totals: Totals) -> Measured:
+        """Adds the batch's gradient to the parameters, a tree at a time."""
+        measured = Measured()
         for role, tree, own in self._trees(samples):
-            if own is _IDLE:
-                (0 * self._logprobs(role, tree, own)[0].sum()).backward()
-                continue
-            loss = self._tree_loss(role, tree, own, totals, seen)
+            loss = self._tree_loss(role, tree, own, totals, measured)
             loss.backward()
-            seen["loss"].append(loss.item())
-            seen["packed"].append(tree.computed)
-        parts = ranks.gathered(seen)
-        seen = {name: [value for part in parts for value in part[name]] for name in (*_MEANS, "loss", "packed")}
-        means = {name: fmean(seen[name]) if seen[name] else None for name in _MEANS}
-        return means | {"loss": sum(seen["loss"]), "tokens_packed": sum(seen["packed"])}
+            measured.loss += loss.item()
+            measured.tokens_packed += 0 if own is _IDLE else tree.computed
+        return sum(ranks.gathered(measured), Measured())
 
     def _logprobs(self, role: str, tree: Tree, samples: list[Sample]) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The policy's, with their entropies and the base model's where the loss needs those."""
@@ -171,40 +190,26 @@ class Learner:
             bonus = bool(self._loss.declares("NEEDS_ENTROPY"))
             return *sampled_logprobs(self.policy.model, tree, samples, self._branching, bonus), base
 
-    def _tree_loss(self, role: str, tree: Tree, samples: list[Sample], totals: Totals, seen: Json) -> Tensor:
+    def _tree_loss(self, role: str, tree: Tree, samples: list[Sample], totals: Totals, measured: Measured) -> Tensor:
+        """Cross-entropy on the tokens that are imitated, plus the loss plugin and the KL term on those sampled."""
         logprobs, entropies, base = self._logprobs(role, tree, samples)
         calls = [samples[place] for place in tree.samples]
-        lengths = torch.tensor([len(call.response_ids) for call in calls])
-
-        def per_token(read: Callable[[Sample], Any]) -> Tensor:
-            return torch.tensor([read(call) for call in calls]).repeat_interleave(lengths).to(logprobs.device)
-
-        fixed = [value for call in calls for value in call.old_logprobs or []]
-        old = logprobs.new_tensor(fixed) if fixed else logprobs.detach()
-        recorded = old.new_tensor([value for call in calls for value in call.logprobs])
-        free = old.new_tensor([chosen for call in calls for chosen in call.loss_mask])
-        constrained, fresh = per_token(lambda call: call.constrained), per_token(lambda call: call.fresh)
-        gaps = (old - recorded).abs()
-        seen["logprob_gap"] += gaps[~constrained & fresh].tolist()
-        seen["drift"] += gaps[~constrained & ~fresh].tolist()
-
-        tokens = Tokens(
-            logprobs=logprobs,
-            old_logprobs=old,
-            # A grammar's mask is in the engine's figures and unknown here, so those calls get no correction.
-            sampler_logprobs=torch.where(constrained, old, recorded),
-            advantages=per_token(lambda call: call.advantage) * free,
-            weights=per_token(lambda call: call.weight) * free,
-            calls=torch.arange(len(calls)).repeat_interleave(lengths).to(logprobs.device),
-            episodes=per_token(lambda call: call.episode),
-            totals=totals,
-            entropy=entropies,
-        )
-        loss = self._loss(tokens=tokens)
+        loss = logprobs[:0].sum()  # zero, but with a backward pass
+        for call, own in zip(calls, logprobs.split([len(call.response_ids) for call in calls]), strict=True):
+            if call.imitation_weights:
+                loss = loss - own @ own.new_tensor(call.imitation_weights)
+        if not (sampled := [call for call in calls if call.logprobs]):
+            return loss
+        kept = _per_token(calls, lambda call: bool(call.logprobs)).to(logprobs.device)
+        tokens = _tokens(sampled, logprobs[kept], None if entropies is None else entropies[kept], totals)
+        gaps = (tokens.old_logprobs - tokens.sampler_logprobs).abs().cpu()
+        measured.gaps += gaps[_per_token(sampled, lambda call: call.fresh and not call.constrained)].tolist()
+        measured.drifts += gaps[_per_token(sampled, lambda call: not (call.fresh or call.constrained))].tolist()
+        loss = loss + self._loss(tokens=tokens)
         if base is not None:
-            difference = (base - logprobs).clamp(max=20)
+            difference = (base[kept] - tokens.logprobs).clamp(max=20)
             divergence = difference.exp() - difference - 1
-            seen["kl"] += divergence.tolist()
+            measured.divergences += divergence.tolist()
             loss = loss + self._settings.kl * (divergence * tokens.weights).sum()
         return loss
 
@@ -214,3 +219,31 @@ class Learner:
         with self.policy.playing(role):
             (tree,) = pack([sample], self._budget)
             return sampled_logprobs(self.policy.model, tree, [sample], self._branching)[0].tolist()
+
+
+def _per_token(calls: list[Sample], read: Callable[[Sample], Any]) -> Tensor:
+    lengths = torch.tensor([len(call.response_ids) for call in calls])
+    return torch.tensor([read(call) for call in calls]).repeat_interleave(lengths)
+
+
+def _tokens(calls: list[Sample], logprobs: Tensor, entropies: Tensor | None, totals: Totals) -> Tokens:
+    """What the loss plugin is shown of these sampled calls."""
+
+    def joined(read: Callable[[Sample], list[Any]]) -> Tensor:
+        return logprobs.new_tensor([value for call in calls for value in read(call)])
+
+    old = joined(lambda call: call.old_logprobs or []) if calls[0].old_logprobs else logprobs.detach()
+    constrained = _per_token(calls, lambda call: call.constrained).to(logprobs.device)
+    lengths = torch.tensor([len(call.response_ids) for call in calls], device=logprobs.device)
+    return Tokens(
+        logprobs=logprobs,
+        old_logprobs=old,
+        # A grammar's mask is in the engine's figures and unknown here, so those calls get no correction.
+        sampler_logprobs=torch.where(constrained, old, joined(lambda call: call.logprobs)),
+        advantages=joined(lambda call: [call.advantage * chosen for chosen in call.loss_mask]),
+        weights=joined(lambda call: call.policy_weights),
+        calls=torch.repeat_interleave(lengths),
+        episodes=_per_token(calls, lambda call: call.episode).to(logprobs.device),
+        totals=totals,
+        entropy=entropies,
+    )
