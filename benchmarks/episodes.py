@@ -40,7 +40,9 @@ def plain(options: Options, engine: str, count: int) -> list[tuple[float, float]
             subprocess.check_output([sys.executable, "agent.py", task["question"]], cwd=DEMO, env=env)
             ended = time.time()
             with closing(Store(run_dir)) as store:
-                times.append((store.whole(store.episode(str(place)), {}).calls[0].started - began, ended - began))
+                times.append(
+                    (store.with_details(store.episode(str(place)), {}).calls[0].started - began, ended - began)
+                )
     return times[1:]
 
 

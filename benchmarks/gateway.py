@@ -66,7 +66,7 @@ def ours(folder: Path, engine: str, exports: bool = False) -> Iterator[Running]:
         load = Load(port, "/e/{episode}/v1/chat/completions")
         yield Running(process.pid, load)
         with contextlib.closing(Store(run_dir)) as store:
-            stored, last = store.tallies()["calls"], store.whole(store.episode("episode-0"), {}).calls[-1]
+            stored, last = store.tallies()["calls"], store.with_details(store.episode("episode-0"), {}).calls[-1]
     if stored["trainable"] != load.sent or (len(last.prompt_ids), len(last.logprobs)) != (
         PROMPT_TOKENS,
         SAMPLED_TOKENS,

@@ -78,7 +78,7 @@ def over_steps(options: Options) -> list[dict[str, float]]:
 def _steps(run_dir: Path) -> int:
     try:
         with contextlib.closing(Store(run_dir)) as store:
-            return len(store.history("step"))
+            return len(store.state.steps.read())
     except InputError:
         return 0
 

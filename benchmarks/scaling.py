@@ -111,7 +111,7 @@ async def simulate(trainer, urls, arguments):
 
 def writing_seconds(store):
     """How long one call holds the store's only writer: a recorded one with new text and ids, fifty to a transaction."""
-    call, began = store.whole(next(store.groups())[0], {}).calls[-1], time.perf_counter()
+    call, began = store.with_details(next(store.groups())[0], {}).calls[-1], time.perf_counter()
     for batch in range(40):
         with store.transaction():
             for serial in range(50 * batch, 50 * batch + 50):

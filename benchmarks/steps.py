@@ -49,8 +49,10 @@ def ours(options: Options, kept: Path, seed: int, *flags: object) -> dict[str, A
             raise RuntimeError("lightning-rl train failed.")
     with closing(Store(run_dir)) as store:
         episodes = [episode for group in store.groups() for episode in group]
-        records, versions = store.history("step"), store.versions()
-        firsts = [store.whole(each, {}).calls[0] for each in episodes if each.phase == Phase.TRAIN and not each.member]
+        records, versions = store.state.steps.read(), store.versions()
+        firsts = [
+            store.with_details(each, {}).calls[0] for each in episodes if each.phase == Phase.TRAIN and not each.member
+        ]
     starts = [min(each.started for each in episodes if each.trained_step == step + 1) for step in range(steps)]
     starts.append(max(each.started for each in episodes))  # the closing evaluation's
     for record in records:

@@ -14,7 +14,7 @@ from statistics import median
 from benchmarks.harness import Options, Result, lightning, timed
 from benchmarks.load import prose
 from lightning_rl.records import Call, Episode, Phase, PolicyVersion, Reward, Status
-from lightning_rl.store import Store
+from lightning_rl.store import Store, live
 from lightning_rl.store.schema import MIGRATIONS
 
 GROUPS, GROUP_SIZE, TURNS = 8, 8, 4
@@ -64,7 +64,7 @@ def fill(folder: Path, calls: int) -> None:
     folder.mkdir()
     rng, steps = random.Random(0), -(-calls // STEP_CALLS)
     with closing(Store(folder, create=True)) as store:
-        store.append("version", PolicyVersion(0))
+        store.state.versions.append(PolicyVersion(0))
         for step in range(1, steps + 1):
             phase = Phase.TRAIN if (steps - step) % 2 else Phase.LIVE
             with store.transaction():
@@ -80,8 +80,8 @@ def fill(folder: Path, calls: int) -> None:
                         if step < steps:
                             store.update_episode(episode.id, trained_step=step)
                 if step < steps:
-                    store.append("version", PolicyVersion(step, {"policy": f"versions/{step}/adapter"}))
-                    store.append("step", _step_record(rng, step))
+                    store.state.versions.append(PolicyVersion(step, {"policy": f"versions/{step}/adapter"}))
+                    store.state.steps.append(_step_record(rng, step))
 
 
 def filled(parent: Path, calls: int) -> Path:
@@ -120,14 +120,16 @@ def peak_megabytes(argv: list[str]) -> float:
 
 def readings(folder: Path, store: Store) -> dict[str, tuple[Callable[[], object], int]]:
     """What is timed, and how many times in a round."""
-    step = len(store.history("step"))
+    step = len(store.state.steps.read())
 
     def train_batch() -> None:
-        batch = [store.whole(episode, {}) for group in range(GROUPS) for episode in store.group(f"{step}/{group}")]
+        batch = [
+            store.with_details(episode, {}) for group in range(GROUPS) for episode in store.group(f"{step}/{group}")
+        ]
         assert sum(len(episode.calls) for episode in batch) == STEP_CALLS
 
     def live_batch() -> None:
-        assert len(store.due(limit=GROUPS * GROUP_SIZE, before=time.time())) == GROUPS * GROUP_SIZE
+        assert len(live.awaiting_step(store, limit=GROUPS * GROUP_SIZE, before=time.time())) == GROUPS * GROUP_SIZE
 
     status = partial(subprocess.run, lightning("status", folder), stdout=subprocess.DEVNULL, check=True)
     return {"status": (status, 1), "a batch for train": (train_batch, 9), "a batch of live episodes": (live_batch, 9)}

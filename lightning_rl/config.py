@@ -1,8 +1,6 @@
-"""Typed settings, from a TOML file and from flags."""
+"""Typed settings, in groups by the part that reads them."""
 
-import os
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +8,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import SHARED_ROLE, Json
-from lightning_rl.text import read_text
 
 _LAUNCHED_ENGINES = ("auto", "embedded", "vllm")
 
@@ -20,7 +17,7 @@ def server_url(given: str) -> str:
     return given.rstrip("/").removesuffix("/v1") if re.fullmatch(r"https?://[^\s/@]+(/\S*)?", given) else ""
 
 
-def _names(value: Any) -> Any:
+def split_names(value: Any) -> Any:
     """Takes "a,b" and ["a,b", "c"] for a list of names."""
     items = [value] if isinstance(value, str) else value
     if isinstance(items, list) and all(isinstance(item, str) for item in items):
@@ -28,7 +25,7 @@ def _names(value: Any) -> Any:
     return value
 
 
-Names = Annotated[list[str], BeforeValidator(_names)]
+Names = Annotated[list[str], BeforeValidator(split_names)]
 
 
 class Section(BaseModel):
@@ -37,14 +34,24 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True)
 
 
-class EvaluationSettings(Section):
+class _Frozen(Section):
+    """Our own settings never change once a command has read them."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class EvaluationSettings(_Frozen):
+    """The table [evaluation]: held-out tasks."""
+
     every: int = Field(10, ge=0, description="steps between evaluations; 0 for only the first and last")
     temperature: float = Field(0.0, ge=0, description="decoding of every evaluation; 0 is greedy")
     holdout: float = Field(0.2, gt=0, lt=1, description="share of tasks held out when there is no eval_tasks")
     max_holdout: int = Field(200, ge=1, description="most tasks held out that way")
 
 
-class LearnerSettings(Section):
+class LearnerSettings(_Frozen):
+    """The table [learner]: the weights that are trained."""
+
     weights: Literal["lora", "full"] = Field("lora", description="what is trained")
     learning_rate: float | None = Field(None, gt=0, description="AdamW's rate; by default it follows the model's width")
     lora_rank: int = Field(16, ge=1, description="rank of the adapter, on every linear layer")
@@ -71,7 +78,9 @@ class LearnerSettings(Section):
         return self.token_budget or (16384 if on_gpu else 1024)
 
 
-class RunnerSettings(Section):
+class RunnerSettings(_Frozen):
+    """The table [runner]: where episodes run."""
+
     backend: Literal["local", "workers", "ray"] = Field("local", description="where the agent runs")
     lease_seconds: float = Field(30, ge=1, description="a worker that is silent for this long loses its episodes")
     address: str | None = Field(
@@ -86,7 +95,9 @@ class RunnerSettings(Section):
         return self.backend != "local"
 
 
-class LiveSettings(Section):
+class LiveSettings(_Frozen):
+    """The table [live]: learning from live traffic."""
+
     batch_episodes: int = Field(64, ge=2, description="rewarded episodes per step")
     explore: float = Field(
         0.25, ge=0, le=1, description="share of episodes sampled even if they ask for greedy replies"
@@ -94,7 +105,9 @@ class LiveSettings(Section):
     settle_seconds: float = Field(5, ge=0, description="wait after an episode's reward, in case another follows")
 
 
-class GateSettings(Section):
+class GateSettings(_Frozen):
+    """The table [gate]: which versions go into service."""
+
     every: int = Field(2, ge=1, description="steps between candidates")
     margin: float = Field(0.05, ge=0, description="how far below the best version's reward a promoted one may be")
     risk: float = Field(0.05, gt=0, lt=0.5, description="chance, per promotion, that it is further below than that")
@@ -102,7 +115,9 @@ class GateSettings(Section):
     collapse: float = Field(0.25, gt=0, description="the fall in live reward that rolls a promotion back")
 
 
-class SftSettings(Section):
+class SftSettings(_Frozen):
+    """The table [sft]: imitation."""
+
     data: Path | None = Field(None, description="a run directory, or a file of chat examples, to imitate")
     min_reward: float | None = Field(None, description="of a run's episodes; by default each task's best, if above 0")
     epochs: float = Field(1, gt=0, description="passes over the examples")
@@ -110,7 +125,9 @@ class SftSettings(Section):
     learning_rate: float | None = Field(None, gt=0, description="by default it follows the model's width")
 
 
-class VllmSettings(Section):
+class VllmSettings(_Frozen):
+    """The table [vllm]: the vLLM servers that we start."""
+
     command: str = Field("vllm", description="the executable, which may be in another environment")
     args: list[str] = Field([], description="more flags for `vllm serve`; they override ours")
     tensor_parallel: int = Field(1, ge=1, description="GPUs per server")
@@ -119,11 +136,97 @@ class VllmSettings(Section):
     )
 
 
-class Settings(Section):
+class PolicySettings(_Frozen):
+    """Which model is trained, and for which agents."""
+
     model: str | None = Field(None, description="a hub name or a folder")
-    engine: Names = Field(["auto"], description="auto, embedded, vllm, or the URL of a running server; repeatable")
-    tasks: Path | None = Field(None, description="a JSONL, JSON, CSV, TSV or Parquet file, or a Hugging Face dataset")
-    eval_tasks: Path | None = Field(None, description="held-out tasks; by default some of the tasks")
+    dtype: Literal["auto", "float32", "bfloat16"] = Field("auto", description="of the learner and the engines we start")
+    max_context: int | None = Field(None, ge=16, description="of the engines we start; by default the most that fits")
+    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
+    chat_template_kwargs: dict[str, Any] = Field({}, description="the template's variables, such as enable_thinking")
+    train_agents: Names = Field([], description="which agents of a team learn; all by default")
+    learner: LearnerSettings = LearnerSettings()
+
+    @property
+    def roles(self) -> list[str]:
+        return self.train_agents if self.learner.adapter_per_agent else [SHARED_ROLE]
+
+    def role(self, agent: str | None) -> str | None:
+        """The role whose weights answer this agent, or None if it is frozen."""
+        if self.train_agents and agent not in self.train_agents:
+            return None
+        return agent if self.learner.adapter_per_agent else SHARED_ROLE
+
+
+class PluginSettings(_Frozen):
+    """What any plugin is built from."""
+
+    methods: dict[str, dict[str, Any]] = Field({}, description="each plugin's own settings, by its name")
+    seed: int = Field(0, ge=0, lt=2**63, description="seeds the split, the task order, sampling and the adapter")
+
+
+class WeightSettings(PolicySettings, PluginSettings):
+    """What the learner reads."""
+
+    loss: str = Field("clipped", description="the loss plugin")
+    sft: SftSettings = SftSettings()
+
+
+class PaceSettings(_Frozen):
+    """How large a step is, and how far episodes may run ahead of it."""
+
+    steps: int = Field(20, ge=0, description="batches in all, with signal or without")
+    batch_size: int = Field(8, ge=1, description="tasks per step")
+    group_size: int | None = Field(None, ge=1, description="episodes per task: 8 for train, 1 for eval")
+    staleness: int = Field(0, ge=0, description="versions by which a trained episode may lag; 0 is synchronous")
+    learn: bool = Field(False, description="whether serve learns from the rewards that it is sent")
+    live: LiveSettings = LiveSettings()
+    gate: GateSettings = GateSettings()
+
+
+class CallSettings(_Frozen):
+    """How an episode's calls are answered, and how far it may go."""
+
+    temperature: float = Field(1.0, ge=0.01, description="sampling temperature of training episodes")
+    evaluation: EvaluationSettings = EvaluationSettings()
+    max_tokens: int | None = Field(None, ge=1, description="cap per reply: 1,024 for train and eval, none for serve")
+    max_calls: int | None = Field(None, ge=1, description="calls per episode: 100 for train and eval, 10,000 for serve")
+    timeout: float = Field(600, gt=0, description="seconds per episode, less time waiting for the model")
+    route: dict[str, str] = Field(
+        {}, description="NAME=PROVIDER/MODEL: send a model name or agent to a hosted provider"
+    )
+    max_cost: float | None = Field(None, ge=0, description="stop when hosted calls have cost this many US dollars")
+
+
+class RewardSettings(PluginSettings):
+    """How an episode is scored, and what of it may be stored."""
+
+    reward: str | list[str] | None = Field(
+        None, description="exact, contains, numeric, f1, exit-code, judge, a plugin or FILE.py:FUNCTION; repeatable"
+    )
+    expected_field: str = Field("answer", description="the task field that built-in rewards compare with")
+    reward_weights: dict[str, float] = Field({}, description="weights of named rewards; 1 by default")
+    failure_reward: float | None = Field(None, description="by default the lower of 0 and the group's lowest score")
+    score_unfinished: bool = Field(False, description="score an episode that ran out of calls or time as it stands")
+    shaping: Names = Field([], description="plugins that add rewards from an episode's trace")
+    redaction: Names = Field([], description="plugins that remove text from what is stored")
+
+    @property
+    def rewards(self) -> list[str]:
+        return [self.reward] if self.reward and isinstance(self.reward, str) else list(self.reward or [])
+
+
+class BranchSettings(_Frozen):
+    """Where a group's episodes branch."""
+
+    branches: int = Field(0, ge=0, description="more episodes per task, which replay the start of another; tools rerun")
+    branch_at: Literal["uniform", "uncertain"] = Field("uniform", description="how branch points are chosen")
+    branch_width: int = Field(2, ge=1, description="new replies at each branch point")
+
+
+class AgentSettings(CallSettings, RewardSettings):
+    """What an environment reads, to run the agent and score it."""
+
     command: list[str] = Field([], description="the agent's command, with {field} placeholders")
     agent: str | None = Field(None, description="FILE.py:NAME or package.module:NAME, in place of a command")
     python: str | None = Field(None, description="the interpreter for --agent")
@@ -131,74 +234,52 @@ class Settings(Section):
     workspace: Path | None = Field(None, description="a folder copied afresh as each episode's working directory")
     fork: bool = Field(True, description="start Python agents from a process that has already imported their libraries")
     answer: str = Field("last-line", description="last-line, stdout, last-reply or file:PATH")
-    reward: str | list[str] | None = Field(
-        None, description="exact, contains, numeric, f1, exit-code, judge, a plugin or FILE.py:FUNCTION; repeatable"
-    )
-    expected_field: str = Field("answer", description="the task field that built-in rewards compare with")
-    reward_weights: dict[str, float] = Field({}, description="weights of named rewards; 1 by default")
-    failure_reward: float | None = Field(None, description="by default the lower of 0 and the group's lowest score")
-    shaping: Names = Field([], description="plugins that add rewards from an episode's trace")
-    selection: Names = Field([], description="plugins that choose what a step trains on")
+    run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
+    concurrency: int = Field(32, ge=1, description="episodes at once")
+    runner: RunnerSettings = RunnerSettings()
+
+    @field_validator("answer")
+    @classmethod
+    def _check_answer(cls, answer: str) -> str:
+        if not re.fullmatch("last-line|stdout|last-reply|file:.+", answer):
+            raise ValueError("give last-line, stdout, last-reply or file:PATH")
+        return answer
+
+
+class EpisodeSettings(AgentSettings, BranchSettings):
+    """What the runner of groups of episodes reads."""
+
+
+class TaskSettings(PaceSettings, CallSettings, PluginSettings, BranchSettings):
+    """Which tasks run, and in what order."""
+
+    tasks: Path | None = Field(None, description="a JSONL, JSON, CSV, TSV or Parquet file, or a Hugging Face dataset")
+    eval_tasks: Path | None = Field(None, description="held-out tasks; by default some of the tasks")
     schedule: Names = Field([], description="plugins that choose each group's task and its cap on calls")
+
+
+class CreditSettings(WeightSettings, PaceSettings, CallSettings, RewardSettings, BranchSettings):
+    """How scored episodes become samples."""
+
+    selection: Names = Field([], description="plugins that choose what a step trains on")
     credit: str = Field("grpo", description="a method from `lightning-rl plugins`, or FILE.py")
-    loss: str = Field("clipped", description="the loss plugin")
     average: Literal["episode", "call", "token", "constant"] | None = Field(
         None, description="what weighs equally in the loss; episodes, unless the loss or the credit has its own"
     )
-    branches: int = Field(0, ge=0, description="more episodes per task, which replay the start of another; tools rerun")
-    branch_at: Literal["uniform", "uncertain"] = Field("uniform", description="how branch points are chosen")
-    branch_width: int = Field(2, ge=1, description="new replies at each branch point")
-    redaction: Names = Field([], description="plugins that remove text from what is stored")
-    sinks: Names = Field([], description="plugins that are sent each step's figures")
-    methods: dict[str, dict[str, Any]] = Field({}, description="each plugin's own settings, by its name")
-    run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
-    store: str | None = Field(None, description="a postgresql:// URL; by default SQLite in the run directory")
-    version: int | None = Field(
-        None, ge=0, description="the policy version for eval and serve; by default the promoted one, else the latest"
-    )
-    steps: int = Field(20, ge=0, description="batches in all, with signal or without")
-    batch_size: int = Field(8, ge=1, description="tasks per step")
-    group_size: int | None = Field(None, ge=1, description="episodes per task: 8 for train, 1 for eval")
-    temperature: float = Field(1.0, ge=0.01, description="sampling temperature of training episodes")
-    staleness: int = Field(0, ge=0, description="versions by which a trained episode may lag; 0 is synchronous")
-    max_tokens: int | None = Field(None, ge=1, description="cap per reply: 1,024 for train and eval, none for serve")
-    max_calls: int | None = Field(None, ge=1, description="calls per episode: 100 for train and eval, 10,000 for serve")
-    timeout: float = Field(600, gt=0, description="seconds per episode, less time waiting for the model")
-    concurrency: int = Field(32, ge=1, description="episodes at once")
-    seed: int = Field(0, ge=0, lt=2**63, description="seeds the split, the task order, sampling and the adapter")
-    train_agents: Names = Field([], description="which agents of a team learn; all by default")
-    dtype: Literal["auto", "float32", "bfloat16"] = Field("auto", description="of the learner and the engines we start")
-    gpus: str | None = Field(None, pattern=r"^\d+(,\d+)*,?$", description="how many GPUs to use, or which: 4 or 0,2")
-    max_context: int | None = Field(None, ge=16, description="of the engines we start; by default the most that fits")
-    cache_gb: float = Field(2.0, gt=0, description="size of the embedded engine's key-value cache")
-    chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
-    chat_template_kwargs: dict[str, Any] = Field({}, description="the template's variables, such as enable_thinking")
+
+
+class EngineSettings(PolicySettings, PaceSettings):
+    """Which engines answer, and how those that we start are run."""
+
+    engine: Names = Field(["auto"], description="auto, embedded, vllm, or the URL of a running server; repeatable")
     engine_key: str | None = Field(None, exclude=True, description="the API key of the servers at --engine URL")
-    engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
     engine_wait: float = Field(30, gt=0, description="seconds that the run waits when every attached server is down")
+    gpus: str | None = Field(None, pattern=r"^\d+(,\d+)*,?$", description="how many GPUs to use, or which: 4 or 0,2")
+    cache_gb: float = Field(2.0, gt=0, description="size of the embedded engine's key-value cache")
     adapter_dir: str | None = Field(
         None, pattern="^.+=.+$", description="LOCAL=REMOTE: where the servers see our files"
     )
     preflight: bool = Field(True, description="check the engine against the learner before training")
-    route: dict[str, str] = Field(
-        {}, description="NAME=PROVIDER/MODEL: send a model name or agent to a hosted provider"
-    )
-    max_cost: float | None = Field(None, ge=0, description="stop when hosted calls have cost this many US dollars")
-    host: str = Field("127.0.0.1", description="the gateway's address")
-    port: int | None = Field(None, ge=0, le=65535, description="the gateway's port: 8765 for serve, else a free one")
-    gateways: int = Field(1, ge=1, description="gateway processes on this machine, on consecutive ports")
-    public_host: str | None = Field(
-        None, description="this machine's name for others; by default host, or its own name"
-    )
-    idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
-    learn: bool = Field(False, description="whether serve learns from the rewards that it is sent")
-    keep_days: float | None = Field(None, gt=0, description="serve deletes episodes older than this; never by default")
-    runner: RunnerSettings = RunnerSettings()
-    live: LiveSettings = LiveSettings()
-    gate: GateSettings = GateSettings()
-    evaluation: EvaluationSettings = EvaluationSettings()
-    learner: LearnerSettings = LearnerSettings()
-    sft: SftSettings = SftSettings()
     vllm: VllmSettings = VllmSettings()
 
     @field_validator("engine")
@@ -210,19 +291,41 @@ class Settings(Section):
             raise ValueError("give auto, embedded or vllm, or URLs such as http://127.0.0.1:8000")
         return list(dict.fromkeys(map(server_url, engines)))
 
+    @property
+    def attached(self) -> bool:
+        """Whether the engines are the user's own servers."""
+        return self.engine[0] not in _LAUNCHED_ENGINES
+
+
+class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings):
+    """What a gateway reads."""
+
+    host: str = Field("127.0.0.1", description="the gateway's address")
+    port: int | None = Field(None, ge=0, le=65535, description="the gateway's port: 8765 for serve, else a free one")
+    gateways: int = Field(1, ge=1, description="gateway processes on this machine, on consecutive ports")
+    public_host: str | None = Field(
+        None, description="this machine's name for others; by default host, or its own name"
+    )
+    idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
+    engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
+
+
+class Settings(CreditSettings, EpisodeSettings, TaskSettings, EngineSettings, GatewaySettings):
+    """All of them. Only commands see this type: each part is declared with the narrower one that it reads."""
+
+    store: str | None = Field(None, description="a postgresql:// URL; by default SQLite in the run directory")
+    version: int | None = Field(
+        None, ge=0, description="the policy version for eval and serve; by default the promoted one, else the latest"
+    )
+    keep_days: float | None = Field(None, gt=0, description="serve deletes episodes older than this; never by default")
+    sinks: Names = Field([], description="plugins that are sent each step's figures")
+
     @field_validator("store")
     @classmethod
     def _check_store(cls, store: str | None) -> str | None:
         if store is not None and not re.match("postgres(ql)?://", store):
             raise ValueError("give a URL such as postgresql://user@host/database, or leave it out for SQLite")
         return store
-
-    @field_validator("answer")
-    @classmethod
-    def _check_answer(cls, answer: str) -> str:
-        if not re.fullmatch("last-line|stdout|last-reply|file:.+", answer):
-            raise ValueError("give last-line, stdout, last-reply or file:PATH")
-        return answer
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -250,95 +353,15 @@ class Settings(Section):
         return self
 
     @property
-    def rewards(self) -> list[str]:
-        return [self.reward] if self.reward and isinstance(self.reward, str) else list(self.reward or [])
-
-    @property
     def plugins(self) -> list[str]:
         lists = (self.rewards, self.shaping, self.selection, self.schedule, self.redaction, self.sinks)
         return [self.credit, self.loss, *(name for names in lists for name in names)]
-
-    @property
-    def attached(self) -> bool:
-        """Whether the engines are the user's own servers."""
-        return self.engine[0] not in _LAUNCHED_ENGINES
-
-    @property
-    def roles(self) -> list[str]:
-        return self.train_agents if self.learner.adapter_per_agent else [SHARED_ROLE]
-
-    def role(self, agent: str | None) -> str | None:
-        """The role whose weights answer this agent, or None if it is frozen."""
-        if self.train_agents and agent not in self.train_agents:
-            return None
-        return agent if self.learner.adapter_per_agent else SHARED_ROLE
-
-
-def read_file(path: Path) -> Json:
-    """The settings in a TOML file, whose paths are relative to the file."""
-    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
-    try:
-        return anchored(tomllib.loads(text), path.parent.resolve())
-    except tomllib.TOMLDecodeError as error:
-        hint = "Text needs straight quotes, and a path with backslashes needs 'single quotes'."
-        raise InputError(f"{path} is not valid TOML: {error}. {hint}") from None
-    except RecursionError:
-        raise InputError(f"{path} is nested too deeply to be a settings file.") from None
-
-
-def anchored(values: Json, folder: Path) -> Json:
-    """The settings with every path made absolute, so that they mean the same from any directory."""
-
-    def place(name: Any) -> Any:
-        return os.path.normpath(folder / Path(name).expanduser()) if isinstance(name, str | Path) else name
-
-    def place_if_there(name: Any) -> Any:
-        return place(name) if isinstance(name, str) and name and Path(place(name)).exists() else name
-
-    def place_file(name: Any) -> Any:
-        if isinstance(name, list):
-            return list(map(place_file, name))
-        return place(name) if isinstance(name, str) and re.search(r"\.py(:\w+)?$", name) else name
-
-    def place_program(name: Any) -> Any:
-        return place(name) if isinstance(name, str) and "/" in name else name
-
-    rules = {
-        **dict.fromkeys(["directory", "workspace", "run_dir", "chat_template", "learner.start_from"], place),
-        **dict.fromkeys(["model", "tasks", "eval_tasks", "sft.data"], place_if_there),
-        **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
-        **dict.fromkeys(["shaping", "selection", "schedule", "redaction", "sinks"], lambda v: place_file(_names(v))),
-        **dict.fromkeys(["python", "vllm.command"], place_program),
-    }
-
-    def walk(table: Json, prefix: str) -> Json:
-        return {
-            key: walk(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else rules.get(prefix + key, lambda same: same)(value)
-            for key, value in table.items()
-        }
-
-    names_agent = values.get("command") or values.get("agent")
-    return walk({"directory": ".", **values} if names_agent else values, "")
-
-
-def merged(*layers: Json) -> Json:
-    """Later layers win, table by table. Naming the agent one way replaces the other way."""
-    result: Json = {}
-    for layer in layers:
-        if layer.get("command") or layer.get("agent"):
-            result = {key: value for key, value in result.items() if key not in ("command", "agent")}
-        for key, value in layer.items():
-            both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
-            result[key] = merged(result[key], value) if both_tables else value
-    return result
 
 
 def validated(section: type[BaseModel], values: Json, prefix: str = "") -> Any:
     """An instance of `section`, or an InputError that lists what is wrong."""
     try:
-        return section.model_validate(values)
+        return section.model_validate(values, extra=None if "extra" in section.model_config else "forbid")
     except ValidationError as error:
         problems = []
         for problem in error.errors():

@@ -121,9 +121,11 @@ class Method:
     def __call__(self, **arguments: Any) -> Any:
         return self._call(settings=self.settings, **arguments)
 
-    def also(self, hook: str, **arguments: Any) -> Any:
+    def call_optional_hook(self, hook: str, **arguments: Any) -> Any:
         """Calls another of the module's hooks. None if it has no such."""
         return getattr(self._hooks, hook)(settings=self.settings, **arguments)
+
+    also = call_optional_hook  # its first name, which plugins may use
 
     def declares(self, name: str) -> Any:
         return getattr(self.module, name, None)

@@ -138,6 +138,7 @@ class Reward(Struct, frozen=True):
     agent: str | None = None
     reason: str | None = None
     judge: str | None = None  # the model that gave it, if it is model-labelled
+    shaped: bool = False  # a shaping plugin gave it, so it says how the episode went and not whether it was right
 
 
 class Span(Struct, kw_only=True):
@@ -184,10 +185,18 @@ class Episode(Struct, kw_only=True):
     rewards: list[Reward] = []
     reward: float | None = None
 
+    def score(self, weights: Mapping[str, float], with_calls: bool = False) -> float | None:
+        """The episode's reward: the weighted sum of its team's and its agents' rewards. None if it has none.
+
+        Live traffic is often rated reply by reply, so there the rewards of single calls count too.
+        """
+        counted = [reward for reward in self.rewards if with_calls or not reward.response_id]
+        return sum(reward.value * weights.get(reward.name, 1.0) for reward in counted) if counted else None
+
     def total(
         self, weights: Mapping[str, float], agent: str | None = None, response_id: str | None = None
     ) -> float | None:
-        """The weighted sum of the episode's rewards, or of one call's, as `agent` sees it. None if there is none."""
+        """What credit sees: the part of the rewards that concerns one agent, or one call. None if there is none."""
         values = [
             reward.value * weights.get(reward.name, 1.0)
             for reward in self.rewards

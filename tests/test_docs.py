@@ -51,7 +51,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_lists_every_setting():
     table = PAGES["reference"].read_text().partition("## Settings")[2]
-    assert re.findall(r"^\| `([\w.]+)`", table, re.M) == setting_names(Settings)
+    assert sorted(re.findall(r"^\| `([\w.]+)`", table, re.M)) == sorted(setting_names(Settings))
 
 
 def test_every_command_and_settings_file_is_accepted_and_every_snippet_is_python(tmp_path, monkeypatch):

@@ -2,8 +2,9 @@
 
 import sys
 
-from agents import Agent, ModelSettings, Runner
 from corpus import search
+
+from agents import Agent, ModelSettings, Runner
 
 writer = Agent(
     name="query_writer",

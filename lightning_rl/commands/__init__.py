@@ -8,6 +8,7 @@ from importlib import import_module
 
 from lightning_rl.commands.arguments import parse
 from lightning_rl.errors import InputError, RunError, StoreError
+from lightning_rl.system.logs import log_to_terminal
 from lightning_rl.text import printable
 
 _STORE_FAILED = "Is its disk or its server failing? The same command resumes the run."
@@ -20,6 +21,7 @@ def main() -> None:
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | {"PYTHONUTF8": "1"})
     try:
         arguments = parse(sys.argv[1:])
+        log_to_terminal(vars(arguments).get("verbose", False))
         module, function = arguments.handler.split(":")
         code = getattr(import_module(f"lightning_rl.commands.{module}"), function)(arguments)
         sys.stdout.flush()

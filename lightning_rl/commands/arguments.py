@@ -46,6 +46,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     def command(name: str, handler: str, summary: str, *groups: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary, **style)  # type: ignore[arg-type]
         added.set_defaults(handler=handler)
+        added.add_argument("--verbose", action="store_true", help="say more, here and in the run's logs")
         if not groups:
             return added
         added.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")

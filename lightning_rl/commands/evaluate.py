@@ -43,8 +43,8 @@ async def evaluate(settings: Settings, report: Report) -> Json:
         after = current.store.tallies()
         usage = {name: value - before["usage"][name] for name, value in after["usage"].items()}
         result = tally.summary() | usage | {"policy_version": version.number, "stopped_at_max_cost": stopped}
-        if current.store.get("progress") is None:
-            current.store.append("eval", result | {"step": 0})
+        if current.store.state.progress is None:
+            current.store.state.evaluations.append(result | {"step": 0})
     for reason, count in after["calls"]["skipped"].items():
         if count := count - before["calls"]["skipped"].get(reason, 0):
             report.say(f"{count} calls are recorded but could not be trained on: {reason}")

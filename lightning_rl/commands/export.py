@@ -27,7 +27,7 @@ from lightning_rl.store.directory import chosen_version, whole_groups
 
 def export(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        settings = Settings.model_validate(store.get("settings", {}))
+        settings = Settings.model_validate(store.state.settings)
         if arguments.format in ("adapter", "merged"):
             _write_model(store, settings, arguments)
         else:

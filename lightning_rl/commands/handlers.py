@@ -17,6 +17,7 @@ from lightning_rl.commands import doctor as doctor_command
 from lightning_rl.commands import evaluate as evaluate_command
 from lightning_rl.commands import replay as replay_command
 from lightning_rl.commands import serve as serve_command
+from lightning_rl.commands import settings_files
 from lightning_rl.commands import train as train_command
 from lightning_rl.commands.arguments import FLAGS
 from lightning_rl.commands.settings import resolve
@@ -31,7 +32,9 @@ DEFAULT_FILE = Path("lightning-rl.toml")
 
 def settings_from(arguments: Namespace) -> config.Settings:
     names = (name for group in FLAGS.values() for name in group)
-    flags = config.merged(*(_nested(name, value) for name in names if (value := vars(arguments)[name]) is not None))
+    flags = settings_files.merged(
+        *(_nested(name, value) for name in names if (value := vars(arguments)[name]) is not None)
+    )
     if "route" in flags:
         flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
     if len(flags.get("reward", [])) == 1:
@@ -40,9 +43,9 @@ def settings_from(arguments: Namespace) -> config.Settings:
         flags["learn"] = True
     if arguments.command:
         flags["command"] = arguments.command
-    given = config.anchored(config.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
+    given = settings_files.anchored(settings_files.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
     file = arguments.config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
-    return resolve(arguments.name, config.read_file(file) if file else {}, given)
+    return resolve(arguments.name, settings_files.read_file(file) if file else {}, given)
 
 
 def _pair(flag: str, text: str, form: str) -> tuple[str, str]:
@@ -100,9 +103,12 @@ def serve(arguments: Namespace) -> int:
 
 def replay(arguments: Namespace) -> int:
     with contextlib.closing(Store(arguments.run_dir)) as store:
-        stored = store.get("settings", {}) | {"run_dir": str(arguments.run_dir), "learn": False}
-    given, report = config.anchored(config.merged(*map(_assignment, arguments.set)), Path.cwd()), Report()
-    settings = config.validated(config.Settings, config.merged(stored, given))
+        stored = store.state.settings | {"run_dir": str(arguments.run_dir), "learn": False}
+    given, report = (
+        settings_files.anchored(settings_files.merged(*map(_assignment, arguments.set)), Path.cwd()),
+        Report(),
+    )
+    settings = config.validated(config.Settings, settings_files.merged(stored, given))
     with result_channel(arguments.json) as show:
         show(interruptible(replay_command.replay(settings, report, arguments.episode, arguments.point)))
     return 0
@@ -114,14 +120,14 @@ def doctor(arguments: Namespace) -> int:
     assert settings.run_dir
     beside = settings.run_dir if settings.run_dir.is_dir() else settings.run_dir.parent
     beside.mkdir(parents=True, exist_ok=True)
-    settings.run_dir = Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))
-    settings.run_dir.chmod(0o755)
+    (folder := Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))).chmod(0o755)
+    settings = settings.model_copy(update={"run_dir": folder})
     try:
         with result_channel(arguments.json) as show:
             show(result := interruptible(doctor_command.doctor(settings, report)))
     except InputError:
-        shutil.rmtree(settings.run_dir)
+        shutil.rmtree(folder)
         raise
     if result["ok"] and not any(engine["tools"] for engine in result["engines"]):
-        shutil.rmtree(settings.run_dir)  # otherwise its logs and template are of use
+        shutil.rmtree(folder)  # otherwise its logs and template are of use
     return 0 if result["ok"] else 1

@@ -44,7 +44,7 @@ def status(arguments: Namespace) -> int:
         print("\nHeld out\n  step  version  reward  episodes  95% interval")
     for entry in state["evals"]:
         reward = _number(entry["reward"], ".3f")
-        interval = "  {:.3f} to {:.3f}".format(*entry["interval"]) if entry.get("interval") else ""
+        interval = "  {:.3f} to {:.3f}".format(*bounds) if (bounds := entry.get("interval")) else ""
         print(f"  {entry['step']:4}  {entry['policy_version']:7}  {reward:>6}  {entry['episodes']:8}{interval}")
     if state["steps"]:
         print("\nLatest steps\n  step  reward  signal  seconds  tokens flat  packed      gap")

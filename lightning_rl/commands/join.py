@@ -35,10 +35,10 @@ async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) 
         if own.store:
             point(run_dir, own.store)
         stack.push_async_callback((children := Children(run_dir)).close)
-        while not store.get("gateway"):  # the other is still starting
+        while not store.state.gateway:  # the other is still starting
             await asyncio.sleep(0.1)
         while True:
-            theirs = store.get("gateway")
+            theirs = store.state.gateway
             settings = validated(Settings, theirs["settings"] | {"host": own.host, "public_host": own.public_host})
             _check(settings, theirs["private"] and not key)
             keys = {"key": key or secrets.token_hex(24), "private": bool(key), "engine_key": own.engine_key}
@@ -47,7 +47,9 @@ async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) 
             port = gateway.port
             (enrol := partial(_enrol, store, gateway.public_url, name))()
             report.say(f"Joined the run that has this store, with its settings, at {gateway.url}/v1", "bold")
-            on_ready({"url": f"{gateway.url}/v1", "policy_version": store.serving().version, "run_dir": str(run_dir)})
+            on_ready(
+                {"url": f"{gateway.url}/v1", "policy_version": store.state.serving.version, "run_dir": str(run_dir)}
+            )
             await watched(_while_unchanged(store, theirs, enrol), [gateway.service.watch()])
             await gateway.service.process.stop()
 
@@ -63,15 +65,15 @@ def _check(settings: Settings, lacks_key: bool) -> None:
 
 def _enrol(store: Store, url: str, name: str) -> None:
     """The trainer asks each gateway that is named here before it unloads a version or replaces weights."""
-    if store.get("joined", {}).get(url) != name:
+    if store.state.joined_gateways.get(url) != name:
         with store.transaction():
-            store.put("joined", store.get("joined", {}) | {url: name})
+            store.state.joined_gateways = store.state.joined_gateways | {url: name}
 
 
 async def _while_unchanged(store: Store, theirs: Json, enrol: Callable[[], None]) -> None:
     while True:
         await asyncio.sleep(1)
         with suppress(StoreError):
-            if store.get("gateway") != theirs:
+            if store.state.gateway != theirs:
                 return
             enrol()

@@ -23,7 +23,7 @@ def _on_disk(store: Store, run_dir: Path) -> list[int]:
 
 def versions(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        status, release, kept = store.status(), store.release(), _on_disk(store, arguments.run_dir)
+        status, release, kept = store.status(), store.state.release, _on_disk(store, arguments.run_dir)
     held_out = {entry["policy_version"]: entry["reward"] for entry in status["evals"]}
     roles = {
         "served": [status["served_version"]],
@@ -57,8 +57,8 @@ def promote(arguments: Namespace) -> int:
 
 def rollback(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        served, number = store.promoted()[-1], arguments.number
-        earlier = store.release().promoted[:-1] or [
+        served, number = store.state.promoted[-1], arguments.number
+        earlier = store.state.release.promoted[:-1] or [
             each for each in _on_disk(store, arguments.run_dir) if each < served
         ]
         if number is None and not earlier:
@@ -79,8 +79,8 @@ def _await_service(store: Store, arguments: Namespace, number: int) -> int:
     """Waits until a running `serve` has carried the decision out."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
-        live = directory.owner(arguments.run_dir) == (store.get("follower") or "")
-        if not live or store.serving().version == number:
+        live = directory.owner(arguments.run_dir) == (store.state.follower or "")
+        if not live or store.state.serving.version == number:
             break
         if time.monotonic() > deadline:
             raise RunError(f"Version {number} is promoted, but `serve` has not loaded it yet. See its output.")

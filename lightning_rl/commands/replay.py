@@ -26,7 +26,7 @@ async def replay(settings: Settings, report: Report, episode_id: str, point: int
             raise InputError(
                 f"{settings.run_dir} has no episode {episode_id!r}. `export --format episodes` lists them."
             )
-        parent, trained = store.whole(found, settings.reward_weights), bool(store.get("training"))
+        parent, trained = store.with_details(found, settings.reward_weights), bool(store.state.training)
         file = store.get(f"tasks of {parent.group_id.split('/')[1]}") if parent.phase == Phase.EVAL else None
     if parent.phase == Phase.LIVE:
         raise InputError("That episode's agent ran elsewhere and called `serve`, so there is no task to run it on.")

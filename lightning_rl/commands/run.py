@@ -69,7 +69,7 @@ class Run:
         connector = aiohttp.TCPConnector(force_close=True)  # few requests, and none may meet a stale connection
         self._session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
         if self._learns and not settings.model:
-            settings.model = await self._servers_model()
+            settings = self.settings = settings.model_copy(update={"model": await self._servers_model()})
         self.store = stack.enter_context(directory.opened(self.dir, settings.store))
         if remembers:
             directory.remember(self.store, self.dir, settings, training)
@@ -85,14 +85,13 @@ class Run:
             "engine_key": engine_key,
             "runs_agents": runs_agents,
         }
-        self.gateways = Gateways(settings, self.store, self._children, self._session, self.report)
+        self.gateways = Gateways(settings, self.store, self._children, self._session)
         self.fleet = Fleet(
             settings,
             self.dir,
             self.store,
             self._children,
             self._session,
-            self.report,
             self.placement,
             engine_key,
             self.gateways.load,
@@ -129,7 +128,7 @@ class Run:
     def _prepare_model(self, model: str) -> None:
         """Fixes the run's chat template, and refuses a model that cannot fit before its weights are downloaded."""
         file = self.dir / template.TEMPLATE_FILE
-        if self.store.get("progress") is None or not file.exists():
+        if self.store.state.progress is None or not file.exists():
             file.write_text(template.run_template(model, self.settings.chat_template))
         if config := template.model_file(model, "config.json"):
             self.memory = memory.estimate(
@@ -163,13 +162,13 @@ class Run:
 
     async def _workers(self, command: Command, scorer: Scorer) -> Backend:
         urls, settings = [gateway.public_url for gateway in self.gateways.own], self.settings.runner
-        self.store.put("work", describe_work(self.settings, command, scorer))
+        self.store.state.work = describe_work(self.settings, command, scorer)
         if settings.backend == "ray":
             spec = self._spec() | {"urls": urls, "key": self._key}
             token = {name: os.environ[name] for name in os.environ.keys() & {"RAY_AUTH_TOKEN"}}
             cluster = await self._children.service("Ray driver", "lightning_rl.episodes.remote.cluster", spec, token)
-            self.report.say(f"Episodes run on {settings.workers} Ray workers. Nodes: {await cluster.receive()}.")
-            self._watchers.append(cluster.receive)  # whatever else it says is a failure
+            self.report.say(f"Episodes run on {settings.workers} Ray workers. Nodes: {await cluster.receive(int)}.")
+            self._watchers.append(partial(cluster.receive, int))  # whatever else it says is a failure
             advice = f"Can Ray's nodes reach {urls[0]}, and has one room for a worker? See {cluster.log}."
         elif self._users_key:
             advice = f"On each machine, with the same {KEY_VARIABLE}: lightning-rl worker --url {','.join(urls)}"
@@ -187,8 +186,7 @@ class Run:
         service = await self._children.service(
             "learner", "lightning_rl.learning.learner.service", spec, env, self.settings.learner.ranks
         )
-        service.timeout = self.settings.learner.timeout
-        return service, await service.receive()
+        return service, await service.receive(Json)
 
     async def supervised(self, job: Awaitable[T]) -> T:
         """Does the job while a gateway lives, the engines and workers can be kept up, and the money lasts."""

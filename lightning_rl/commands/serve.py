@@ -18,7 +18,7 @@ from lightning_rl.learning.credit import Credit
 from lightning_rl.loop.live_source import Daemon
 from lightning_rl.loop.steps import Steps, adopt_start, begin_history
 from lightning_rl.records import Json
-from lightning_rl.store import StoreError, directory, erase
+from lightning_rl.store import StoreError, directory, erase, live
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.report import Report, decision
 from lightning_rl.versions import conditions, releases
@@ -34,7 +34,7 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
     if settings.learn and ("*" in settings.route or settings.version is not None):
         raise InputError("--learn needs a policy that can change, so it goes with neither --route '*=...' nor version.")
     if settings.learn:
-        adopt_start(settings)
+        settings = adopt_start(settings)
     # A run that `train` made keeps its own settings.
     training: Json | None = {} if settings.learn and not directory.stored_value(settings.run_dir, "training") else None
     async with run.opened(settings, report, False, settings.learn, training) as current, AsyncExitStack() as stack:
@@ -51,7 +51,7 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
         current.store.put("follower", str(os.getpid()) if settings.version is None else "")
         current.fleet.announce()
         _introduce(current)
-        version = current.store.serving().version
+        version = current.store.state.serving.version
         on_ready({"url": f"{current.url}/v1", "policy_version": version, "run_dir": str(settings.run_dir)})
         try:
             for_ever = asyncio.Event().wait()
@@ -79,8 +79,8 @@ async def _prepare_learning(current: run.Run, stack: AsyncExitStack) -> tuple[Da
         held_out = HeldOut(runner, tasks, conditions.note(store, settings, command, scorer, tasks).name)
     begin_history(current)
     with store.transaction():
-        release = store.release()
-        release.promoted = store.promoted()
+        release = store.state.release
+        release.promoted = store.state.promoted
         release.head = release.promoted[-1] if release.head is None else release.head
         release.candidate = None if held_out else release.candidate
         store.put("release", release)
@@ -104,7 +104,7 @@ def _introduce(current: run.Run) -> None:
     if learners := settings.train_agents:
         report.say(f"Only {', '.join(learners)} get the trained policy. Other callers get the base model.")
         known = current.store.get("agents_by_prompt", {}).values()
-        if current.store.serving().version and (unknown := [name for name in learners if name not in known]):
+        if current.store.state.serving.version and (unknown := [name for name in learners if name not in known]):
             report.warn(
                 f"{', '.join(unknown)} cannot be told by a system prompt. Send the header x-lightning-agent, "
                 "or call from inside `with lightning_rl.episode()`."
@@ -128,10 +128,10 @@ async def _follow(current: run.Run, gate: Gate | None) -> NoReturn:
         await asyncio.sleep(0.1)
         try:
             if store.latest("decision") != told:
-                for entry in store.history("decision"):
+                for entry in store.state.decisions.read():
                     if entry["time"] > told.get("time", 0):
                         report.say(decision(told := entry), "bold")
-            release, serving = store.release(), store.serving()
+            release, serving = store.state.release, store.state.serving
             if not release.promoted or not fleet.ready:
                 continue
             candidate = release.candidate if gate else None
@@ -146,7 +146,7 @@ async def _follow(current: run.Run, gate: Gate | None) -> NoReturn:
                 await fleet.publish(directory.chosen_version(store, current.dir, release.promoted[-1]))
             if fleet.loaded - {release.promoted[-1], candidate}:
                 # A running episode keeps its version only while that is in good standing.
-                pinned = store.live_versions().intersection(release.promoted)
+                pinned = live.live_versions(store).intersection(release.promoted)
                 await fleet.retire({*pinned, gate.measuring if gate else None})
         except (InputError, RunError, StoreError) as error:
             report.warn(f"The version in service cannot be changed just now: {error}", once=str(error))

@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from lightning_rl import config
+from lightning_rl.commands import settings_files
 from lightning_rl.hooks import check_configured
 from lightning_rl.records import Json
 from lightning_rl.store.directory import stored_value
@@ -32,7 +33,7 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         # A file written for training: its groups and its training tasks are not what an evaluation wants.
         replaced = {"group_size", "tasks"} if "eval_tasks" in file | given else {"group_size"}
         file = {name: value for name, value in file.items() if name not in replaced}
-    values = config.merged(file, given)
+    values = settings_files.merged(file, given)
     if isinstance(values.get("store"), str):
         values["store"], password = without_password(values["store"])
         os.environ.update({PASSWORD_VARIABLE: password} if password else {})
@@ -55,13 +56,13 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         if "model" in values and stored.get("model") != values["model"]:
             stored.pop("engine", None)
     settings: config.Settings = config.validated(
-        config.Settings, config.merged(_DEFAULTS.get(command, {}), stored, values)
+        config.Settings, settings_files.merged(_DEFAULTS.get(command, {}), stored, values)
     )
     if settings.methods:
         check_configured(settings.methods, settings.plugins)
-    settings.learn &= command == "serve"
+    unused: Json = {} if command == "serve" else {"learn": False}
     if command in ("doctor", "sft"):  # they have no episodes to keep
-        settings.store = None
+        unused["store"] = None
     if command == "serve" and not settings.learn:
-        settings.command, settings.agent = [], None
-    return settings
+        unused |= {"command": [], "agent": None}
+    return settings.model_copy(update=unused)

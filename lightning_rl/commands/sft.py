@@ -9,19 +9,19 @@ from lightning_rl.commands.handlers import result_channel, settings_from
 from lightning_rl.engines import launch, template
 from lightning_rl.errors import InputError
 from lightning_rl.learning import demonstrations
+from lightning_rl.system.logs import BOLD, log
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
-from lightning_rl.system.report import Report
 
 
 def sft(arguments: Namespace) -> int:
-    settings, report = settings_from(arguments), Report()
+    settings = settings_from(arguments)
     out = arguments.out or settings.learner.start_from or Path("runs/sft")
     if not (settings.model and settings.sft.data):
         raise InputError("Name the model with --model, and the run directory or the file to imitate with --data.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Remove it, or name another folder with --out.")
     examples = demonstrations.read(settings.sft.data, settings.sft.min_reward)
-    report.say(f"Training {settings.model} to imitate {len(examples)} replies from {settings.sft.data}")
+    log.info(f"Training {settings.model} to imitate {len(examples)} replies from {settings.sft.data}")
 
     gpu = launch.gpu_environment(launch.chosen_gpus(settings, list(launch.gpus()))[-1:])
     os.environ.update({**DEFAULT_ENVIRONMENT, **os.environ, **gpu})  # libraries read these as they are imported
@@ -29,6 +29,6 @@ def sft(arguments: Namespace) -> int:
     from lightning_rl.learning.learner.supervised import warm_start
 
     with result_channel(arguments.json) as show:
-        show(warm_start(settings, chat_template, examples, out, report.say) | {"adapter": str(out.absolute())})
-    report.say(f"Go on from this adapter with: lightning-rl train --start-from {shlex.quote(str(out))}", "bold")
+        show(warm_start(settings, chat_template, examples, out, log.info) | {"adapter": str(out.absolute())})
+    log.info(f"Go on from this adapter with: lightning-rl train --start-from {shlex.quote(str(out))}", extra=BOLD)
     return 0

@@ -46,7 +46,7 @@ class Trainer:
         try:
             if progress.step < settings.steps:
                 self._steps.checks.first_episode(await self._schedule.first_episode())
-            if self._store.history("eval") and not self._evals():
+            if self._store.state.evaluations.read() and not self._evals():
                 self._report.warn(
                     "The agent, the reward or the held-out tasks have changed, so earlier held-out scores cannot be "
                     "compared with later ones. The comparison starts again here. For a new run, change --run-dir."
@@ -71,7 +71,7 @@ class Trainer:
         if version != before:
             await self._run.fleet.publish(version)
         await self._run.fleet.retire(self._runner.versions)
-        await steps.prune(set(self._store.release().promoted))
+        await steps.prune(set(self._store.state.release.promoted))
 
         episodes = [episode for group in groups for episode in group]
         self._seconds = [*self._seconds[-4:], time.monotonic() - began]
@@ -85,7 +85,7 @@ class Trainer:
         steps.checks.step(record, credited, episodes)
 
     def _evals(self) -> list[Json]:
-        return conditions.comparable(self._store.history("eval"), self._conditions)
+        return conditions.comparable(self._store.state.evaluations.read(), self._conditions)
 
     async def _evaluate(self) -> None:
         step, version = self._progress.step, self._steps.version.number
@@ -96,7 +96,7 @@ class Trainer:
             await measure(self._runner, self._settings, self._held_out, name, 1, version, tally)
         entry = {"step": step, "policy_version": version, **tally.summary(), "conditions": self._conditions}
         with self._store.transaction():
-            self._store.append("eval", entry)
+            self._store.state.evaluations.append(entry)
             self._store.put("progress", self._store.get("progress", Progress()))
             self._note_best(entry, tally.scores)
         result = f"{score(entry['reward'])} on {tally.episodes} tasks{spread(entry)}{tally.troubles()}"
@@ -135,7 +135,7 @@ async def train(settings: Settings, report: Report) -> Json:
             f"--credit {credit.method.name} needs --branches, such as 8. A branch runs the agent again from its start, "
             "so its tools run again too."
         )
-    adopt_start(settings)
+    settings = adopt_start(settings)
     credit.tasks = {task.id: task.fields for task in tasks}
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
 
@@ -150,7 +150,7 @@ async def train(settings: Settings, report: Report) -> Json:
         runner.reusable_since = scoring.since
         steps = Steps(current, credit)
         trainer = Trainer(current, runner, steps, tasks, held_out, scoring.name)
-        if (promoted := store.release().promoted) and steps.progress.step < settings.steps:
+        if (promoted := store.state.release.promoted) and steps.progress.step < settings.steps:
             report.warn(f"Training goes on from the latest version, so version {promoted[-1]} is no longer promoted.")
             store.put("release", Release())
         with steps.sinks():

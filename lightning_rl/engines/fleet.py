@@ -10,7 +10,7 @@ from pathlib import Path
 
 import aiohttp
 
-from lightning_rl.config import Settings
+from lightning_rl.config import EngineSettings
 from lightning_rl.engines import launch
 from lightning_rl.engines.client import EngineClient, EngineDown
 from lightning_rl.engines.template import TEMPLATE_FILE
@@ -19,8 +19,8 @@ from lightning_rl.records import Json, PolicyVersion, Serving
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import gather_all, watched
 from lightning_rl.system.keys import digest
+from lightning_rl.system.logs import log
 from lightning_rl.system.processes import Child, Children
-from lightning_rl.system.report import Report
 
 HEALTH_SECONDS = 1.0
 RESTARTS = 3
@@ -55,19 +55,18 @@ def base_model(url: str, models: list[Json], wanted: str | None) -> Json:
 class Fleet:
     def __init__(
         self,
-        settings: Settings,
+        settings: EngineSettings,
         run_dir: Path,
         store: Store,
         children: Children,
         session: aiohttp.ClientSession,
-        report: Report,
         placement: launch.Placement,
         key: str | None,
         gateway_load: Callable[[], Awaitable[Json]],
     ) -> None:
         """`gateway_load` tells what calls the gateway has at the engines."""
         self._settings, self._run_dir, self._store, self._children = settings, run_dir, store, children
-        self._report, self._placement, self._key, self._gateway_load = report, placement, key, gateway_load
+        self._placement, self._key, self._gateway_load = placement, key, gateway_load
         urls = settings.engine if placement.kind == "attached" else []
         self.replicas = [Replica(EngineClient(session, url, key), []) for url in urls]
         self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
@@ -90,7 +89,7 @@ class Fleet:
             raise RunError(f"{self.replicas[0].problem} Check that it is running, and the URL after --engine.")
         for replica in self.replicas:
             if replica.problem:
-                self._report.warn(f"{replica.problem} It will be used once it is up.")
+                log.warning(f"{replica.problem} It will be used once it is up.")
 
     @property
     def ready(self) -> list[Replica]:
@@ -116,7 +115,7 @@ class Fleet:
         # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
         serving.seeded = self._listing.get("owned_by") != "vllm"
         if serving != self._announced:
-            self._store.put("serving", serving)
+            self._store.state.serving = serving
             self._announced = serving
 
     async def wait_until_ready(self) -> None:
@@ -186,16 +185,14 @@ class Fleet:
                 if len(deaths) > RESTARTS:
                     raise replica.child.failure()
                 replica.problem = f"The {replica.child.name} died, and is being started again. See {replica.child.log}."
-                self._report.warn(replica.problem)
+                log.warning(replica.problem)
                 with contextlib.suppress(StoreError):
                     self.announce()
                 await self._launch(replica)
             before = replica.problem
             await self._align(replica, lenient=True)
             if bool(before) != bool(replica.problem):
-                self._report.warn(
-                    replica.problem or f"The engine at {replica.client.url} is up, on the current version."
-                )
+                log.warning(replica.problem or f"The engine at {replica.client.url} is up, on the current version.")
             with contextlib.suppress(StoreError):  # the next round tries again
                 self.announce()
 
@@ -221,7 +218,7 @@ class Fleet:
             base, named = base_model(client.url, models, self._settings.model), self._settings.model
             self.base, self._listing = base["id"], base
             if named and named not in (base["id"], base.get("root")):
-                self._report.warn(f"The model is {named}, but {client.url} serves {base.get('root') or self.base}.")
+                log.warning(f"The model is {named}, but {client.url} serves {base.get('root') or self.base}.")
         if self.base not in present:
             raise RunError(
                 f"The engine at {client.url} does not serve {self.base}. Give all servers one --served-model-name."
@@ -272,7 +269,7 @@ class Fleet:
             replica.child = service = await self._children.service(
                 name, "lightning_rl.engines.embedded.server", spec, env
             )
-            replica.client.url = await service.receive()
+            replica.client.url = await service.receive(str)
             return
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
@@ -281,7 +278,7 @@ class Fleet:
             name, command, env | launch.vllm_environment(self._settings, str(self._key))
         )
         replica.client.url = f"http://127.0.0.1:{port}"
-        self._report.say(f"Starting vLLM, which can take minutes. Its log is {replica.child.log}")
+        log.info(f"Starting vLLM, which can take minutes. Its log is {replica.child.log}")
         await watched(self._answering(replica.client), [replica.child.watch()])
 
     async def _answering(self, client: EngineClient) -> None:

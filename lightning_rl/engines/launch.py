@@ -8,13 +8,11 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from lightning_rl.config import Settings
+from lightning_rl.config import EngineSettings
 from lightning_rl.engines.template import parsers
 from lightning_rl.errors import InputError
+from lightning_rl.system.processes import LOOPBACK_COLLECTIVES
 
-LOOPBACK_COLLECTIVES = dict.fromkeys(
-    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
-)
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """The values that --max-lora-rank takes."""
 
@@ -33,7 +31,7 @@ def gpus() -> dict[str, float]:
     }
 
 
-def vllm_program(settings: Settings) -> str | None:
+def vllm_program(settings: EngineSettings) -> str | None:
     return shutil.which(
         settings.vllm.command, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
     )
@@ -50,7 +48,7 @@ class Placement:
         return any(gpu in self.learner for replica in self.replicas for gpu in replica)
 
 
-def chosen_gpus(settings: Settings, available: list[str]) -> list[str]:
+def chosen_gpus(settings: EngineSettings, available: list[str]) -> list[str]:
     if settings.gpus == "0" and available:
         raise InputError("--gpus 0 would be no GPU. For the first write `0,`; for none, --set learner.device=cpu.")
     if settings.learner.device == "cpu" and settings.engine[0] != "vllm":
@@ -68,7 +66,7 @@ def chosen_gpus(settings: Settings, available: list[str]) -> list[str]:
     return chosen
 
 
-def place(settings: Settings, learns: bool, available: list[str]) -> Placement:
+def place(settings: EngineSettings, learns: bool, available: list[str]) -> Placement:
     """The learner takes the last GPU for each rank, and servers take the others. With too few, they share."""
     chosen = chosen_gpus(settings, available)
     ranks = settings.learner.ranks
@@ -97,7 +95,7 @@ def gpu_environment(devices: list[str]) -> dict[str, str]:
     return order | {"CUDA_VISIBLE_DEVICES": ",".join(devices)}
 
 
-def model_flags(settings: Settings, template_file: Path) -> list[str]:
+def model_flags(settings: EngineSettings, template_file: Path) -> list[str]:
     """The flags with which vLLM reads and answers messages as the run does. The user's own come last, and so win."""
     tools, reasoning = parsers(template_file.read_text())
     variables = settings.chat_template_kwargs
@@ -115,7 +113,7 @@ def lora_flags(rank: int) -> list[str]:
     return ["--enable-lora", "--max-lora-rank", str(next((each for each in _LORA_RANKS if each >= rank), rank))]
 
 
-def vllm_command(settings: Settings, placement: Placement, template_file: Path, port: int) -> list[str]:
+def vllm_command(settings: EngineSettings, placement: Placement, template_file: Path, port: int) -> list[str]:
     flags = [
         *("--dtype", settings.dtype, "--logprobs-mode", "processed_logprobs"),
         *("--tensor-parallel-size", str(settings.vllm.tensor_parallel), "--enable-prefix-caching"),
@@ -131,7 +129,7 @@ def vllm_command(settings: Settings, placement: Placement, template_file: Path, 
     return [str(vllm_program(settings)), "serve", str(settings.model), *flags]
 
 
-def vllm_environment(settings: Settings, key: str) -> dict[str, str]:
+def vllm_environment(settings: EngineSettings, key: str) -> dict[str, str]:
     updates = "VLLM_SERVER_DEV_MODE" if settings.learner.weights == "full" else "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
     return {
         updates: "1",

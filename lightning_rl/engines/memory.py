@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 
-from lightning_rl.config import Settings
+from lightning_rl.config import EngineSettings
 from lightning_rl.engines.launch import Placement
 from lightning_rl.records import Json
 
@@ -35,7 +35,7 @@ class Estimate:
 
 
 def estimate(
-    config: Json, settings: Settings, placement: Placement, gpus: dict[str, float], learns: bool
+    config: Json, settings: EngineSettings, placement: Placement, gpus: dict[str, float], learns: bool
 ) -> Estimate | None:
     """None if the configuration does not describe an ordinary transformer."""
     text = config.get("text_config") or config

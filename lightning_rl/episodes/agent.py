@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.config import Settings
+from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.command import RESERVED, Command
 from lightning_rl.episodes.tasks import field_name
 from lightning_rl.episodes.variables import episode_environment, keep_own_environment, shared_environment
@@ -59,7 +59,7 @@ class _Tail(asyncio.Protocol):
 
 
 class Agent:
-    def __init__(self, settings: Settings, command: Command, gateways: list[str], scratch: Path) -> None:
+    def __init__(self, settings: AgentSettings, command: Command, gateways: list[str], scratch: Path) -> None:
         self._settings, self._command, self._gateway, self._scratch = settings, command, gateways[0], scratch
         running = os.environ.pop(SERVER_VARIABLE, None)
         keep_own_environment(scratch, list(settings.route))

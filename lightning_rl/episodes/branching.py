@@ -3,11 +3,11 @@
 from random import Random
 from statistics import fmean
 
-from lightning_rl.config import Settings
+from lightning_rl.config import BranchSettings
 from lightning_rl.records import Call, Episode, Status
 
 
-def branches(roots: list[Episode], settings: Settings, random: Random) -> list[Episode]:
+def branches(roots: list[Episode], settings: BranchSettings, random: Random) -> list[Episode]:
     """The episodes to run next, within the budget of `settings.branches`."""
     if not settings.branches:
         return []

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.config import Settings
+from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.tasks import field_name
 from lightning_rl.errors import InputError
 from lightning_rl.records import Task
@@ -24,7 +24,7 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w-]*(?: [\w-]+)*)\}")
 
 
 class Command:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self.directory = settings.directory.absolute()
         # An answer file in a shared directory would be overwritten by the episodes beside this one.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from lightning_rl.config import Settings
+from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.agent import Agent, Outcome
 from lightning_rl.records import Episode, Fault, Result, Skip, Status, Task
 from lightning_rl.text import message_text, without_keys
@@ -39,7 +39,7 @@ class Played:
 
 @dataclass
 class Player:
-    settings: Settings
+    settings: AgentSettings
     agent: Agent
     scores_crashes: bool
 

@@ -12,7 +12,7 @@ from random import Random
 
 from msgspec.structs import replace
 
-from lightning_rl.config import Settings
+from lightning_rl.config import EpisodeSettings
 from lightning_rl.episodes import branching
 from lightning_rl.episodes.environments import Backend
 from lightning_rl.episodes.play import Played
@@ -32,7 +32,12 @@ FAILURE = "failure"
 
 class Runner:
     def __init__(
-        self, settings: Settings, store: Store, backend: Backend, scorer: Scorer, ready: Callable[[], Awaitable[None]]
+        self,
+        settings: EpisodeSettings,
+        store: Store,
+        backend: Backend,
+        scorer: Scorer,
+        ready: Callable[[], Awaitable[None]],
     ) -> None:
         """`ready` waits until calls can be answered."""
         self._settings, self._store, self._ready = settings, store, ready
@@ -65,7 +70,7 @@ class Runner:
             blank = partial(Episode, task_id=task.id, phase=phase, group_id=group_id, call_limit=call_limit)
             episodes = await gather_all(self._member(task, blank(member=place), version) for place in range(size))
             if phase == Phase.TRAIN:
-                serving = self._store.serving()  # after a resume, an older root's version is no longer loaded
+                serving = self._store.state.serving  # after a resume, an older root's version is no longer loaded
                 roots = [each for each in episodes if each.policy_version in (serving.version, *serving.adapters)]
                 chosen = branching.branches(roots, self._settings, Random(f"{self._settings.seed} {group_id}"))
                 episodes += await gather_all(
@@ -95,7 +100,7 @@ class Runner:
         earlier = self._store.group(blank.group_id, blank.member)
         same = attrgetter("task_id", "call_limit", "parent_id", "branch_point")
         if finished := [each for each in earlier if self._is_verdict(each) and same(each) == same(blank)]:
-            episode = self._store.whole(finished[-1], self._settings.reward_weights)
+            episode = self._store.with_details(finished[-1], self._settings.reward_weights)
         else:
             for superseded in earlier:
                 self._store.skip_episode(superseded.id, Skip.NO_REWARD if superseded.error else Skip.STALE)
@@ -117,7 +122,7 @@ class Runner:
             if rewards := [ranking[episode.id] for ranking in rankings if episode.id in ranking]:
                 self._put_rewards(episode, rewards)
                 episode.rewards = self._store.rewards(episode.id)
-                episode.reward = episode.total(self._settings.reward_weights)
+                episode.reward = episode.score(self._settings.reward_weights)
 
     def _put_rewards(self, episode: Episode, rewards: list[Reward]) -> None:
         """A judge is shown the agent's answer as it is, and may quote it."""
@@ -144,7 +149,7 @@ class Runner:
         with self._store.transaction():
             for episode in failures:
                 episode.rewards = [Reward(value, FAILURE)]
-                episode.reward = episode.total(weights)
+                episode.reward = episode.score(weights)
                 self._store.put_rewards(episode.id, episode.rewards)
         for episode in unseen:  # only now does it have its reward
             self.exporter.export(episode_span(episode))
@@ -154,7 +159,7 @@ class Runner:
             await self._ready()
             place = f"{self._settings.seed}/{episode.group_id}/{episode.member}"
             episode.seed, episode.started = int.from_bytes(hashlib.sha256(place.encode()).digest()[:6]), time.time()
-            episode.policy_version = self._store.serving().version if version is None else version
+            episode.policy_version = self._store.state.serving.version if version is None else version
             self._pins[episode.group_id].add(episode.policy_version)
             try:
                 async with self._backend.play(task, episode) as played:
@@ -188,7 +193,7 @@ class Runner:
         results = {name: self._redact(getattr(episode, name)) for name in ("error", "answer", "stderr")}
         results |= {"fault": episode.fault, "exit_code": episode.exit_code}
         if episode.parent_id and (parent := self._store.episode(episode.parent_id)):
-            results["diverged"] = branching.diverged(episode, self._store.whole(parent, {}))
+            results["diverged"] = branching.diverged(episode, self._store.with_details(parent, {}))
         with self._store.transaction():
             if self._store.end_episode(episode.id, episode.status, **results):
                 self._put_rewards(episode, episode.rewards)

@@ -16,7 +16,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from lightning_rl.config import Settings
+from lightning_rl.config import AgentSettings
 from lightning_rl.episodes import reward_worker
 from lightning_rl.episodes.reward_worker import Unscorable, as_rewards, why_unscored
 from lightning_rl.errors import InputError
@@ -134,7 +134,7 @@ class Verdicts:
 class Scorer:
     """All of the run's rewards. An episode is scored only if each of them can score it."""
 
-    def __init__(self, settings: Settings, live: bool = False) -> None:
+    def __init__(self, settings: AgentSettings, live: bool = False) -> None:
         """With `live`, only the plugins that can score an episode without a task."""
         self._settings, self.several = settings, len(settings.rewards) > 1
         self._shapers = [Method("shape", name, settings.methods) for name in settings.shaping if not live]
@@ -216,12 +216,18 @@ class Scorer:
                 raise Unscorable(f"the reward is only for the agent {rewards[0].agent!r}, which made no call")
             if len({(each.name, each.agent, each.response_id) for each in rewards}) < len(rewards):
                 raise Unscorable("two of its rewards have the same name")
-            return rewards + [reward for shape in self._shapers for reward in shape(episode=episode, spans=spans) or []]
+            for shaper in self._shapers:
+                for each in shaper(episode=episode, spans=spans) or []:
+                    rewards.append(replace(each, shaped=True, name=shaper.name if each.name == "reward" else each.name))
+            return rewards
 
     async def rank(self, group: list[Episode], cache: Cache) -> list[dict[str, Reward]]:
         """The rewards that compare a group's episodes, by episode id. Raises Unscorable."""
         with self._failures():
-            return [await self._awaited(plugin.also("rank", group=group, cache=cache)) or {} for plugin in self.plugins]
+            return [
+                await self._awaited(plugin.call_optional_hook("rank", group=group, cache=cache)) or {}
+                for plugin in self.plugins
+            ]
 
     def _named(self, rewards: list[Reward], source: str) -> list[Reward]:
         """Among several, a plain number is named after what gave it, for `reward_weights`."""

@@ -55,7 +55,7 @@ class Access:
         keys = offered_keys(request)
         if _among(keys, self._run_key):
             return None
-        if request.path.startswith("/control/") and _among(keys, self._store.get("control_key", "")):
+        if request.path.startswith("/control/") and _among(keys, self._store.state.control_key):
             return None  # the trainer, which need not know the key of another machine's gateway
         key = next((key for key in keys if episode_of(key)), None)
         if self.open and not (key or request.path.startswith(("/control/", "/v1/leases"))):

@@ -74,7 +74,7 @@ class Activity:
         """For a branch with a call under way, what is left of its parent's record."""
         entry = self._entries.get(episode.id)
         if entry and episode.parent_id and not entry.replay and (parent := store.episode(episode.parent_id)):
-            entry.replay = Replay(store.whole(parent, {}), episode.branch_point or 0)
+            entry.replay = Replay(store.with_details(parent, {}), episode.branch_point or 0)
         return entry.replay if entry else None
 
     def note_lost_call(self, episode_id: str) -> None:

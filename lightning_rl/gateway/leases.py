@@ -45,13 +45,13 @@ class Leases:
     async def take(self, request: web.Request, _: Episode | None) -> web.Response:
         """Waits a while for episodes. A worker that is not set up for the run's work is told that instead."""
         asked, taken = await self._read(request), []
-        if not (work := self._store.get("work")):
+        if not (work := self._store.state.work):
             raise ApiError(409, 'The run has no work for workers yet. It needs runner.backend = "workers".')
         if work["name"] != asked.work:
             return _reply(work=work)
 
         def take(store: Store) -> list[tuple[Episode, bytes, str]]:
-            return leases.take(store, asked.worker, asked.count) if store.get("work") == work else []
+            return leases.take(store, asked.worker, asked.count) if store.state.work == work else []
 
         # Shorter than a lease, or a lost worker's last request could take its own episodes again.
         with contextlib.suppress(TimeoutError):
@@ -71,7 +71,7 @@ class Leases:
         """The agent has ended. Gives the episode's record, for the worker to judge."""
         recorded = await self._activity.close(request.match_info["id"])
         episode = self._store.episode(request.match_info["id"])
-        return _reply(gateway=self._id, recorded=recorded, episode=episode and self._store.whole(episode, {}))
+        return _reply(gateway=self._id, recorded=recorded, episode=episode and self._store.with_details(episode, {}))
 
     async def settle(self, request: web.Request, _: Episode | None) -> web.Response:
         asked, episode_id = await self._read(request), request.match_info["id"]

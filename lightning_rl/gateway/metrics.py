@@ -1,6 +1,7 @@
 """The figures at /metrics. Counters begin again with the gateway, and gauges are read from the store."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -27,14 +28,14 @@ class Metrics:
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         store = self._store
-        serving, step = store.serving(), store.latest("step")
+        serving, step = store.state.serving, dict[str, Any](store.state.steps.latest() or {})
         gauges = {
             "calls_in_flight": (self._engines.in_flight, "Calls at the engines"),
             "engines_ready": (len(serving.replicas), "Replicas that can answer"),
             "served_version": (serving.version, "The version that new episodes get"),
             "candidate_version": (serving.candidate, "The version on trial"),
-            "episodes_due": (store.awaiting_step(), "Awaiting a step"),
-            "learning_failures": (store.get("learning_failures", 0), "Times that learning failed and began again"),
+            "episodes_due": (store.count_awaiting_step(), "Awaiting a step"),
+            "learning_failures": (store.state.learning_failures, "Times that learning failed and began again"),
             "steps": (step.get("step", 0), "Finished steps"),
             "step_timestamp_seconds": (step.get("time"), "When the last step finished"),
             "step_reward": (step.get("reward"), "Mean reward in the last step"),

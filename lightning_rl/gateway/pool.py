@@ -10,15 +10,15 @@ from typing import NoReturn
 
 import aiohttp
 
-from lightning_rl.config import Settings
+from lightning_rl.config import GatewaySettings
 from lightning_rl.episodes.play import LOST_CALL, LOST_GATEWAY
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Episode, Json
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import PASSWORD_VARIABLE, digest
+from lightning_rl.system.logs import log, once
 from lightning_rl.system.processes import Children, Service
-from lightning_rl.system.report import Report
 from lightning_rl.system.wire import url_of
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -38,21 +38,21 @@ class Gateway:
         return not self.service.process.exit.done()
 
 
-async def start_gateway(children: Children, name: str, settings: Settings, spec: Json, port: int) -> Gateway:
+async def start_gateway(children: Children, name: str, settings: GatewaySettings, spec: Json, port: int) -> Gateway:
     spec = spec | {"settings": settings.model_dump(mode="json"), "port": port}
     env = {PASSWORD_VARIABLE: os.environ.get(PASSWORD_VARIABLE, "")}
     service = await children.service(name, "lightning_rl.gateway.server", spec, env)
-    host, port = await service.receive()
+    host, port = await service.receive(tuple[str, int])
     public = settings.public_host or (socket.gethostname() if host in _EVERYWHERE else host)
     return Gateway(service, port, url_of(_EVERYWHERE.get(host, host), port), url_of(public, port))
 
 
 class Gateways:
     def __init__(
-        self, settings: Settings, store: Store, children: Children, session: aiohttp.ClientSession, report: Report
+        self, settings: GatewaySettings, store: Store, children: Children, session: aiohttp.ClientSession
     ) -> None:
         self._settings, self._store, self._children = settings, store, children
-        self._session, self._report = session, report
+        self._session = session
         self._key, self._turns = secrets.token_hex(24), itertools.count()
         self.own: list[Gateway] = []
         self._spec: Json = {}
@@ -61,8 +61,8 @@ class Gateways:
         settings, self._spec = self._settings, spec
         # What a gateway that joins from elsewhere runs with.
         shared = settings.model_dump(mode="json", exclude={"host", "port", "public_host", "store"})
-        self._store.put("gateway", {"settings": shared, "runs_agents": spec["runs_agents"], "private": spec["private"]})
-        self._store.put("control_key", digest(self._key))
+        self._store.state.gateway = {"settings": shared, "runs_agents": spec["runs_agents"], "private": spec["private"]}
+        self._store.state.control_key = digest(self._key)
         ports = [settings.port and settings.port + place for place in range(settings.gateways)]
         self.own = await gather_all(self._start(place, port or 0) for place, port in enumerate(ports))
 
@@ -79,11 +79,11 @@ class Gateways:
             await asyncio.wait([(dead := self.own[place]).service.process.exit])
             if not any(each.alive for each in self.own):
                 raise dead.service.failure()
-            self._report.warn(f"The {dead.service.name} died, and is being started again. See {dead.service.log}.")
+            log.warning(f"The {dead.service.name} died, and is being started again. See {dead.service.log}.")
             try:
                 self.own[place] = await self._start(place, dead.port)
             except (InputError, RunError) as error:
-                self._report.warn(str(error))
+                log.warning(str(error))
                 await asyncio.sleep(10)
 
     async def _ask(self, url: str, method: str, path: str, seconds: float) -> Json | None:
@@ -108,18 +108,20 @@ class Gateways:
 
     async def _ask_joined(self, url: str, method: str, path: str) -> Json | None:
         """Another machine's loopback address may be one of our own gateways, so a reply must bear the right id."""
-        reply, wanted = await self._ask(url, method, path, 30), self._store.get("joined", {}).get(url)
+        reply, wanted = await self._ask(url, method, path, 30), self._store.state.joined_gateways.get(url)
         if reply is not None and reply.get("id", wanted) == wanted:
             return reply
         advice = "If it still runs, give it a --host or public_host that this machine can reach."
-        self._report.warn(f"The gateway that joined as {url} does not answer there. {advice}", once=url)
+        log.warning(f"The gateway that joined as {url} does not answer there. {advice}", extra=once(url))
         with self._store.transaction():  # one that lives names itself again
-            self._store.put("joined", {each: id for each, id in self._store.get("joined", {}).items() if each != url})
+            self._store.state.joined_gateways = {
+                each: id for each, id in self._store.state.joined_gateways.items() if each != url
+            }
         return None
 
     async def _ask_all(self, method: str, path: str) -> list[Json]:
         asking = [self.ask(each, method, path) for each in self.own]
-        asking += [self._ask_joined(url, method, path) for url in self._store.get("joined", {})]
+        asking += [self._ask_joined(url, method, path) for url in self._store.state.joined_gateways]
         return [reply for reply in await gather_all(asking) if reply]
 
     async def load(self) -> Json:

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
-from lightning_rl.config import Settings
+from lightning_rl.config import GatewaySettings
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.errors import ApiError, outage
 from lightning_rl.records import Json, Skip
@@ -21,7 +21,7 @@ _CHAT_FIELDS = (
 
 
 class Providers:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: GatewaySettings) -> None:
         self._routes, self._max_cost, self._timeout = settings.route, settings.max_cost, settings.engine_timeout
         self.cost, self._in_flight = 0.0, 0
         self._dearest: float | None = None

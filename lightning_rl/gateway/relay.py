@@ -11,7 +11,7 @@ import msgspec
 import orjson
 from aiohttp import web
 
-from lightning_rl.config import Settings
+from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway import attribution, requests
 from lightning_rl.gateway.activity import Activity
 from lightning_rl.gateway.engines import Engines
@@ -60,7 +60,7 @@ class Stream:
 
 class Relay:
     def __init__(
-        self, settings: Settings, store: Store, writer: Writer, exporter: Exporter, engine_key: str | None
+        self, settings: GatewaySettings, store: Store, writer: Writer, exporter: Exporter, engine_key: str | None
     ) -> None:
         self._settings, self._store, self._writer, self._exporter = settings, store, writer, exporter
         self.engines = Engines(engine_key, settings.engine_timeout)
@@ -69,8 +69,8 @@ class Relay:
         self.redact = Redactor(settings)
         self.metrics = Metrics(store, self.engines)
         self.versions: Counter[int | None] = Counter()  # of the calls at the engines
-        self._run_id = store.get("run_id")
-        self._agents: dict[str, str | None] = store.get("agents_by_prompt", {})
+        self._run_id = store.state.run_id
+        self._agents: dict[str, str | None] = store.state.agents_by_prompt
 
     def read(self, protocol: Protocol, own: Episode | None) -> Json:
         """The request in chat form. `own` is the episode that the caller's key is confined to."""
@@ -91,7 +91,7 @@ class Relay:
 
     async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:
         """The engine's count of the prompt. Where none can be had, an estimate that errs high and says what it is."""
-        chat, serving = self.read(protocol, own), self._store.serving()
+        chat, serving = self.read(protocol, own), self._store.state.serving
         body = requests.for_counting(chat, serving.base)
         episode = own or self.live_episode("")
         if not self.providers.route(await self._agent(request, chat["messages"], episode), chat.get("model") or ""):
@@ -130,7 +130,7 @@ class Relay:
         return stream.response
 
     async def _serving(self) -> Serving:
-        while (serving := self._store.serving()).hold:
+        while (serving := self._store.state.serving).hold:
             await asyncio.sleep(0.05)
         return serving
 
@@ -168,9 +168,9 @@ class Relay:
         if self._settings.train_agents and self._agents.get(key, "") != owner and len(self._agents) < MAX_PROMPTS:
 
             def note(store: Store) -> None:
-                noted = store.get("agents_by_prompt", {})  # with what other gateways have seen
+                noted = store.state.agents_by_prompt  # with what other gateways have seen
                 self._agents = noted | {key: owner if noted.get(key, owner) == owner else None}
-                store.put("agents_by_prompt", self._agents)
+                store.state.agents_by_prompt = self._agents
 
             await self._writer.write(note)
         return name

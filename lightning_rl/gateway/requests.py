@@ -7,7 +7,7 @@ import msgspec
 import orjson
 from msgspec import Meta, Struct
 
-from lightning_rl.config import Settings
+from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Episode, Json, Phase
 from lightning_rl.text import parse_json
@@ -75,14 +75,14 @@ def check(chat: Json) -> None:
         raise ApiError(400, f"The request is not valid: {error}.") from None
 
 
-def token_limit(chat: Json, settings: Settings) -> Json:
+def token_limit(chat: Json, settings: GatewaySettings) -> Json:
     limits = [
         limit for limit in (chat.get("max_tokens"), chat.get("max_completion_tokens"), settings.max_tokens) if limit
     ]
     return {"max_tokens": min(limits)} if limits else {}
 
 
-def sampling(chat: Json, settings: Settings, episode: Episode, turn: int, learns: bool) -> Json:
+def sampling(chat: Json, settings: GatewaySettings, episode: Episode, turn: int, learns: bool) -> Json:
     """How the call is decoded. Only live traffic gets what the agent asked for."""
     if episode.phase == Phase.LIVE:
         chosen = {name: chat[name] for name in (*NEUTRAL, "seed", "logit_bias") if chat.get(name) is not None}

@@ -19,7 +19,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from lightning_rl.config import Settings
+from lightning_rl.config import GatewaySettings
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import attribution
 from lightning_rl.gateway.access import Access, let_in, offered_keys
@@ -63,7 +63,7 @@ class PostedReward(msgspec.Struct, forbid_unknown_fields=True):
 
 class Gateway:
     def __init__(self, spec: dict[str, Any]) -> None:
-        self.settings, run_dir = Settings.model_validate(spec["settings"]), Path(spec["run_dir"])
+        self.settings, run_dir = GatewaySettings.model_validate(spec["settings"], extra="ignore"), Path(spec["run_dir"])
         self._run_dir, self._id = run_dir, spec.get("id")
         self._store, self._writer, self.exporter = Store(run_dir), Writer(run_dir), Exporter()
         self._access = Access(self._store, spec["key"], spec["private"], spec["runs_agents"])
@@ -163,7 +163,7 @@ class Gateway:
     async def health(self, _: web.Request) -> web.Response:
         ready = False
         with contextlib.suppress(StoreError):
-            ready = bool(self._store.serving().replicas) or "*" in self.settings.route
+            ready = bool(self._store.state.serving.replicas) or "*" in self.settings.route
         return json_response({"ready": ready}, 200 if ready else 503)
 
     async def metrics(self, request: web.Request, own: Episode | None) -> web.Response:
@@ -178,7 +178,7 @@ class Gateway:
         return await self._relay.count_tokens(request, Messages(await self._bodies.json(request)), own)
 
     async def models(self, request: web.Request, own: Episode | None) -> web.Response:
-        names = [name for name in (self._store.serving().base, *self.settings.route) if name not in ("", "*")]
+        names = [name for name in (self._store.state.serving.base, *self.settings.route) if name not in ("", "*")]
         data = [{"id": name, "object": "model", "created": 0, "owned_by": "lightning-rl"} for name in names]
         return json_response({"object": "list", "data": data})
 
@@ -287,7 +287,7 @@ class Gateway:
         if await self._writer.write(lambda store: store.end_episode(episode.id, Status.COMPLETED, **due)):
             episode = msgspec.structs.replace(episode, status=Status.COMPLETED, ended=time.time())
             episode.rewards = self._store.rewards(episode.id)
-            episode.reward = episode.total(self.settings.reward_weights)
+            episode.reward = episode.score(self.settings.reward_weights)
             self.exporter.export(episode_span(episode))
 
     async def sweep(self) -> None:
@@ -301,7 +301,7 @@ class Gateway:
     async def _end_idle_episodes(self, pause: float) -> None:
         """Several gateways each note their calls under way in the store, and give the others time to do so."""
         activity, seconds = self._relay.activity, self.settings.idle_seconds
-        if self.settings.gateways > 1 or self._store.get("joined"):
+        if self.settings.gateways > 1 or self._store.state.joined_gateways:
             seconds += 2 * pause
             if calling := activity.live():
                 await self._writer.write(lambda store: store.touch_episodes(calling))

@@ -1,15 +1,15 @@
 """From episodes to samples, by calling the hooks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from lightning_rl.config import Settings
+from lightning_rl.config import CreditSettings
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import Method
-from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Sample, Skip, Totals
+from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Sample, Skip, Task, Totals
 
 
 @dataclass
@@ -25,8 +25,14 @@ class Credited:
 
 
 class Credit:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(
+        self,
+        settings: CreditSettings,
+        tasks: Iterable[Task] = (),
+        recall: Callable[[str], Episode | None] = lambda _: None,
+    ) -> None:
+        """`recall` finds an earlier step's episode, for a selection that trains it again."""
+        self._settings, self._recall, self.tasks = settings, recall, {task.id: task.fields for task in tasks}
         self._selectors = [Method("select", name, settings.methods) for name in settings.selection]
         self.method = Method("credit", settings.credit, settings.methods)
         loss = Method("loss", settings.loss, settings.methods)
@@ -35,8 +41,6 @@ class Credit:
         for plugin in (self.method, *self._selectors):
             if settings.branches and plugin.declares("WITHOUT_BRANCHES"):
                 raise InputError(f"The plugin {plugin.name!r} would misjudge branches. Leave out it, or --branches.")
-        self.tasks: dict[str, Json] = {}
-        self.recall: Callable[[str], Episode | None] = lambda _: None
 
     def assign(self, groups: list[list[Episode]], state: Json, step: int = 0, round: int = 1) -> Credited:
         """`state` holds each plugin's own, and is changed in place."""
@@ -60,7 +64,7 @@ class Credit:
                     raise RunError(f"The selection plugin {select.name!r} must return a Batch.")
                 result.wants_more |= batch.wants_more
                 for episode_id, advantage in batch.recalled.items():
-                    if episode := self.recall(episode_id):
+                    if episode := self._recall(episode_id):
                         earlier[episode_id] = episode
                         result.recalled |= {call.id: advantage for call in _own(episode, agent, named)}
                 batch = Batch([group for group in batch.groups if group], self.tasks)

@@ -17,7 +17,7 @@ from lightning_rl.text import as_text, parse_json
 
 def _groups(store: Store) -> Iterator[list[Episode]]:
     """The episodes that say something about the policy. A training run's held-out tasks stay held out."""
-    trained = store.get("progress") is not None
+    trained = store.state.progress is not None
     for group in whole_groups(store):
         usable = [each for each in group if each.status not in (Status.OUTAGE, Status.INTERRUPTED)]
         yield [each for each in usable if not (trained and each.phase == Phase.EVAL)]

@@ -12,6 +12,7 @@ from lightning_rl.engines.client import EngineClient, EngineRefused
 from lightning_rl.engines.template import TEMPLATE_FILE, parsers
 from lightning_rl.errors import RunError
 from lightning_rl.gateway.requests import NEUTRAL
+from lightning_rl.learning.learner.calls import LearnerCalls
 from lightning_rl.records import Json, Sample
 from lightning_rl.system.processes import Service
 
@@ -55,7 +56,9 @@ class Preflight:
         sample = await self._sample(self._run.fleet.base)
         self.findings.passed.append("returns token ids and log-probabilities")
         known = max(sample.prompt_ids + sample.response_ids) < self._vocabulary
-        if not known or QUESTION not in await self._learner.request("decode", ids=sample.prompt_ids):
+        if not known or QUESTION not in await self._learner.call(
+            self._run.settings.learner.timeout, LearnerCalls.decode, ids=sample.prompt_ids
+        ):
             raise RunError(
                 f"{self._engine} has another tokenizer than {self._run.settings.model}. Give --model the one it serves."
             )
@@ -96,7 +99,9 @@ class Preflight:
         )
 
     async def _gap(self, sample: Sample, adapter: str | None = None) -> float:
-        ours = await self._learner.request("score", sample=sample, adapter=adapter)
+        ours = await self._learner.call(
+            self._run.settings.learner.timeout, LearnerCalls.score, sample=sample, adapter=adapter
+        )
         return fmean(abs(a - b) for a, b in zip(ours, sample.logprobs, strict=True))
 
     async def _check_logprobs(self, sample: Sample) -> None:
@@ -128,7 +133,9 @@ class Preflight:
         except EngineRefused:
             self.findings.tools_problem = f"{self._engine} refuses requests with tools. {fix}"
             return
-        if "ring_the_bell" in await self._learner.request("decode", ids=reply["prompt_token_ids"]):
+        if "ring_the_bell" in await self._learner.call(
+            self._run.settings.learner.timeout, LearnerCalls.decode, ids=reply["prompt_token_ids"]
+        ):
             self.findings.passed.append("shows tools to the model")
         else:
             self.findings.tools_problem = (
@@ -139,7 +146,9 @@ class Preflight:
         nonce = secrets.token_hex(4)
         name, path = f"{self._run.fleet.prefix}-v-probe-{nonce}", f"versions/probe-{nonce}"
         try:
-            await self._learner.request("write_probe", sample=plain, adapter=path)
+            await self._learner.call(
+                self._run.settings.learner.timeout, LearnerCalls.write_probe, sample=plain, adapter=path
+            )
             await self._client.load_adapter(name, self._run.fleet.remote_path(path))
             sample = await self._sample(name)
             await self._client.unload_adapter(name)

@@ -14,9 +14,10 @@ from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer, Verdicts
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.gateway.requests import teaches
+from lightning_rl.learning.learner.calls import LearnerCalls
 from lightning_rl.loop.steps import Groups, Steps
 from lightning_rl.records import Episode, Skip, Task
-from lightning_rl.store import StoreError, directory
+from lightning_rl.store import StoreError, directory, live
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.report import duration, score
 from lightning_rl.versions.gate import Gate
@@ -61,7 +62,7 @@ class Daemon:
 
     async def _align_learner(self) -> None:
         """Has a living learner hold the version that learning goes on from."""
-        steps, head = self._steps, self._store.release().head
+        steps, head = self._steps, self._store.state.release.head
         dead = steps.learner.process.exit.done()
         if dead and not self._failures:
             raise steps.learner.failure()
@@ -70,15 +71,15 @@ class Daemon:
             if dead:
                 steps.learner, _ = await self._run.learner(version)
             else:
-                await steps.learner.request("restore", version=version)
+                await steps.learner.call(self._settings.learner.timeout, LearnerCalls.restore, version=version)
             steps.version = version
 
     def _stuck(self) -> bool:
-        return self._steps.distance(self._store.release().promoted[-1]) > self._settings.staleness
+        return self._steps.distance(self._store.state.release.promoted[-1]) > self._settings.staleness
 
     async def _judge_episodes(self) -> None:
         async def work(remaining: Iterator[Episode]) -> None:
-            for episode in (self._store.whole(each, {}) for each in remaining):
+            for episode in (self._store.with_details(each, {}) for each in remaining):
                 try:
                     cache = Verdicts(self._store, [episode])
                     rewards = await self._judge.score(Task(episode.task_id, {}), episode, None, [], cache)
@@ -92,7 +93,7 @@ class Daemon:
         failed: dict[str, str] = {}
         # More than a batch, so that one which the judge cannot score is tried beside some that it can.
         limit = 4 * self._settings.live.batch_episodes
-        pending = self._store.due(limit, time.time(), judged=False) if self._judge.plugins else []
+        pending = live.awaiting_step(self._store, limit, time.time(), judged=False) if self._judge.plugins else []
         remaining = iter(pending)
         await gather_all(work(remaining) for _ in range(min(len(pending), self._settings.concurrency)))
         if pending and len(failed) == len(pending):  # the judge is at fault and not these episodes, so they wait
@@ -129,11 +130,13 @@ class Daemon:
         size, settled = self._settings.live.batch_episodes, time.time() - self._settings.live.settle_seconds
         wholes: dict[str, Episode] = {}
         for _ in range(20):  # a long queue of useless episodes is cleared over several turns of the loop
-            due = self._store.due(size, settled, judged=True if self._judge.plugins else None)
+            due = live.awaiting_step(self._store, size, settled, judged=True if self._judge.plugins else None)
             if len(due) < size:
                 return None
             with self._store.transaction():
-                for episode in (self._store.whole(e, self._settings.reward_weights) for e in due if e.id not in wholes):
+                for episode in (
+                    self._store.with_details(e, self._settings.reward_weights) for e in due if e.id not in wholes
+                ):
                     if not episode.rewards:  # a later reward puts it back
                         self._store.update_episode(episode.id, due=None)
                     elif self._usable(episode):
@@ -148,7 +151,7 @@ class Daemon:
 
     async def _step(self) -> bool:
         steps, began = self._steps, time.monotonic()
-        release, dropped = self._store.release(), self._dropped.total()
+        release, dropped = self._store.state.release, self._dropped.total()
         if self._stuck() and release.candidate is not None:
             waiting = f"Learning waits for enough rewards to judge version {release.candidate}. See --staleness."
             self._report.warn(waiting, once=waiting)
@@ -191,5 +194,5 @@ class Daemon:
 
     async def _tidy(self) -> None:
         self._gate.forget_old_promotions()
-        release = self._store.release()
+        release = self._store.state.release
         await self._steps.prune({*release.promoted, release.head or 0, release.candidate or 0})

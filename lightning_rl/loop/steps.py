@@ -16,6 +16,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.hooks import Method
 from lightning_rl.learning import preflight
 from lightning_rl.learning.credit import Credit, Credited
+from lightning_rl.learning.learner.calls import LearnerCalls
 from lightning_rl.loop import figures
 from lightning_rl.loop.checks import Checks
 from lightning_rl.loop.task_source import Progress
@@ -43,7 +44,7 @@ class Steps:
         self.version = self.versions[-1]  # the one that the learner holds
         self._sinks: list[Any] = []
         self._shown: set[str] = set()
-        credit.recall = lambda id: (episode := self._store.episode(id)) and self._store.whole(episode, {})
+        credit._recall = lambda id: (episode := self._store.episode(id)) and self._store.with_details(episode, {})
 
     async def start(self, version: PolicyVersion, served: PolicyVersion) -> None:
         self.version = version
@@ -77,8 +78,14 @@ class Steps:
             recent = filter(self.checks.in_vocabulary, self._store.latest_calls(number, 2))
             samples += [self._credit.sample(call, number) for call in recent]
         if samples:
-            reply = await self.learner.request("step", samples=samples, totals=totals, number=len(self.versions))
-            version, measured = msgspec.convert(reply["version"], PolicyVersion), reply["figures"]
+            reply = await self.learner.call(
+                self._settings.learner.timeout,
+                LearnerCalls.step,
+                samples=samples,
+                totals=totals,
+                number=len(self.versions),
+            )
+            version, measured = reply
         return version, {
             "step": self.progress.step + 1,
             "policy_version": version.number,
@@ -102,12 +109,12 @@ class Steps:
                 store.skip_calls([call_id], reason)
             store.set_advantages(credited.advantages)
             if version != self.version:
-                store.append("version", version)
-            store.append("step", record)
+                store.state.versions.append(version)
+            store.state.steps.append(record)
             store.put("progress", msgspec.structs.replace(self.progress, step=record["step"], plugins=state))
             if self._settings.learn:
                 store.put("learnt_live", True)
-                if (release := store.release()).head == self.version.number:  # unless it was rolled back meanwhile
+                if (release := store.state.release).head == self.version.number:  # unless it was rolled back meanwhile
                     store.put("release", msgspec.structs.replace(release, head=version.number))
                 else:
                     store.put("release", msgspec.structs.replace(release, judged=version.number))
@@ -201,17 +208,19 @@ def begin_history(current: run.Run) -> None:
     with store.transaction():
         store.clear("version", "eval")
         store.put("held_out_scores", {})
-        store.append("version", PolicyVersion(0, adapters))
+        store.state.versions.append(PolicyVersion(0, adapters))
 
 
-def adopt_start(settings: Settings) -> None:
+def adopt_start(settings: Settings) -> Settings:
     """An adapter to start from decides the rank."""
     if source := settings.learner.start_from:
         try:
             config = msgspec.json.decode((source / _ADAPTER_FILES[0]).read_bytes())
             (source / _ADAPTER_FILES[1]).stat()
-            settings.learner.lora_rank, settings.learner.lora_alpha = config["r"], config["lora_alpha"]
+            learner = settings.learner.model_copy(update={"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]})
+            return settings.model_copy(update={"learner": learner})
         except (OSError, KeyError, msgspec.DecodeError) as error:
             raise InputError(
                 f"learner.start_from must be a folder with a PEFT LoRA adapter in safetensors: {error}"
             ) from None
+    return settings

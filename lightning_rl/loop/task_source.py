@@ -9,7 +9,7 @@ from statistics import median
 
 import msgspec
 
-from lightning_rl.config import Settings
+from lightning_rl.config import TaskSettings
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.errors import RunError
 from lightning_rl.hooks import Method
@@ -21,7 +21,7 @@ PATIENCE = 4
 """A group at the staleness bound is waited for until it has taken this many times as long as the typical group."""
 
 
-def split(tasks: list[Task], settings: Settings) -> tuple[list[Task], list[Task]]:
+def split(tasks: list[Task], settings: TaskSettings) -> tuple[list[Task], list[Task]]:
     """Training and held-out tasks. Tasks that differ only in their id stay on one side."""
     alike: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
@@ -60,7 +60,9 @@ class Schedule:
     one slow episode holds up no step for long, and a task that is always slow is still trained.
     """
 
-    def __init__(self, settings: Settings, store: Store, runner: Runner, tasks: list[Task], progress: Progress) -> None:
+    def __init__(
+        self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], progress: Progress
+    ) -> None:
         self._settings, self._store, self._runner, self._tasks, self.progress = settings, store, runner, tasks, progress
         self._groups: dict[int, _Group] = {}
         self._durations: deque[float] = deque(maxlen=64)

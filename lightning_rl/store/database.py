@@ -8,8 +8,10 @@ from typing import Any
 import msgspec
 import orjson
 
-from lightning_rl.records import Json, PolicyVersion, Release, Serving
+from lightning_rl.records import Json, PolicyVersion
 from lightning_rl.store.connection import Row, connect
+from lightning_rl.store.history import RunStatus, Tallies
+from lightning_rl.store.state import RunState
 
 
 class Database:
@@ -18,6 +20,7 @@ class Database:
     def __init__(self, run_dir: Path, create: bool = False, url: str | None = None) -> None:
         """`url` names the database of a directory that may not know it yet."""
         self.db = connect(run_dir, create, url)
+        self.state = RunState(self.db)
 
     def close(self) -> None:
         self.db.close()
@@ -65,17 +68,7 @@ class Database:
         """Every version so far. A version's number is its place."""
         return msgspec.convert(self.history("version"), list[PolicyVersion]) or [PolicyVersion(0)]
 
-    def serving(self) -> Serving:
-        return msgspec.convert(self.get("serving", {}), Serving, str_keys=True)
-
-    def release(self) -> Release:
-        return msgspec.convert(self.get("release", {}), Release)
-
-    def promoted(self) -> list[int]:
-        """The last of them is in service. Until something has been promoted, that is the latest version."""
-        return self.release().promoted or [self.latest("version").get("number", 0)]
-
-    def tallies(self) -> Json:
+    def tallies(self) -> Tallies:
         rows = self.query("SELECT * FROM tallies")
         skipped = {row["reason"]: row["calls"] for row in rows if row["calls"]}
         return {
@@ -91,17 +84,18 @@ class Database:
             (input_tokens, cost),
         )
 
-    def status(self, recent: int = 2**62) -> Json:
+    def status(self, recent: int = 2**62) -> RunStatus:
+        state = self.state
         with self.transaction(writes=False):  # one moment's view of a run that is going on
-            steps, evals = self.history("step", recent), self.history("eval", recent)
+            steps = state.steps.read(recent)
             return {
                 "step": steps[-1]["step"] if steps else 0,
-                "policy_version": self.latest("version").get("number", 0),
+                "policy_version": state.latest_version,
                 **self.tallies(),
-                "evals": evals,
+                "evals": state.evaluations.read(recent),
                 "steps": steps,
-                "served_version": self.promoted()[-1],
-                "decisions": self.history("decision", recent),
-                "best": self.get("best"),
-                "dropping": self.get("dropping"),
+                "served_version": state.promoted[-1],
+                "decisions": state.decisions.read(recent),
+                "best": state.best_version,
+                "dropping": state.dropping,
             }

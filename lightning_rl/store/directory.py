@@ -56,10 +56,10 @@ def opened(run_dir: Path, url: str | None = None) -> Iterator[Store]:
         if url:
             point(run_dir, url)
         with store.transaction():
-            store.put("run_id", store.get("run_id") or secrets.token_hex(8))
-            store.put("directory", pointer(run_dir).get("id"))
-            store.put("serving", Serving())
-            store.put("work", None)
+            store.state.run_id = store.state.run_id or secrets.token_hex(8)
+            store.state.directory_id = pointer(run_dir).get("id")
+            store.state.serving = Serving()
+            store.state.work = None
             leases.clear(store)
             for episode in store.running(Phase.TRAIN) + store.running(Phase.EVAL):
                 store.end_episode(episode.id, Status.INTERRUPTED)
@@ -75,7 +75,7 @@ def taken(run_dir: Path, url: str | None) -> bool:
 
 
 def _belongs_elsewhere(store: Store, run_dir: Path) -> bool:
-    return store.get("directory") not in (None, pointer(run_dir).get("id"))
+    return store.state.directory_id not in (None, pointer(run_dir).get("id"))
 
 
 def owner(run_dir: Path) -> str | None:
@@ -102,11 +102,11 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
     `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be.
     """
     values = settings.model_dump(mode="json", exclude={"version", "run_dir", "store"})
-    if training and store.get("learnt_live"):
+    if training and store.state.learnt_live:
         raise InputError(f"{run_dir} has learnt from live traffic. Export its adapter, and train --start-from that.")
-    if store.get("progress") is not None:
+    if store.state.progress is not None:
         before, now = (
-            _identity(store.get("settings")) | (store.get("training") or {}),
+            _identity(store.state.settings) | (store.state.training or {}),
             _identity(values) | (training or {}),
         )
         if changed := next((name for name in now if now[name] != before.get(name)), None):
@@ -115,13 +115,13 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
                 "Put it back to resume, or choose another --run-dir."
             )
         if training is None:  # but what must not be stored is never forgotten
-            kept = store.get("settings")
+            kept = store.state.settings
             tables = {Path(name).stem for name in settings.redaction} & settings.methods.keys()
             methods = kept["methods"] | {name: values["methods"][name] for name in tables}
             return store.put("settings", kept | {"redaction": settings.redaction, "methods": methods})
     with store.transaction():
-        store.put("settings", values)
-        store.put("training", training)
+        store.state.settings = values
+        store.state.training = training
     (run_dir / "settings.json").write_text(json.dumps(values, indent=2) + "\n")  # for people; the store's copy counts
 
 
@@ -133,14 +133,14 @@ def _identity(values: Json) -> Json:
 
 
 def whole_groups(store: Store) -> Iterator[list[Episode]]:
-    weights = store.get("settings", {}).get("reward_weights", {})
-    return ([store.whole(episode, weights) for episode in group] for group in store.groups())
+    weights = store.state.reward_weights
+    return ([store.with_details(episode, weights) for episode in group] for group in store.groups())
 
 
 def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:
     """Without a number, the promoted version, or else the latest."""
     versions = store.versions()
-    number = store.promoted()[-1] if number is None else number
+    number = store.state.promoted[-1] if number is None else number
     if not 0 <= number < len(versions):
         raise InputError(f"There is no version {number}: the latest in {run_dir} is {len(versions) - 1}.")
     version = versions[number]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lightning_rl.config import Settings
+from lightning_rl.config import RewardSettings
 from lightning_rl.hooks import Method
 from lightning_rl.records import Call, Skip
 
@@ -10,7 +10,7 @@ _STRUCTURAL = ("role", "type", "id", "tool_call_id")
 
 
 class Redactor:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: RewardSettings) -> None:
         self._plugins = [Method("redact", name, settings.methods) for name in settings.redaction]
 
     def __call__(self, value: Any) -> Any:

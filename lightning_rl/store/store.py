@@ -61,48 +61,14 @@ class Store(Database):
             return True
 
     def episode(self, episode_id: str) -> Episode | None:
-        return next(self._episodes("id = ?", episode_id), None)
+        return next(self.episodes_where("id = ?", episode_id), None)
 
     def group(self, group_id: str, member: int | None = None) -> list[Episode]:
-        return list(self._episodes("group_id = ? AND member = coalesce(?, member)", group_id, member))
+        return list(self.episodes_where("group_id = ? AND member = coalesce(?, member)", group_id, member))
 
     def running(self, phase: Phase, idle_since: float = math.inf) -> list[Episode]:
         running = "SELECT seq FROM episodes INDEXED BY episodes_running WHERE status = 'running' AND phase = ?"
-        return list(self._episodes(f"seq IN ({running} AND coalesce(last_call, started) < ?)", phase, idle_since))
-
-    def due(self, limit: int, before: float, judged: bool | None = None) -> list[Episode]:
-        """Live episodes that have ended and await their step, and have had no news since `before`: the latest.
-
-        With `judged`, only those that a judge has or has not yet tried to score.
-        """
-        verdict = "SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge IS NOT NULL"
-        tried = f"(error IS NOT NULL OR EXISTS ({verdict}))"
-        which = {None: "", True: f"AND {tried}", False: f"AND NOT {tried}"}[judged]
-        first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due DESC LIMIT ?"
-        return list(self._episodes(f"seq IN ({first})", before, limit))
-
-    def outcomes(self, version: int, weights: dict[str, float], start: float, end: float, limit: int) -> list[float]:
-        """The sums of rewards of a version's latest live episodes that began between two times, and have ended."""
-        rows = self.query(
-            """SELECT episode_id, name, value FROM rewards WHERE episode_id IN (
-                SELECT id FROM episodes INDEXED BY episodes_by_time
-                WHERE phase = 'live' AND started >= ? AND started < ? AND policy_version = ? AND status != 'running'
-                    AND error IS NULL AND EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id)
-                ORDER BY started DESC LIMIT ?)""",
-            *(start, end, version, limit),
-        )
-        sums: dict[str, float] = {}
-        for episode_id, name, value in rows:
-            sums[episode_id] = sums.get(episode_id, 0.0) + value * weights.get(name, 1.0)
-        return list(sums.values())
-
-    def live_versions(self) -> set[int]:
-        """Those that running live episodes began with."""
-        rows = self.query(
-            "SELECT DISTINCT policy_version FROM episodes INDEXED BY episodes_running "
-            "WHERE status = 'running' AND phase = 'live'"
-        )
-        return {version for (version,) in rows}
+        return list(self.episodes_where(f"seq IN ({running} AND coalesce(last_call, started) < ?)", phase, idle_since))
 
     def older_than(self, moment: float, limit: int) -> list[str]:
         """Episodes that ended before then."""
@@ -118,15 +84,15 @@ class Store(Database):
             after = rows[-1]["seq"]
             yield from (self.group(row["group_id"]) for row in rows)
 
-    def _episodes(self, condition: str, *values: Any) -> Iterator[Episode]:
+    def episodes_where(self, condition: str, *values: Any) -> Iterator[Episode]:
         rows = self.db.execute(f"SELECT {', '.join(_EPISODE)} FROM episodes WHERE {condition} ORDER BY seq", values)
         return (msgspec.convert(dict(row), Episode, strict=False) for row in rows)
 
-    def whole(self, episode: Episode, weights: dict[str, float]) -> Episode:
+    def with_details(self, episode: Episode, weights: dict[str, float]) -> Episode:
         """The episode with its calls and rewards."""
         calls = list(self._calls("episode_id = ? ORDER BY place", episode.id))
         episode = msgspec.structs.replace(episode, calls=calls, rewards=self.rewards(episode.id))
-        episode.reward = episode.total(weights)
+        episode.reward = episode.score(weights)
         if any(each.response_id for each in episode.rewards):
             for call in calls:
                 call.reward = episode.total(weights, call.agent, call.response_id)
@@ -134,7 +100,7 @@ class Store(Database):
 
     def reread(self, episode: Episode, weights: dict[str, float]) -> Episode:
         """The episode as it is stored now, whole."""
-        return self.whole(self.episode(episode.id) or episode, weights)
+        return self.with_details(self.episode(episode.id) or episode, weights)
 
     def delete_episodes(self, ids: Iterable[str]) -> None:
         """Removes them with all that only they used. Tokens and cost stay counted."""
@@ -148,7 +114,7 @@ class Store(Database):
                 self.db.execute("DELETE FROM spans WHERE trace_id = ? AND episode_id IS NULL", (episode.trace_id,))
                 self.db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
 
-    def awaiting_step(self) -> int:
+    def count_awaiting_step(self) -> int:
         return self.query("SELECT count(*) FROM episodes WHERE due IS NOT NULL")[0][0]
 
     # Calls

@@ -2,22 +2,28 @@
 
 import asyncio
 import contextlib
+import inspect
 import os
 import re
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar, get_type_hints
 
-import msgspec
-
-from lightning_rl.engines.launch import LOOPBACK_COLLECTIVES
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.records import Json
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process, describe_exit
+from lightning_rl.system.logs import is_verbose
+from lightning_rl.system.service import Reply, decode, encode
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
+LOOPBACK_COLLECTIVES = dict.fromkeys(
+    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
+)
 DEFAULT_ENVIRONMENT = {
     # Threads that spin while they wait starve the agents and each other on a machine with few cores.
     "OMP_WAIT_POLICY": "PASSIVE",
@@ -30,6 +36,8 @@ DEFAULT_ENVIRONMENT = {
 
 
 class Child:
+    """A process that we started, with its log."""
+
     def __init__(self, name: str, process: Process, log: Path) -> None:
         self.name, self.process, self.log = name, process, log
         self._stopped_because = ""
@@ -51,36 +59,41 @@ class Child:
 class Service(Child):
     """A child that runs one of our modules, and talks in lines of JSON."""
 
-    reader: asyncio.StreamReader
-    writer: asyncio.WriteTransport
-    timeout: float | None = None  # for a request; the setting is NAME.timeout
+    def __init__(
+        self, name: str, process: Process, log: Path, reader: asyncio.StreamReader, writer: asyncio.WriteTransport
+    ) -> None:
+        super().__init__(name, process, log)
+        self._reader, self._writer = reader, writer
 
-    def send(self, message: Json) -> None:
-        self.writer.write(msgspec.json.encode(message) + b"\n")
-
-    async def receive(self) -> Any:
-        line = await self.reader.readline()
+    async def receive(self, kind: type[T]) -> T:
+        line = await self._reader.readline()
         if not line.endswith(b"\n"):
             await self.watch()
-        reply = msgspec.json.decode(line)
-        if "input_error" in reply:
-            raise InputError(reply["input_error"])
-        if "run_error" in reply:
-            raise RunError(reply["run_error"])
-        return reply["result"]
+        reply = decode(line, Reply)
+        if reply.input_error is not None:
+            raise InputError(reply.input_error)
+        if reply.run_error is not None:
+            raise RunError(reply.run_error)
+        return decode(reply.result, kind)
 
-    async def request(self, method: str, **arguments: Any) -> Any:
-        self.send({"method": method, "arguments": arguments})
+    async def call(
+        self, seconds: float | None, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Has the child run a method of its Protocol, within the time that the setting NAME.timeout gives."""
+        _, *arguments = inspect.signature(method).bind(None, *args, **kwargs).arguments.items()
+        self._writer.write(encode({"method": method.__name__, "arguments": dict(arguments)}) + b"\n")
         try:
-            return await asyncio.wait_for(self.receive(), self.timeout)
+            return await asyncio.wait_for(self.receive(get_type_hints(method)["return"]), seconds)
         except TimeoutError:  # it is ended, so that one that hangs is treated as one that died
             advice = f"if it was only slow, raise {self.name}.timeout"
-            self._stopped_because = f"gave no answer for {self.timeout:g} s, and was stopped ({advice})"
+            self._stopped_because = f"gave no answer for {seconds:g} s, and was stopped ({advice})"
             await self.process.stop()
             raise self.failure() from None
 
 
 class Children:
+    """Starts a run's processes, and stops them together."""
+
     def __init__(self, run_dir: Path) -> None:
         self._logs = run_dir / "logs"
         self._logs.mkdir(exist_ok=True)
@@ -115,28 +128,28 @@ class Children:
         }
 
     async def service(
-        self, name: str, module: str, spec: Json, env: dict[str, str] | None = None, ranks: int = 1
+        self, name: str, module: str, spec: object, env: dict[str, str] | None = None, ranks: int = 1
     ) -> Service:
         entry, own = self._torchrun(ranks) if ranks > 1 else (["lightning_rl.system.service"], {})
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
         defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
         try:
             # -P: a file of the user's in the working directory must not stand in for a library.
-            argv = [sys.executable, "-P", "-m", *entry, module]
+            argv = [sys.executable, "-P", "-m", *entry, module, *["--verbose"] * is_verbose()]
             env = defaults | own | (env or {})
-            service = Service(name, *await self._start(name, argv, env, their_input, their_output))
+            process, log_file = await self._start(name, argv, env, their_input, their_output)
         finally:
             os.close(their_input)
             os.close(their_output)
-        self._started.append(service)
-        loop, service.reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=2**28)
+        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=2**28)
         reading, _ = await loop.connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(service.reader), os.fdopen(our_input, "rb")
+            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(our_input, "rb")
         )
-        service.writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(our_output, "wb"))
+        writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(our_output, "wb"))
         self._pipes.callback(reading.close)
-        self._pipes.callback(service.writer.close)
-        service.send(spec)
+        self._pipes.callback(writer.close)
+        self._started.append(service := Service(name, process, log_file, reader, writer))
+        writer.write(encode(spec) + b"\n")
         return service
 
     async def close(self) -> None:

@@ -1,7 +1,7 @@
-"""The entry point of the processes that the trainer starts: `python -m lightning_rl.system.service MODULE`.
+"""The child's side of a service: `python -m lightning_rl.system.service MODULE [--verbose]`.
 
-The module's `main(channel, spec)` gets its settings from the first line of stdin, so that no key is ever in a command
-line, and answers on the channel. Whatever else is printed goes to the log.
+The module's `main(channel, spec)` gets its spec from the first line of stdin, so that no key is ever in a command line,
+and answers on the channel. Whatever else is printed goes to the log. Each message is read as its annotated type.
 """
 
 import errno
@@ -9,14 +9,49 @@ import importlib
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar, get_type_hints
 
 import msgspec
 
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.system.logs import log, log_to_file
+
+T = TypeVar("T")
+
+
+class Request(msgspec.Struct):
+    """A call of one of the service's methods."""
+
+    method: str
+    arguments: dict[str, msgspec.Raw]
+
+
+class Reply(msgspec.Struct):
+    """A result, or the message of the error to raise in its place."""
+
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    input_error: str | None = None
+    run_error: str | None = None
+
+
+def encode(value: Any) -> bytes:
+    """JSON, also for paths and settings."""
+    return msgspec.json.encode(value, enc_hook=lambda v: str(v) if isinstance(v, Path) else v.model_dump(mode="json"))
+
+
+def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
+    """Of settings, only those that `kind` declares are kept."""
+
+    def build(kind: Any, value: Any) -> Any:
+        return Path(value) if kind is Path else kind.model_validate(value, extra="ignore")
+
+    return msgspec.json.decode(data, type=kind, dec_hook=build)
 
 
 class Channel:
+    """The lines from the parent, and the way to answer them."""
+
     def __init__(self) -> None:
         self._out = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)
@@ -25,14 +60,24 @@ class Channel:
 
     def send(self, result: Any = None, **failure: str) -> None:
         if self.answers or failure:
-            self._out.write(msgspec.json.encode({"result": result, **failure}) + b"\n")
+            self._out.write(encode({"result": result, **failure}) + b"\n")
             self._out.flush()
 
+    def results(self, service: object) -> Iterator[Any]:
+        """Calls the service's methods as the parent asks, for the caller to send what each returns."""
+        for line in self.lines:
+            request = decode(line, Request)
+            log.debug(f"Asked to {request.method}, in {len(line):,} bytes")
+            kinds = get_type_hints(method := getattr(service, request.method))
+            yield method(**{name: decode(value, kinds[name]) for name, value in request.arguments.items()})
 
-def run(module: str, channel: Channel) -> None:
-    spec = msgspec.json.decode(next(channel.lines))
+
+def run(channel: Channel, module: str, *flags: str) -> None:
+    log_to_file("--verbose" in flags)
+    spec = next(channel.lines)
     try:
-        importlib.import_module(module).main(channel, spec)
+        main = importlib.import_module(module).main
+        main(channel, decode(spec, get_type_hints(main)["spec"]))
     except InputError as error:
         channel.send(input_error=str(error))
     except RunError as error:
@@ -44,4 +89,4 @@ def run(module: str, channel: Channel) -> None:
 
 
 if __name__ == "__main__":
-    run(sys.argv[1], Channel())
+    run(Channel(), *sys.argv[1:])

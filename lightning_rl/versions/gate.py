@@ -11,7 +11,7 @@ from lightning_rl.config import GateSettings
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.loop.steps import Steps
 from lightning_rl.records import Json, Release, Task
-from lightning_rl.store import directory
+from lightning_rl.store import directory, live
 from lightning_rl.versions import intervals, releases
 from lightning_rl.versions.evaluation import Tally, measure
 
@@ -62,7 +62,7 @@ class Gate:
 
     async def consider(self, stuck: bool) -> None:
         """`stuck` means that the learner is too far ahead of the served version to use its episodes."""
-        release, head = self._store.release(), self._steps.version.number
+        release, head = self._store.state.release, self._steps.version.number
         served = release.promoted[-1]
         rested = time.monotonic() > self._resting_until
         if release.candidate is not None:
@@ -83,7 +83,7 @@ class Gate:
         best = self._best(before.promoted)
         new, old = _paired(await self._scores(candidate), known[best])
         with self._store.transaction(durable=True):
-            release = self._store.release()
+            release = self._store.state.release
             if release.since != before.since:  # the user has acted meanwhile
                 return
             release.judged, release.tries = candidate, release.tries + 1
@@ -126,17 +126,17 @@ class Gate:
         if not version:
             entry["step"] = 0
         with self._store.transaction():
-            standing = set(map(str, self._store.release().promoted))
+            standing = set(map(str, self._store.state.release.promoted))
             kept = {name: scores for name, scores in self._known().items() if name in standing}
             self._store.put("held_out_scores", {self._held_out.conditions: kept | {str(version): tally.scores}})
-            self._store.append("eval", entry | {"conditions": self._held_out.conditions})
+            self._store.state.evaluations.append(entry | {"conditions": self._held_out.conditions})
         self._steps.tell("eval", entry)
         return tally.scores
 
     def forget_old_promotions(self) -> None:
         """Only the latest few and the best can be returned to."""
         with self._store.transaction():
-            release = self._store.release()
+            release = self._store.state.release
             best = self._best(release.promoted)
             kept = {best, release.fallback, *release.promoted[-self._settings.learner.keep_versions :]}
             if not kept >= set(release.promoted):
@@ -154,7 +154,7 @@ class Gate:
     def _outcomes(self, version: int, start: float, end: float, limit: int) -> list[float]:
         """Where few episodes have rewards this reads many, so the next look waits in proportion."""
         began = time.monotonic()
-        found = self._store.outcomes(version, self._settings.reward_weights, start, end, limit)
+        found = live.outcomes(self._store, version, self._settings.reward_weights, start, end, limit)
         self._resting_until = max(self._resting_until, began) + 50 * (time.monotonic() - began)
         return found
 
@@ -164,7 +164,7 @@ class Gate:
         new, old = (self._outcomes(each, release.trial_since, math.inf, 4 * LOOKS[-1]) for each in (candidate, served))
         looks = sum(min(len(new), len(old)) >= size for size in LOOKS)
         with self._store.transaction():
-            if self._store.release() != release:
+            if self._store.state.release != release:
                 return
             if looks > release.looks:
                 result = verdict(new, old, self._settings.gate, release.tries, False, release.behind)
@@ -180,7 +180,7 @@ class Gate:
 
     async def _watch_served(self) -> None:
         """Compares its latest live rewards with the last that the version before it earned."""
-        release = self._store.release()
+        release = self._store.state.release
         served, fallback = release.promoted[-1], release.fallback
         if fallback is None or self._doubted == release.since:
             return
@@ -199,7 +199,7 @@ class Gate:
                     f"The {reason}, but held-out reward holds, so it stays. Check the feedback."
                 )
         with self._store.transaction():
-            if self._store.release().since == release.since:
+            if self._store.state.release.since == release.since:
                 releases.roll_back(self._store, fallback, "gate", reason)
 
 

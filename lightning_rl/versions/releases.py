@@ -12,13 +12,13 @@ from lightning_rl.store import Store
 def deciding(store: Store, action: str, version: int, by: str, reason: str) -> Iterator[Release]:
     """Saves what the block does to the release, with a line in the history."""
     with store.transaction(durable=True):
-        release = store.release()
-        release.promoted = store.promoted()
+        release = store.state.release
+        release.promoted = store.state.promoted
         release.candidate = None
         yield release
         store.put("release", release)
         entry = {"action": action, "version": version, "served": release.promoted[-1], "by": by, "reason": reason}
-        store.append("decision", {"time": time.time(), **entry})
+        store.state.decisions.append({"time": time.time(), **entry})
 
 
 def _serve(release: Release, version: int) -> None:

@@ -79,11 +79,11 @@ def test_shared_prefixes_are_freed_with_their_last_user_also_in_a_migrated_store
             letters = rng.choices("ab", k=rng.randint(1, 4))
             parts = {"messages": [{"content": each} for each in letters], "prompt_ids": [*map(ord, letters * 100)]}
             store.add_calls([Call(episode_id=f"e{number}", response_id="r", **parts) for _ in range(rng.randint(1, 2))])
-        kept = {each.id: store.whole(each, {}) for group in store.groups() for each in group}
+        kept = {each.id: store.with_details(each, {}) for group in store.groups() for each in group}
         for name in rng.sample(sorted(kept), len(kept)):
             store.delete_episodes([name])
             del kept[name]
-            assert all(store.whole(episode, {}) == episode for episode in kept.values())
+            assert all(store.with_details(episode, {}) == episode for episode in kept.values())
         assert not store.query("SELECT * FROM nodes") and store.tallies()["calls"]["recorded"] == 0
 
 

@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from lightning_rl import InputError, config
+from lightning_rl import InputError
+from lightning_rl.commands import settings_files
 from lightning_rl.commands.settings import resolve
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
@@ -17,7 +18,7 @@ TEXT = '# Réglages\nmodel = "a/b"\ntasks = "tasks.jsonl"\n\n[learner]\nlora_ran
 
 @pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: f"{file.parent.name}/{file.name}")
 def test_every_shipped_settings_file_loads_and_holds_its_tasks_out(file):
-    settings = resolve("train", config.read_file(file), {})
+    settings = resolve("train", settings_files.read_file(file), {})
     Credit(settings)
     train, held_out = (
         load_tasks(path, Command(settings), Scorer(settings)) for path in (settings.tasks, settings.eval_tasks)
@@ -27,7 +28,7 @@ def test_every_shipped_settings_file_loads_and_holds_its_tasks_out(file):
 
 
 def test_the_live_example_loads_and_reports_on_other_tasks_than_its_gate():
-    settings = resolve("serve", config.read_file(FOLDER / "live/lightning-rl.toml"), {"learn": True})
+    settings = resolve("serve", settings_files.read_file(FOLDER / "live/lightning-rl.toml"), {"learn": True})
     gate, held_out = (
         {task.content for task in load_tasks(path, Command(settings), Scorer(settings))}
         for path in (settings.eval_tasks, FOLDER / "live/held_out.jsonl")
@@ -39,7 +40,7 @@ def test_the_live_example_loads_and_reports_on_other_tasks_than_its_gate():
 def test_settings_from_windows_and_paths_beside_the_file(tmp_path, encoding):
     (tmp_path / "tasks.jsonl").touch()
     (tmp_path / "s.toml").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
-    settings = resolve("train", config.read_file(tmp_path / "s.toml"), {"learner": {"lora_alpha": "4"}})
+    settings = resolve("train", settings_files.read_file(tmp_path / "s.toml"), {"learner": {"lora_alpha": "4"}})
     assert (settings.model, settings.tasks) == ("a/b", tmp_path / "tasks.jsonl")
     assert (settings.learner.lora_rank, settings.learner.lora_alpha) == (8, 4)
 
@@ -48,7 +49,7 @@ def test_settings_from_windows_and_paths_beside_the_file(tmp_path, encoding):
 def test_a_word_processors_toml_names_the_line(tmp_path, line):
     (tmp_path / "s.toml").write_text(f"steps = 1\n{line}\n")
     with pytest.raises(InputError, match=r"line 2.*straight quotes"):
-        config.read_file(tmp_path / "s.toml")
+        settings_files.read_file(tmp_path / "s.toml")
 
 
 @pytest.mark.parametrize(

@@ -4,12 +4,12 @@ import asyncio
 import shutil
 from random import Random
 
-import msgspec
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from lightning_rl.config import Settings
+from lightning_rl.learning.learner.calls import Description, LearnerCalls, LearnerSpec
 from lightning_rl.learning.learner.learner import Learner
 from lightning_rl.learning.learner.packing import pack, shares
 from lightning_rl.records import PolicyVersion, Sample
@@ -38,11 +38,10 @@ def batch(seed, roles=("policy",), calls=11):
 async def step_on_ranks(settings, run_dir, version, samples):
     children = Children(run_dir)
     try:
-        spec = {"settings": settings.model_dump(mode="json"), "run_dir": str(run_dir), "version": version}
+        spec = LearnerSpec(settings, run_dir, version)
         learner = await children.service("learner", "lightning_rl.learning.learner.service", spec, ranks=2)
-        assert (await learner.receive())["ranks"] == 2
-        reply = await learner.request("step", samples=samples, totals=totals(samples), number=version.number + 1)
-        return msgspec.convert(reply["version"], PolicyVersion), reply["figures"]
+        assert (await learner.receive(Description))["ranks"] == 2
+        return await learner.call(None, LearnerCalls.step, samples, totals(samples), version.number + 1)
     finally:
         await children.close()
 

@@ -66,7 +66,7 @@ def trained(browser, tmp_path_factory, tiny_model):
     result = project.finish(training)
     shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", project.folder / "old")
     with contextlib.closing(Store(project.run_dir)) as store:
-        episodes = [store.whole(episode, {}) for group in store.groups() for episode in group]
+        episodes = [store.with_details(episode, {}) for group in store.groups() for episode in group]
     with ui(project, "run", "old") as served:
         branch = next(each for each in episodes if each.parent_id and each.branch_point)
         yield SimpleNamespace(
@@ -258,7 +258,7 @@ def test_the_gateway_shows_live_calls_behind_the_key_and_hostile_text_stays_text
         gateway.chat("Dots", headers=owner | {"x-lightning-episode": ".."})
         with contextlib.closing(Store(project.run_dir)) as store:
             decision = {"time": 0, "action": "rejected", "version": 1, "served": 0, "by": "gate", "reason": HOSTILE}
-            store.append("decision", decision)
+            store.state.decisions.append(decision)
         page.goto(gateway.url)
         stays_text("section:has-text('decisions') td.prose")
         expect(page.locator(".finding")).to_contain_text("Of 2 calls, 1 were trainable")

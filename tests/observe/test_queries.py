@@ -115,9 +115,9 @@ def test_a_late_branch_is_compared_from_where_it_begins(store):
 
 
 def test_held_out_tasks_are_compared_worst_change_first(store):
-    store.clear("eval")
+    store.state.evaluations.clear()
     for version, rewards in enumerate([(1, 0, 1), (1, 1, 0)]):
-        store.append("eval", {"step": version, "policy_version": version, "conditions": "c0"})
+        store.state.evaluations.append({"step": version, "policy_version": version, "conditions": "c0"})
         for task, reward in zip("abc", rewards, strict=True):
             facts = {"task_id": task, "phase": Phase.EVAL, "policy_version": version, "group_id": f"eval/c0/{task}"}
             add(store, f"{task}{version}", [user(task)], rewards=[Reward(reward)], **facts)

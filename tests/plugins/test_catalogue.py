@@ -197,8 +197,8 @@ def test_self_imitation_replays_what_still_beats_the_median():
 
 
 def test_recalled_episodes_are_trained_but_keep_their_recorded_advantages():
-    credit, first, state = Credit(Settings(selection="self-imitation")), group(1, 0), {}
-    credit.recall = {each.id: each for each in first}.get
+    first, state = group(1, 0), {}
+    credit = Credit(Settings(selection="self-imitation"), recall={each.id: each for each in first}.get)
     credit.assign([first], state, step=199)
     credited = credit.assign([group(0, 0)], state, step=200)
     assert [sample.advantage for sample in credit.samples(credited, 0)[0]] == [0.75]

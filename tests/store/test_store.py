@@ -10,7 +10,7 @@ import pytest
 
 from lightning_rl import Call, Episode, InputError
 from lightning_rl.records import Phase, Reward, Skip, Span, Status
-from lightning_rl.store import Store, erase, leases, schema
+from lightning_rl.store import Store, erase, leases, live, schema
 from lightning_rl.store.writer import Writer
 
 ODD = "a \0, a \uffff0, a ' and a ? $1 %s"
@@ -53,7 +53,7 @@ def test_a_conversation_grows_with_its_length_and_reads_back_whole(store):
         store.add_calls([call])
         sizes.append(size(store))
     assert sizes[119] - sizes[79] < 1.3 * (sizes[40] - sizes[0])
-    assert store.whole(store.episode("e"), {}).calls == calls
+    assert store.with_details(store.episode("e"), {}).calls == calls
 
 
 def test_the_same_prompt_again_stores_nothing_twice(store):
@@ -74,17 +74,20 @@ def test_tallies_follow_the_calls_and_only_an_episodes_first_result_counts(store
 
 def test_a_faulty_write_leaves_nothing_and_spares_those_committed_with_it(store, tmp_path):
     def faulty(own):
-        own.put("faulty", 1)
+        own.state.learnt_live = True
         own.add_calls([Call(episode_id="nobody", response_id="r", messages=[])])
+
+    def add(name):
+        return lambda own: own.add_episode(Episode(id=name, task_id="t", phase=Phase.LIVE))
 
     async def write():
         writer = Writer(tmp_path)
         with store.transaction():  # holds the writer up, so that the jobs share a commit
-            jobs = [writer.write(action) for action in (lambda s: s.put("a", 1), faulty, lambda s: s.put("b", 2))]
+            jobs = [writer.write(action) for action in (add("a"), faulty, add("b"))]
         return await asyncio.gather(*jobs, return_exceptions=True)
 
     assert [isinstance(result, Exception) for result in asyncio.run(write())] == [False, True, False]
-    assert [store.get(key) for key in ("a", "faulty", "b")] == [1, None, 2]
+    assert store.episode("a") and store.episode("b") and not store.state.learnt_live
 
 
 def test_any_text_and_any_number_reads_back_as_it_was(store):
@@ -92,8 +95,8 @@ def test_any_text_and_any_number_reads_back_as_it_was(store):
     store.add_episode(episode)
     store.put_rewards(ODD, [Reward(1, ODD), Reward(0.1, "b")])
     store.put_rewards(ODD, rewards := [Reward(1e100, ODD, reason=ODD, judge="j")])
-    store.put(ODD, {ODD: 2**62})
-    assert (store.episode(ODD), store.get(ODD)) == (episode, {ODD: 2**62})
+    store.state.settings = {ODD: 2**62}
+    assert (store.episode(ODD), store.state.settings) == (episode, {ODD: 2**62})
     assert sorted(store.rewards(ODD), key=lambda each: each.value) == [Reward(0.1, "b"), *rewards]
 
 
@@ -106,11 +109,14 @@ def test_live_episodes_are_found_by_mark_time_and_reward(store):
     for number in range(4):
         store.end_episode(f"l{number}", Status.COMPLETED)
         store.put_rewards(f"l{number}", [Reward(number), Reward(10, "style", judge="j" if number == 1 else None)])
-    assert (store.marked(b"m"), store.live_versions(), store.awaiting_step()) == (["l4"], {0}, 4)
+    assert (store.marked(b"m"), live.live_versions(store), store.awaiting_step()) == (["l4"], {0}, 4)
     assert [[each.id for each in store.running(Phase.LIVE, since)] for since in (4, math.inf)] == [[], ["l4"]]
-    assert [each.id for each in store.due(2, math.inf)] == ["l2", "l3"]
-    assert [[each.id for each in store.due(1, math.inf, judged)] for judged in (True, False)] == [["l1"], ["l3"]]
-    assert sorted(store.outcomes(0, {"style": 0.5}, 0, math.inf, 3)) == [6, 7, 8]
+    assert [each.id for each in live.awaiting_step(store, 2, math.inf)] == ["l2", "l3"]
+    assert [[each.id for each in live.awaiting_step(store, 1, math.inf, judged)] for judged in (True, False)] == [
+        ["l1"],
+        ["l3"],
+    ]
+    assert sorted(live.outcomes(store, 0, {"style": 0.5}, 0, math.inf, 3)) == [6, 7, 8]
     assert sorted(store.older_than(time.time() + 1, 9)) == ["l0", "l1", "l2", "l3"]
     assert [len(group) for group in store.groups()] == [1, 5] and len(store.group("g", 0)) == 5
 
@@ -143,7 +149,7 @@ def test_writers_at_once_lose_nothing_and_share_prefixes(store, tmp_path):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(write, range(4)))
-    assert [call.index for call in store.whole(store.episode("e"), {}).calls] == list(range(80))
+    assert [call.index for call in store.with_details(store.episode("e"), {}).calls] == list(range(80))
     assert store.tallies()["calls"] == {"recorded": 80, "trainable": 0, "skipped": {"stale": 80}}
     store.delete_episodes(["e"])
     assert count(store, "nodes") == 0

@@ -47,7 +47,7 @@ def evaluate(project, engine, *arguments, tasks=1, **options):
 def recorded(run_dir):
     """The run's episodes with their calls, and each one's spans of tool calls, by the episode's id."""
     with closing(Store(run_dir)) as store:
-        episodes = [store.whole(episode, {}) for group in store.groups() for episode in group]
+        episodes = [store.with_details(episode, {}) for group in store.groups() for episode in group]
         episodes.sort(key=lambda episode: episode.task_id)
         spans = {episode.id: store.spans(episode.trace_id) for episode in episodes}
     return episodes, {id: sorted(found, key=lambda span: span.started) for id, found in spans.items()}

@@ -27,7 +27,7 @@ def stored(project, episode_id):
     """The whole episode, or None."""
     with closing(Store(project.run_dir)) as store:
         episode = store.episode(episode_id)
-        return episode and store.whole(episode, {})
+        return episode and store.with_details(episode, {})
 
 
 def stored_spans(project, episode):

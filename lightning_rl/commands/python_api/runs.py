@@ -43,11 +43,11 @@ def evaluate(agent: Any, tasks: Tasks, *, reward: Scoring | None = None, **setti
 
 
 def _run(command: str, agent: Any, values: Json) -> Json:
-    from lightning_rl import config
-    from lightning_rl.commands import evaluate, train
+    from lightning_rl.commands import evaluate, settings_files, train
     from lightning_rl.commands.python_api.snapshot import in_snapshot
     from lightning_rl.commands.settings import resolve
     from lightning_rl.system.concurrency import interruptible
+    from lightning_rl.system.logs import log_to_terminal
     from lightning_rl.system.report import Report
 
     if refused := values.keys() & {"command", "python", "fork"}:
@@ -68,9 +68,10 @@ def _run(command: str, agent: Any, values: Json) -> Json:
             (folder / "held_reward.py").write_text(f"from {_HELD} import reward\n")
             values["reward"] = f"{folder}/held_reward.py:reward"
         values = json.loads(json.dumps(values | {"agent": f"{_HELD}:agent", "fork": True}, default=str))
-        settings = resolve(command, {}, config.anchored(values, Path.cwd()))
+        settings = resolve(command, {}, settings_files.anchored(values, Path.cwd()))
 
         def job() -> Json:
+            log_to_terminal()
             report, start = Report(), train.train if command == "train" else evaluate.evaluate
             return interruptible(start(settings, report))
 

@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler
 from safetensors import SafetensorError
 from transformers import AutoTokenizer
 
-from lightning_rl.config import Settings
+from lightning_rl.config import EngineSettings
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import Adapter, CachedModel
 from lightning_rl.engines.embedded.scheduler import Scheduler
@@ -31,7 +31,7 @@ def _error(status: int, message: str) -> web.Response:
 
 
 class Engine:
-    def __init__(self, settings: Settings, template: str, key: str) -> None:
+    def __init__(self, settings: EngineSettings, template: str, key: str) -> None:
         self._name, self._key = str(settings.model), key
         device = choose_device(settings.learner.device)
         self._model = CachedModel(self._name, device, choose_dtype(settings.dtype, device), settings.cache_gb * 2**30)
@@ -199,7 +199,7 @@ class Engine:
 
 def main(channel: Channel, spec: dict[str, Any]) -> None:
     async def serve() -> None:
-        engine = Engine(Settings.model_validate(spec["settings"]), spec["template"], spec["key"])
+        engine = Engine(EngineSettings.model_validate(spec["settings"], extra="ignore"), spec["template"], spec["key"])
         runner = web.AppRunner(engine.application(), access_log=None, handler_cancellation=True)
         await runner.setup()
         await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()

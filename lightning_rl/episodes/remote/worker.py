@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import aiohttp
 import msgspec
 
-from lightning_rl.config import Settings, validated
+from lightning_rl.config import AgentSettings, validated
 from lightning_rl.episodes.agent import Agent
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.play import LOST_CALL, LOST_GATEWAY, Player
@@ -36,7 +36,7 @@ _SHARED = {"command", "agent", "python", "directory", "workspace", "fork", "answ
 _SHARED |= {"max_calls", "route"}
 
 
-def describe_work(settings: Settings, command: Command, scorer: Scorer) -> Json:
+def describe_work(settings: AgentSettings, command: Command, scorer: Scorer) -> Json:
     """What a worker must know of the run. Reward plugins stay with the trainer, and so do their settings."""
     described = {
         "settings": settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
@@ -55,7 +55,7 @@ def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
     return {name: digest(repr(text.splitlines())) for name, text in texts.items() if text}
 
 
-def _settings_here(values: Json, directory: Path | None, python: str | None) -> Settings:
+def _settings_here(values: Json, directory: Path | None, python: str | None) -> AgentSettings:
     """Paths inside the agent's folder follow it to where it is on this machine."""
     theirs = values["directory"]
     ours = (directory or Path(theirs if os.path.isdir(theirs) else ".")).absolute()
@@ -67,7 +67,7 @@ def _settings_here(values: Json, directory: Path | None, python: str | None) -> 
         return str(ours) + value.removeprefix(theirs) if inside else value
 
     return validated(
-        Settings, {name: moved(value) for name, value in values.items()} | ({"python": python} if python else {})
+        AgentSettings, {name: moved(value) for name, value in values.items()} | ({"python": python} if python else {})
     )
 
 
@@ -228,7 +228,7 @@ class Worker:
 
 
 @contextlib.asynccontextmanager
-async def _set_up(work: Json, settings: Settings, urls: list[str]) -> AsyncIterator[tuple[Player, Scorer]]:
+async def _set_up(work: Json, settings: AgentSettings, urls: list[str]) -> AsyncIterator[tuple[Player, Scorer]]:
     if work["version"] != version("lightning-rl"):
         raise InputError(f"The run has lightning-rl {work['version']}. Install the same on this worker.")
     try:

@@ -12,7 +12,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from lightning_rl.config import Settings
+from lightning_rl.config import WeightSettings
 from lightning_rl.errors import RunError
 from lightning_rl.hooks import Method
 from lightning_rl.learning.learner import checkpoints, ranks
@@ -49,7 +49,7 @@ class Learner:
     """Holds the policy and its optimiser, and trains them on samples, whether those were sampled or are imitated."""
 
     def __init__(
-        self, settings: Settings, run_dir: Path, version: PolicyVersion, default_rate_factor: float = 1
+        self, settings: WeightSettings, run_dir: Path, version: PolicyVersion, default_rate_factor: float = 1
     ) -> None:
         self._settings, self._run_dir, self._version = settings.learner, run_dir, version
         self._loss = Method("loss", settings.loss, settings.methods)

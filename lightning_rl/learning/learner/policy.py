@@ -10,7 +10,7 @@ import peft
 import torch
 from safetensors.torch import load_file, save_file
 
-from lightning_rl.config import Settings
+from lightning_rl.config import WeightSettings
 from lightning_rl.engines.modeling.attention import use_tree_attention
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
 from lightning_rl.errors import InputError
@@ -20,7 +20,7 @@ from lightning_rl.records import PolicyVersion
 ADAPTER_FILE = "adapter_model.safetensors"
 
 
-def lora_config(settings: Settings) -> Any:
+def lora_config(settings: WeightSettings) -> Any:
     return peft.LoraConfig(
         r=settings.learner.lora_rank,
         lora_alpha=settings.learner.lora_alpha,
@@ -41,7 +41,7 @@ def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 
 class Policy:
-    def __init__(self, settings: Settings, run_dir: Path, version: PolicyVersion) -> None:
+    def __init__(self, settings: WeightSettings, run_dir: Path, version: PolicyVersion) -> None:
         torch.manual_seed(settings.seed)
         self._run_dir = run_dir
         self.device = choose_device(settings.learner.device)

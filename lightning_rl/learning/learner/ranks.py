@@ -123,7 +123,7 @@ def _shared(lines: Iterator[bytes]) -> Iterator[bytes]:
         yield line[0]
 
 
-def main(meeting_place: str, module: str) -> None:
+def main(meeting_place: str, *arguments: str) -> None:
     channel, rank, size = service.Channel(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     if on_gpus := torch.cuda.device_count() >= size:
         torch.cuda.set_device(rank)
@@ -133,7 +133,7 @@ def main(meeting_place: str, module: str) -> None:
         backend, timeout=patience, init_method=f"file://{meeting_place}", rank=rank, world_size=size
     )
     channel.lines, channel.answers = _shared(channel.lines), not rank
-    service.run(module, channel)
+    service.run(channel, *arguments)
 
 
 if __name__ == "__main__":

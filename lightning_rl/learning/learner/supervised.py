@@ -53,7 +53,9 @@ def _batches(samples: list[Sample], size: int, random: Random) -> Iterator[list[
         yield from (order[start : start + size] for start in range(0, len(order), size))
 
 
-def warm_start(settings: Settings, template: str, examples: list[Json], out: Path, say: Callable[[str], None]) -> Json:
+def warm_start(
+    settings: WeightSettings, template: str, examples: list[Json], out: Path, say: Callable[[str], None]
+) -> Json:
     """Trains at a constant rate, and writes the adapter to `out`."""
     shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN)
     own = LearnerSettings(**shared, learning_rate=settings.sft.learning_rate)

@@ -80,7 +80,7 @@ def number(query: Mapping[str, str], name: str, default: float | None = None) ->
 
 
 def weights(store: Store) -> dict[str, float]:
-    return store.get("settings", {}).get("reward_weights", {})
+    return store.state.reward_weights
 
 
 def select(store: Store, statement: str, **values: Any) -> list[Json]:
@@ -105,7 +105,7 @@ def episodes(store: Store, query: Mapping[str, str]) -> Json:
     values: Json = {**query, **{name: number(query, name) for name in ("step", "min", "max")}}
     text = query.get("text", "")
     values |= {"text": _pattern(text), "quoted": _pattern(orjson.dumps(text).decode()[1:-1])}
-    evaluated = {entry["step"]: entry["policy_version"] for entry in store.history("eval")}
+    evaluated = {entry["step"]: entry["policy_version"] for entry in store.state.evaluations.read()}
     values["evaluated"] = evaluated.get(values["step"])
     statement = f"""SELECT seq, id, task_id, phase, status, fault, trained_step, policy_version, parent_id, started,
             ended, recorded AS calls, substr(coalesce(answer, error), 1, 200) AS answer, {REWARD} AS reward

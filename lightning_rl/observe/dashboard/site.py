@@ -89,7 +89,7 @@ class Site:
         runs = []
         for run in self._runs:
             with closing(Store(run)) as store:
-                status, settings = store.status(), store.get("settings", {})
+                status, settings = store.status(), store.state.settings
             about = {name: settings.get(name) for name in ("model", "credit", "steps", "learn")}
             runs.append(status | {"settings": about, "findings": diagnosis.findings(status)})
         return {"runs": runs, "skips": {str(reason): why for reason, (why, _) in diagnosis.SKIPS.items()}}

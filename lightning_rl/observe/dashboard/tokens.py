@@ -11,7 +11,7 @@ def tokenizer_of(store: Store) -> Any:
     """From the model's folder or the hub's local cache, never from the network. None if it is in neither."""
     from huggingface_hub import try_to_load_from_cache
 
-    model = store.get("settings", {}).get("model") or store.serving().base
+    model = store.state.settings.get("model") or store.state.serving.base
     try:
         local = Path(model, "tokenizer.json")
         file = str(local) if model and local.is_file() else try_to_load_from_cache(model, "tokenizer.json")

@@ -45,7 +45,7 @@ def _transcript(store: Store, episode: Episode, first: int, limit: int, tokenize
     """Each call comes with just the messages that no earlier one showed, so the work is linear in the conversation."""
     weights = search.weights(store)
     episode.rewards = store.rewards(episode.id)
-    episode.reward = episode.total(weights)
+    episode.reward = episode.score(weights)
     depths: dict[int | None, int] = {None: 0}  # of the messages that have been shown
     replies, calls = set(), []
     rows = "SELECT * FROM calls WHERE episode_id = ? AND place >= ? ORDER BY place LIMIT ?"
@@ -126,7 +126,7 @@ def compare(store: Store, query: Mapping[str, str]) -> Json:
 
 def _held_out(store: Store) -> Json:
     """Each held-out task's reward in the latest evaluation, and in the first that can be compared with it."""
-    evals = store.history("eval")
+    evals = store.state.evaluations.read()
     evals = [each for each in evals if each.get("conditions") == evals[-1].get("conditions")]
     if len(evals) < 2:
         return {"tasks": []}

@@ -1,0 +1,75 @@
+"""Settings as they are written: read from a TOML file, with paths made absolute, and laid over each other."""
+
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from lightning_rl.config import split_names
+from lightning_rl.errors import InputError
+from lightning_rl.records import Json
+from lightning_rl.text import read_text
+
+
+def read_file(path: Path) -> Json:
+    """The settings in a TOML file, whose paths are relative to the file."""
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        return anchored(tomllib.loads(text), path.parent.resolve())
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text needs straight quotes, and a path with backslashes needs 'single quotes'."
+        raise InputError(f"{path} is not valid TOML: {error}. {hint}") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply to be a settings file.") from None
+
+
+def anchored(values: Json, folder: Path) -> Json:
+    """The settings with every path made absolute, so that they mean the same from any directory."""
+
+    def place(name: Any) -> Any:
+        return os.path.normpath(folder / Path(name).expanduser()) if isinstance(name, str | Path) else name
+
+    def place_if_there(name: Any) -> Any:
+        return place(name) if isinstance(name, str) and name and Path(place(name)).exists() else name
+
+    def place_file(name: Any) -> Any:
+        if isinstance(name, list):
+            return list(map(place_file, name))
+        return place(name) if isinstance(name, str) and re.search(r"\.py(:\w+)?$", name) else name
+
+    def place_program(name: Any) -> Any:
+        return place(name) if isinstance(name, str) and "/" in name else name
+
+    rules = {
+        **dict.fromkeys(["directory", "workspace", "run_dir", "chat_template", "learner.start_from"], place),
+        **dict.fromkeys(["model", "tasks", "eval_tasks", "sft.data"], place_if_there),
+        **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
+        **dict.fromkeys(
+            ["shaping", "selection", "schedule", "redaction", "sinks"], lambda v: place_file(split_names(v))
+        ),
+        **dict.fromkeys(["python", "vllm.command"], place_program),
+    }
+
+    def walk(table: Json, prefix: str) -> Json:
+        return {
+            key: walk(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else rules.get(prefix + key, lambda same: same)(value)
+            for key, value in table.items()
+        }
+
+    names_agent = values.get("command") or values.get("agent")
+    return walk({"directory": ".", **values} if names_agent else values, "")
+
+
+def merged(*layers: Json) -> Json:
+    """Later layers win, table by table. Naming the agent one way replaces the other way."""
+    result: Json = {}
+    for layer in layers:
+        if layer.get("command") or layer.get("agent"):
+            result = {key: value for key, value in result.items() if key not in ("command", "agent")}
+        for key, value in layer.items():
+            both_tables = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both_tables else value
+    return result

@@ -1,0 +1,121 @@
+"""The entries of a run's history, as they are stored and as `status` shows them."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from lightning_rl.records import Json
+
+
+class Outcomes(TypedDict):
+    """What became of some episodes."""
+
+    reward: float | None  # the mean of those that were scored
+    interval: list[float] | None
+    scored: int
+    episodes: int
+    completed: int
+    failed: int
+    timed_out: int
+    outages: int
+    without_calls: int
+
+
+class Evaluation(Outcomes):
+    """A version's result on held-out tasks."""
+
+    step: int
+    policy_version: int
+    conditions: NotRequired[str]  # results can be compared only where this is the same
+
+
+class CallCounts(TypedDict):
+    """Every recorded call is trainable, or skipped for a named reason."""
+
+    recorded: int
+    trainable: int
+    skipped: dict[str, int]
+
+
+class BatchFigures(Outcomes):
+    """What a step's episodes were like."""
+
+    groups: int
+    groups_with_signal: int
+    all_low: int  # groups whose rewards were equal, and 0 or less
+    all_high: int
+    branches: int
+    diverged: int
+    calls: CallCounts
+    sampled_calls: int
+    cut_off: int
+    reply_tokens: float | None
+    entropy: float | None
+    length_correlation: float | None
+    tokens_sampled: int
+    episode_seconds: dict[Literal["median", "longest"], float]
+
+
+class ImproverFigures(TypedDict):
+    """What a step cost, and whether engine and learner agreed. An improver may add more, such as `loss`."""
+
+    tokens_flat: int  # with one row per call
+    tokens_sent: int  # to the learner: the calls with signal
+    tokens_packed: int  # that it computed
+    logprob_gap: float | None
+    drift: float | None
+    gap_alarm: float
+
+
+class Step(BatchFigures, ImproverFigures):
+    """One step."""
+
+    step: int
+    policy_version: int
+    staleness: int
+    learner_seconds: float
+    seconds: float
+    time: float
+
+
+Action = Literal["candidate", "promoted", "rejected", "undecided", "rolled_back"]
+
+
+class Decision(TypedDict):
+    """What the gate or the user decided about a version."""
+
+    time: float
+    action: Action
+    version: int
+    served: int  # the one in service afterwards
+    by: Literal["gate", "user"]
+    reason: str
+
+
+class BestVersion(TypedDict):
+    """The version of a training run that did best on one half of the held-out tasks."""
+
+    step: int
+    policy_version: int
+    conditions: str
+    chosen_by: float  # its reward on that half
+    reward: float  # on the other half
+    interval: list[float] | None
+
+
+class Tallies(TypedDict):
+    """All that the gateways have recorded."""
+
+    calls: CallCounts
+    usage: Json  # input_tokens, output_tokens and cost
+
+
+class RunStatus(Tallies):
+    """One moment's view of a run."""
+
+    step: int
+    policy_version: int
+    served_version: int
+    steps: list[Step]
+    evals: list[Evaluation]
+    decisions: list[Decision]
+    best: BestVersion | None
+    dropping: dict[str, int] | None

@@ -1,0 +1,43 @@
+"""What learning from live traffic asks of the store."""
+
+from lightning_rl.records import Episode
+from lightning_rl.store import Store
+
+
+def awaiting_step(store: Store, limit: int, before: float, judged: bool | None = None) -> list[Episode]:
+    """Live episodes that have ended and await their step, and have had no news since `before`: the latest.
+
+    With `judged`, only those that a judge has or has not yet tried to score.
+    """
+    verdict = "SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge IS NOT NULL"
+    tried = f"(error IS NOT NULL OR EXISTS ({verdict}))"
+    which = {None: "", True: f"AND {tried}", False: f"AND NOT {tried}"}[judged]
+    first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due DESC LIMIT ?"
+    return list(store.episodes_where(f"seq IN ({first})", before, limit))
+
+
+def outcomes(
+    store: Store, version: int, weights: dict[str, float], start: float, end: float, limit: int
+) -> list[float]:
+    """The sums of rewards of a version's latest live episodes that began between two times, and have ended."""
+    rows = store.query(
+        """SELECT episode_id, name, value FROM rewards WHERE episode_id IN (
+            SELECT id FROM episodes INDEXED BY episodes_by_time
+            WHERE phase = 'live' AND started >= ? AND started < ? AND policy_version = ? AND status != 'running'
+                AND error IS NULL AND EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id)
+            ORDER BY started DESC LIMIT ?)""",
+        *(start, end, version, limit),
+    )
+    sums: dict[str, float] = {}
+    for episode_id, name, value in rows:
+        sums[episode_id] = sums.get(episode_id, 0.0) + value * weights.get(name, 1.0)
+    return list(sums.values())
+
+
+def live_versions(store: Store) -> set[int]:
+    """Those that running live episodes began with."""
+    rows = store.query(
+        "SELECT DISTINCT policy_version FROM episodes INDEXED BY episodes_running "
+        "WHERE status = 'running' AND phase = 'live'"
+    )
+    return {version for (version,) in rows}

@@ -1,0 +1,137 @@
+"""All that a run stores about itself, apart from its episodes: one record with typed fields."""
+
+from typing import Any, Generic, TypeVar
+
+import msgspec
+
+from lightning_rl.records import Json, Plan, PolicyVersion, Release, Serving
+from lightning_rl.store.connection import Connection
+from lightning_rl.store.history import BestVersion, Decision, Evaluation, Step
+
+T = TypeVar("T")
+
+Scores = dict[str, float | None]
+"""A version's reward by task id. None where the policy made the agent fail, and absent where nothing is known."""
+
+
+class Progress(msgspec.Struct):
+    """Committed with each step. A position is a place in the endless order of tasks."""
+
+    step: int = 0
+    plugins: Json = {}  # each one's own state
+    next_position: int = 0
+    open: dict[int, int] = {}  # positions that were begun and not trained, each with its number of restarts
+    plans: dict[int, Plan] = {}  # of the open positions
+    scores: dict[str, list[float]] = {}  # each task's latest rewards, kept only for schedule plugins
+
+
+class Conditions(msgspec.Struct):
+    """A checksum of everything but the policy that is known to decide a score, and since when it has held."""
+
+    name: str = ""
+    since: float = 0.0
+
+
+class Field(Generic[T]):
+    """One value of the state. Each read gives a fresh copy from the store, so a change must be assigned to count."""
+
+    def __init__(self, default: T, key: str = "") -> None:
+        self._default, self._key = msgspec.json.encode(default), key
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._key = self._key or name
+        self._decoder = msgspec.json.Decoder(self.__orig_class__.__args__[0])  # type: ignore[attr-defined]
+
+    def __get__(self, state: "RunState", owner: type) -> T:
+        rows = state.db.execute("SELECT value FROM state WHERE key = ?", (self._key,))
+        return self._decoder.decode(rows[0][0] if rows else self._default)
+
+    def __set__(self, state: "RunState", value: T) -> None:
+        put = "INSERT INTO state VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value"
+        state.db.execute(put, (self._key, msgspec.json.encode(value)))
+
+
+class History(Generic[T]):
+    """The entries of one kind, oldest first. Those that an earlier release wrote may lack later keys."""
+
+    def __init__(self, db: Connection, kind: str, read_as: Any = Json) -> None:
+        self._db, self._kind, self._read_as = db, kind, read_as
+
+    def read(self, recent: int = 2**62) -> list[T]:
+        rows = self._db.execute(
+            "SELECT body FROM history WHERE kind = ? ORDER BY seq DESC LIMIT ?", (self._kind, recent)
+        )
+        return [msgspec.json.decode(body, type=self._read_as) for (body,) in reversed(rows)]
+
+    def latest(self) -> T | None:
+        return next(iter(self.read(1)), None)
+
+    def append(self, entry: T) -> None:
+        self._db.execute("INSERT INTO history (kind, body) VALUES (?, ?)", (self._kind, msgspec.json.encode(entry)))
+
+    def clear(self) -> None:
+        self._db.execute("DELETE FROM history WHERE kind = ?", (self._kind,))
+
+
+class RunState:
+    """What the parts and processes of a run tell each other, and what a resumed run goes on from."""
+
+    # What the run is
+    run_id = Field[str]("")
+    directory_id = Field[str | None](None, "directory")  # of the run directory that owns a shared database
+    settings = Field[Json]({})
+    training = Field[Json | None](None)  # what else `train` must keep the same to resume
+    conditions = Field[Conditions](Conditions())
+
+    # How far it has come
+    progress = Field[Progress | None](None)  # None until something has been trained or held out
+    learnt_live = Field[bool](False)
+    learning_failures = Field[int](0)
+    dropping = Field[dict[str, int] | None](None)  # why a long row of live episodes could not be used
+
+    # Its versions
+    release = Field[Release](Release())
+    serving = Field[Serving](Serving())
+    best_version = Field[BestVersion | None](None, "best")
+    held_out_scores = Field[dict[str, dict[int, Scores]]]({})  # by the name of the conditions, then by version
+    follower = Field[str]("")  # the id of the `serve` process that carries out changes to `release`
+
+    # Its gateways and workers
+    control_key = Field[str]("")  # the digest of the key to the gateways' control routes
+    gateway = Field[Json | None](None)  # what a gateway that joins from elsewhere runs with
+    joined_gateways = Field[dict[str, str]]({}, "joined")  # their ids, by URL
+    work = Field[Json | None](None)
+    agents_by_prompt = Field[dict[str, str | None]]({})
+
+    def __init__(self, db: Connection) -> None:
+        self.db = db
+        self.versions = History[PolicyVersion](db, "version", PolicyVersion)
+        self.steps = History[Step](db, "step")
+        self.evaluations = History[Evaluation](db, "eval")
+        self.decisions = History[Decision](db, "decision")
+
+    @property
+    def latest_version(self) -> int:
+        return version.number if (version := self.versions.latest()) else 0
+
+    @property
+    def promoted(self) -> list[int]:
+        """The last of them is in service. Until something has been promoted, that is the latest version."""
+        return self.release.promoted or [self.latest_version]
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        return self.settings.get("reward_weights", {})
+
+    def task_file(self, evaluation: str) -> str | None:
+        """The file whose tasks an `eval` ran, which `replay` needs since ids repeat from file to file."""
+        return _task_file(evaluation).__get__(self, RunState)
+
+    def note_task_file(self, evaluation: str, file: str | None) -> None:
+        _task_file(evaluation).__set__(self, file)
+
+
+def _task_file(evaluation: str) -> Field[str | None]:
+    field = Field[str | None](None)
+    field.__set_name__(RunState, f"tasks of {evaluation}")
+    return field
