@@ -189,13 +189,12 @@ class Store(Database):
 
     def put_rewards(self, episode_id: str, rewards: Iterable[Reward]) -> None:
         """The same target and name again replaces the value."""
-        rows = [
-            (episode_id, each.response_id or "", each.agent or "", each.name, each.value, each.reason, each.judge)
-            for each in rewards
-        ]
+        rows = [(episode_id, *msgspec.structs.astuple(each)) for each in rewards]
         self.db.executemany(
-            """INSERT INTO rewards VALUES (?, ?, ?, ?, ?, ?, ?, 0) ON CONFLICT (episode_id, response_id, agent, name)
-            DO UPDATE SET value = excluded.value, reason = excluded.reason, judge = excluded.judge""",
+            """INSERT INTO rewards (episode_id, value, name, response_id, agent, reason, judge, shaped)
+            VALUES (?, ?, ?, coalesce(?, ''), coalesce(?, ''), ?, ?, ?)
+            ON CONFLICT (episode_id, response_id, agent, name) DO UPDATE
+            SET value = excluded.value, reason = excluded.reason, judge = excluded.judge, shaped = excluded.shaped""",
             rows,
         )
         if rows:
@@ -203,11 +202,12 @@ class Store(Database):
             self.db.execute(f"UPDATE episodes SET due = ? WHERE {waiting}", (time.time(), episode_id))
 
     def rewards(self, episode_id: str) -> list[Reward]:
-        columns = "value, name, nullif(response_id, ''), nullif(agent, ''), reason, judge"
-        rows = self.query(
-            f"SELECT {columns} FROM rewards WHERE episode_id = ? ORDER BY response_id, agent, name", episode_id
+        columns = (
+            "value, name, nullif(response_id, '') AS response_id, nullif(agent, '') AS agent, reason, judge, shaped"
         )
-        return [Reward(*row) for row in rows]
+        order = "rewards.response_id, rewards.agent, name"
+        rows = self.query(f"SELECT {columns} FROM rewards WHERE episode_id = ? ORDER BY {order}", episode_id)
+        return [msgspec.convert(dict(row), Reward, strict=False) for row in rows]
 
     def verdict(self, key: str) -> Json | None:
         rows = self.query("SELECT body FROM verdicts WHERE key = ? LIMIT 1", key)

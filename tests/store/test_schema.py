@@ -76,7 +76,8 @@ def test_a_migrated_store_keeps_its_calls_and_counts_each_change_once(old_and_ne
 
 def test_old_rewards_of_the_built_in_shapers_are_marked_as_shaped(old_and_new):
     store, _ = old_and_new
-    assert sorted(name for (name,) in store.query("SELECT name FROM rewards WHERE shaped = 1")) == [
-        "overlong",
-        "tool-errors",
-    ]
+    assert {each.name: each.shaped for each in store.rewards("old")} == {
+        "overlong": True,
+        "style": False,
+        "tool-errors": True,
+    }

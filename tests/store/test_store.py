@@ -94,7 +94,7 @@ def test_any_text_and_any_number_reads_back_as_it_was(store):
     episode = Episode(id=ODD, task_id=ODD, phase=Phase.LIVE, seed=2**48 - 1, by_surprise=True, answer=ODD, exit_code=-9)
     store.add_episode(episode)
     store.put_rewards(ODD, [Reward(1, ODD), Reward(0.1, "b")])
-    store.put_rewards(ODD, rewards := [Reward(1e100, ODD, reason=ODD, judge="j")])
+    store.put_rewards(ODD, rewards := [Reward(1e100, ODD, reason=ODD, judge="j", shaped=True)])
     store.state.settings = {ODD: 2**62}
     assert (store.episode(ODD), store.state.settings) == (episode, {ODD: 2**62})
     assert sorted(store.rewards(ODD), key=lambda each: each.value) == [Reward(0.1, "b"), *rewards]
