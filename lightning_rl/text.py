@@ -1,6 +1,5 @@
 """Reading JSON and text files as other programs really write them."""
 
-import codecs
 import json
 import math
 import os
@@ -14,14 +13,6 @@ from lightning_rl.errors import InputError
 
 MAX_NESTING = 100
 MAX_FILE_BYTES = 2**30
-
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
 
 
 def parse_json(raw: bytes | str) -> Any:
@@ -91,14 +82,12 @@ def read_text(path: Path) -> str:
         raw = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    if encoding is None and 0 in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(raw)  # by its mark, or by where its first characters have zero bytes
     try:
-        return raw.decode(encoding or "utf-8")
+        return raw.decode(encoding)
     except UnicodeDecodeError as error:
         # Any valid multi-byte sequence means damaged UTF-8, which Windows-1252 would silently garble.
-        if encoding is None and raw.decode("utf-8", "ignore").isascii():
+        if encoding == "utf-8" and raw.decode("utf-8", "ignore").isascii():
             text = raw.decode("cp1252", "replace")
             if not re.search(r"\ufffd|[\xc0-\xff]{4}", text):  # such a run is a word in another code page
                 return text

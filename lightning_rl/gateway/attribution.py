@@ -76,7 +76,7 @@ def live_episode(run_id: str, episode_id: str) -> Episode:
     return Episode(id=episode_id, task_id="", phase=Phase.LIVE, trace_id=trace_id, span_id=span_id[:16])
 
 
-def begun(episode: Episode, request: web.Request, messages: list[Json], version: int) -> Episode:
+def with_first_call(episode: Episode, request: web.Request, messages: list[Json], version: int) -> Episode:
     """A live episode, with what its first call says about it."""
     task = _header(request, "x-lightning-task") or _hash(messages).hex()
     trace_id = _trace_id(request) or episode.trace_id
@@ -92,7 +92,7 @@ def stated_agent(request: web.Request) -> str | None:
     return None
 
 
-def prompts_agent(messages: list[Json]) -> str | None:
+def agent_in_prompt(messages: list[Json]) -> str | None:
     """The name that the system prompt gives."""
     if messages[0]["role"] not in ("system", "developer"):
         return None

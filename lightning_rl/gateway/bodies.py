@@ -19,6 +19,8 @@ _TOO_LARGE = f"The request is larger than the limit of {MAX_BODY_BYTES // 2**20}
 
 
 class Bodies:
+    """Reads the bodies of requests, and counts the bytes of those that are still being served."""
+
     def __init__(self) -> None:
         self._held = 0
 

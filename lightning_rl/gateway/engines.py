@@ -3,14 +3,14 @@
 import asyncio
 import hashlib
 import re
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import aiohttp
 import orjson
 
-from lightning_rl.gateway.errors import ApiError, outage
+from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, ApiError, context_overflow, outage
 from lightning_rl.records import Episode, Json, Serving, Skip
 from lightning_rl.system.wire import MAX_BODY_BYTES
 from lightning_rl.text import parse_json
@@ -20,6 +20,8 @@ _TOO_LONG = re.compile(r"maximum context length|maximum model length|context.len
 
 
 class Engines:
+    """The gateway's connections to the replicas, with how many calls each has and which episodes it has served."""
+
     def __init__(self, key: str | None, silence_seconds: float) -> None:
         self._key = key
         self._session = aiohttp.ClientSession(
@@ -29,7 +31,7 @@ class Engines:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
         self._load: Counter[str] = Counter()
-        self._homes: dict[str, str] = {}
+        self._homes: OrderedDict[str, str] = OrderedDict()  # each episode's last replica, the oldest first
 
     @property
     def in_flight(self) -> int:
@@ -41,14 +43,11 @@ class Engines:
             return replicas
         crowded = 1.25 * self.in_flight / len(replicas) + 8
         home = self._homes.get(episode.id)
-        return sorted(
-            replicas,
-            key=lambda url: (
-                url != home,
-                self._load[url] > crowded,
-                hashlib.sha256(f"{url} {episode.group_id}".encode()).digest(),
-            ),
-        )
+
+        def rank(url: str) -> tuple[bool, bool, bytes]:
+            return url != home, self._load[url] > crowded, hashlib.sha256(f"{url} {episode.group_id}".encode()).digest()
+
+        return sorted(replicas, key=rank)
 
     async def send(self, path: str, body: Json, episode: Episode, serving: Serving) -> AsyncGenerator[Json]:
         """The reply, or its chunks. Once the first has come there is no going back to another replica."""
@@ -75,10 +74,10 @@ class Engines:
         raise failure
 
     def _remember(self, episode_id: str, url: str) -> None:
-        self._homes.pop(episode_id, None)
         self._homes[episode_id] = url
+        self._homes.move_to_end(episode_id)
         if len(self._homes) > REMEMBERED_EPISODES:
-            self._homes = dict(list(self._homes.items())[REMEMBERED_EPISODES // 2 :])
+            self._homes.popitem(last=False)
 
     async def _exchange(self, url: str, path: str, payload: bytes) -> AsyncGenerator[Json]:
         try:
@@ -112,11 +111,9 @@ class Engines:
             message = text[:2000]
         if self._key:
             message = message.replace(self._key, "[key]")
-        if status in (400, 413, 422) and _TOO_LONG.search(text):
-            return ApiError(400, message, "context_length_exceeded", Skip.CONTEXT_OVERFLOW)
-        if status in (400, 413, 422):
-            return ApiError(400, message)
-        return outage(f"The engine at {url} answered {status}: {message}")
+        if status not in BAD_REQUEST_STATUSES:
+            return outage(f"The engine at {url} answered {status}: {message}")
+        return context_overflow(message) if _TOO_LONG.search(text) else ApiError(400, message)
 
 
 def _object(raw: bytes) -> Json:

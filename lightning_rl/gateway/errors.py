@@ -2,8 +2,13 @@
 
 from lightning_rl.records import Skip
 
+BAD_REQUEST_STATUSES = (400, 413, 422)
+"""With these an engine or a provider blames the request, so another try would not help."""
+
 
 class ApiError(Exception):
+    """Why a request gets no reply: the HTTP status, the words and the code that its client is sent."""
+
     def __init__(self, status: int, message: str, code: str | None = None, skip: Skip = Skip.REFUSED) -> None:
         """`skip` is the reason under which a call that met this error is recorded."""
         super().__init__(message)
@@ -13,3 +18,7 @@ class ApiError(Exception):
 def outage(message: str) -> ApiError:
     """An error that is nobody's request's fault, and that clients try again."""
     return ApiError(503, message, "engine_unavailable", Skip.ENGINE_ERROR)
+
+
+def context_overflow(message: str) -> ApiError:
+    return ApiError(400, message, "context_length_exceeded", Skip.CONTEXT_OVERFLOW)

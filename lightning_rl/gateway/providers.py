@@ -4,11 +4,10 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from typing import Any
 
 from lightning_rl.config import GatewaySettings
 from lightning_rl.errors import InputError
-from lightning_rl.gateway.errors import ApiError, outage
+from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, ApiError, context_overflow, outage
 from lightning_rl.records import Json, Skip
 from lightning_rl.text import without_keys
 
@@ -21,10 +20,13 @@ _CHAT_FIELDS = (
 
 
 class Providers:
+    """The hosted models that --route names, and what has been spent on them."""
+
     def __init__(self, settings: GatewaySettings) -> None:
-        self._routes, self._max_cost, self._timeout = settings.route, settings.max_cost, settings.engine_timeout
+        self._routes, self._max_cost = settings.route, settings.max_cost
+        self._options = {"drop_params": True, "timeout": settings.engine_timeout, "max_retries": 0}
         self.cost, self._in_flight = 0.0, 0
-        self._dearest: float | None = None
+        self._highest_price: float | None = None
         self.refusal: str | None = None  # one that trying again cannot mend
         if not self._routes:
             return
@@ -63,14 +65,14 @@ class Providers:
     def charge(self, target: str, usage: Json) -> float | None:
         price = self.price(target, usage)
         self.cost += price or 0.0
-        self._dearest = max(self._dearest or 0.0, price or 0.0)
+        self._highest_price = max(self._highest_price or 0.0, price or 0.0)
         return price
 
     @asynccontextmanager
     async def _spending(self, target: str) -> AsyncIterator[None]:
         """A call waits while those under way could reach --max-cost, at the price of the dearest so far."""
         while (limit := self._max_cost) is not None and self._in_flight:
-            if self._dearest is not None and self.cost + self._in_flight * self._dearest < limit:
+            if self._highest_price is not None and self.cost + self._in_flight * self._highest_price < limit:
                 break
             await asyncio.sleep(0.02)
         if self.exhausted:
@@ -93,7 +95,7 @@ class Providers:
         if chat.get("stream"):
             request["stream_options"] = {"include_usage": True}
         async with self._spending(target):
-            reply = await self._litellm.acompletion(model=target, **request, **self._options())
+            reply = await self._litellm.acompletion(model=target, **request, **self._options)
             if chat.get("stream"):
                 async with aclosing(reply):  # an abandoned stream would go on costing money
                     async for chunk in reply:
@@ -108,20 +110,13 @@ class Providers:
             raise ApiError(404, f"No provider serves embeddings. Name one with --route {EMBEDDINGS}=PROVIDER/MODEL.")
         request = {name: body[name] for name in ("input", "dimensions", "encoding_format") if name in body}
         async with self._spending(target):
-            reply = await self._litellm.aembedding(model=target, **request, **self._options())
+            reply = await self._litellm.aembedding(model=target, **request, **self._options)
         return target, reply.model_dump(mode="json", warnings=False)
 
-    def _options(self) -> dict[str, Any]:
-        return {"drop_params": True, "timeout": self._timeout, "max_retries": 0}
-
     def _failure(self, target: str, error: Exception) -> ApiError:
-        message = without_keys(f"{target} failed: {error}")
-        if getattr(error, "status_code", None) in (401, 403, 404):
-            self.refusal = (
-                f"{message[:2000]}\nCheck the model's name in --route, and the provider's key in the environment."
-            )
+        message, status = without_keys(f"{target} failed: {error}")[:2000], getattr(error, "status_code", None)
+        if status in (401, 403, 404):
+            self.refusal = f"{message}\nCheck the model's name in --route, and the provider's key in the environment."
         if isinstance(error, self._litellm.ContextWindowExceededError):
-            return ApiError(400, message[:2000], "context_length_exceeded", Skip.CONTEXT_OVERFLOW)
-        if getattr(error, "status_code", None) in (400, 413, 422):
-            return ApiError(400, message[:2000])
-        return outage(message[:2000])
+            return context_overflow(message)
+        return ApiError(400, message) if status in BAD_REQUEST_STATUSES else outage(message)

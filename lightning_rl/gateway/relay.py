@@ -154,11 +154,11 @@ class Relay:
             return known
         tried = serving.candidate is not None and requests.lottery(episode_id, "trial") < self._settings.gate.share
         version = serving.candidate if tried else serving.version
-        return attribution.begun(self.live_episode(episode_id), request, chat["messages"], version or 0)
+        return attribution.with_first_call(self.live_episode(episode_id), request, chat["messages"], version or 0)
 
     async def _agent(self, request: web.Request, messages: list[Json], episode: Episode) -> str | None:
         """No adapter names the agents that call `serve`, so training notes whose each system prompt is."""
-        stated, by_prompt = attribution.stated_agent(request), attribution.prompts_agent(messages)
+        stated, by_prompt = attribution.stated_agent(request), attribution.agent_in_prompt(messages)
         key = by_prompt or ""
         if episode.phase == Phase.LIVE:
             return stated or self._agents.get(key) or by_prompt
@@ -237,7 +237,7 @@ class Relay:
             del call.sampling["seed"]
         call.constrained = requests.is_constrained(chat)
         call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
-        if self._settings.learn and episode.phase == Phase.LIVE and not requests.teaches(call.sampling):
+        if self._settings.learn and episode.phase == Phase.LIVE and not requests.is_fair_draw(call.sampling):
             call.skipped = call.skipped or Skip.NOT_SAMPLED
         if episode.trained_step is not None:  # it has been opened again, and an episode is used once
             call.skipped = call.skipped or Skip.REOPENED

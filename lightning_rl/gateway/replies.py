@@ -8,6 +8,7 @@ import msgspec
 
 from lightning_rl.gateway.errors import outage
 from lightning_rl.records import Call, Json, Skip
+from lightning_rl.system.wire import new_call_id, token_usage, tool_call
 
 _Ids = list[Annotated[int, msgspec.Meta(ge=-(2**31), lt=2**31)]]
 _MESSAGE_FIELDS = ("role", "content", "reasoning", "refusal", "tool_calls")
@@ -18,7 +19,7 @@ class Cleaner:
 
     def __init__(self, call: Call) -> None:
         self._head = {"id": call.response_id, "created": int(call.started), "model": call.model}
-        self._begun: set[tuple[int, int | None]] = set()
+        self._begun: set[tuple[int, int | None]] = set()  # (choice, tool call), with None for the message itself
 
     def completion(self, raw: Json) -> Json:
         choices = [self._choice(choice, place) for place, choice in enumerate(raw["choices"])]
@@ -29,29 +30,18 @@ class Cleaner:
         sampled = int(counted.get("completion_tokens") or sum(len(choice["token_ids"] or []) for choice in choices))
         if not (0 <= prompt < 2**31 and 0 <= sampled < 2**31):
             raise ValueError("its token counts are impossible")
-        usage = {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
-        ids = _ids(raw.get("prompt_token_ids")) or None
+        usage, ids = token_usage(prompt, sampled), _ids(raw.get("prompt_token_ids")) or None
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage, "prompt_token_ids": ids}
 
     def _choice(self, raw: Json, place: int) -> Json:
         finish = raw.get("finish_reason")
         if finish in (None, "abort", "error"):
             raise outage("The engine broke off its reply. Send the request again.")
-        message = _fields(raw["message"])
+        message = _known_fields(raw["message"])
         calls = message.get("tool_calls")
         message |= {"role": "assistant", "content": message.get("content") or (None if calls else "")}
         if calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.get("id") or _call_id(),
-                    "type": "function",
-                    "function": {
-                        "name": call["function"].get("name") or "",
-                        "arguments": call["function"].get("arguments") or "{}",
-                    },
-                }
-                for call in calls
-            ]
+            message["tool_calls"] = list(map(_completed_call, calls))
         if finish not in ("length", "content_filter"):
             finish = "tool_calls" if calls else "stop"
         return {"index": place, "message": message, "finish_reason": finish} | {
@@ -64,7 +54,7 @@ class Cleaner:
         for choice in raw.get("choices") or []:
             if "message" in choice and "delta" not in choice:
                 raise ValueError("it is not a stream")
-            index, delta = _index(choice), _fields(choice.get("delta") or {})
+            index, delta = _index(choice), _known_fields(choice.get("delta") or {})
             if self._is_first(index, None) or "role" in delta:
                 delta = {"content": ""} | delta | {"role": "assistant"}
             for call in delta.get("tool_calls", []):
@@ -73,7 +63,7 @@ class Cleaner:
                     key: value for key, value in (call.get("function") or {}).items() if value is not None
                 }
                 if self._is_first(index, call["index"]):
-                    call.update(id=call.get("id") or _call_id(), type="function")
+                    call.update(id=call.get("id") or new_call_id(), type="function")
                     call["function"].setdefault("arguments", "")
                 elif "type" in call:
                     call["type"] = "function"
@@ -100,7 +90,8 @@ class Cleaner:
         return first
 
 
-def _fields(message: Json) -> Json:
+def _known_fields(message: Json) -> Json:
+    """Those that are not empty. Raises TypeError for a text that is not a string."""
     message = message | {"reasoning": message.get("reasoning") or message.get("reasoning_content")}
     kept = {name: message[name] for name in _MESSAGE_FIELDS if message.get(name)}
     texts = [value for name, value in kept.items() if name != "tool_calls"]
@@ -117,8 +108,9 @@ def _index(part: Json) -> int:
     return index
 
 
-def _call_id() -> str:
-    return f"call_{secrets.token_hex(12)}"
+def _completed_call(call: Json) -> Json:
+    function = call["function"]
+    return tool_call(call.get("id") or new_call_id(), function.get("name") or "", function.get("arguments") or "{}")
 
 
 def transitions(call: Call, completion: Json) -> list[Call]:

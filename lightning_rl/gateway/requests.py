@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Episode, Json, Phase
+from lightning_rl.system.wire import tool_call
 from lightning_rl.text import parse_json
 
 NEUTRAL = {
@@ -31,6 +32,8 @@ _Count = Annotated[int, Meta(ge=1, le=2**31)]
 
 
 class _Function(Struct):
+    """A tool's definition, which has `parameters`, or a use of it, which has `arguments`."""
+
     name: str
     arguments: str | Json | None = None
     parameters: Json | None = None
@@ -45,6 +48,8 @@ class _Tool(Struct):
 
 
 class _Message(Struct):
+    """One turn of the conversation."""
+
     role: str
     content: str | list[Json] | None = None
     tool_calls: list[_Tool] | None = None
@@ -76,21 +81,19 @@ def check(chat: Json) -> None:
 
 
 def token_limit(chat: Json, settings: GatewaySettings) -> Json:
-    limits = [
-        limit for limit in (chat.get("max_tokens"), chat.get("max_completion_tokens"), settings.max_tokens) if limit
-    ]
-    return {"max_tokens": min(limits)} if limits else {}
+    limits = (chat.get("max_tokens"), chat.get("max_completion_tokens"), settings.max_tokens)
+    return {"max_tokens": min(filter(None, limits))} if any(limits) else {}
 
 
 def sampling(chat: Json, settings: GatewaySettings, episode: Episode, turn: int, learns: bool) -> Json:
     """How the call is decoded. Only live traffic gets what the agent asked for."""
     if episode.phase == Phase.LIVE:
         chosen = {name: chat[name] for name in (*NEUTRAL, "seed", "logit_bias") if chat.get(name) is not None}
-        if settings.learn and learns and not teaches(chosen) and lottery(episode.id, "explore") < settings.live.explore:
+        unlearnable = settings.learn and learns and not is_fair_draw(chosen)
+        if unlearnable and lottery(episode.id, "explore") < settings.live.explore:
             chosen = {"temperature": settings.temperature}
     else:
-        # Hashed, because vLLM's consecutive seeds overlap.
-        seed = int.from_bytes(hashlib.sha256(f"{episode.seed}/{turn}".encode()).digest()[:6])
+        seed = _hash_48(f"{episode.seed}/{turn}")  # hashed, because vLLM's consecutive seeds overlap
         # A frozen teammate has nothing to explore, and its noise would only blur the others' credit.
         exploring = episode.phase == Phase.TRAIN and learns
         temperature = settings.temperature if exploring else settings.evaluation.temperature
@@ -100,7 +103,7 @@ def sampling(chat: Json, settings: GatewaySettings, episode: Episode, turn: int,
     return NEUTRAL | chosen | token_limit(chat, settings)
 
 
-def teaches(decoding: Json) -> bool:
+def is_fair_draw(decoding: Json) -> bool:
     """Whether a reply is a fair draw from the policy at some temperature, which is all that the learner can follow."""
     shaped = (
         decoding.get(name, plain) != plain for name, plain in NEUTRAL.items() if name not in ("temperature", "top_k")
@@ -111,7 +114,11 @@ def teaches(decoding: Json) -> bool:
 
 def lottery(episode_id: str, purpose: str) -> float:
     """A number from 0 to 1 that is the same for all of an episode's calls."""
-    return int.from_bytes(hashlib.sha256(f"{purpose} {episode_id}".encode()).digest()[:6]) / 2**48
+    return _hash_48(f"{purpose} {episode_id}") / 2**48
+
+
+def _hash_48(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:6])
 
 
 def for_engine(chat: Json, model: str, decoding: Json) -> Json:
@@ -135,18 +142,13 @@ def _acceptable(message: Json) -> Json:
     if message["role"] == "developer":
         message["role"] = "system"
     if calls := message.get("tool_calls"):
-        message["tool_calls"] = [
-            {
-                "id": call.get("id") or "call",
-                "type": "function",
-                "function": {
-                    "name": call["function"]["name"],
-                    "arguments": object_text(call["function"].get("arguments")),
-                },
-            }
-            for call in calls
-        ]
+        message["tool_calls"] = list(map(_acceptable_call, calls))
     return message
+
+
+def _acceptable_call(call: Json) -> Json:
+    function = call["function"]
+    return tool_call(call.get("id") or "call", function["name"], object_text(function.get("arguments")))
 
 
 def object_text(arguments: Any) -> str:

@@ -13,7 +13,7 @@ from lightning_rl.commands import run
 from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer, Verdicts
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.gateway.requests import teaches
+from lightning_rl.gateway.requests import is_fair_draw
 from lightning_rl.learning.learner.calls import LearnerCalls
 from lightning_rl.loop.steps import Groups, Steps
 from lightning_rl.records import Episode, Skip, Task
@@ -107,7 +107,7 @@ class Daemon:
     def _usable(self, episode: Episode) -> bool:
         """Skips the calls that cannot teach, and takes an episode without others off the queue."""
         for call in (call for call in episode.calls if call.skipped is None):
-            if not teaches(call.sampling):
+            if not is_fair_draw(call.sampling):
                 call.skipped = Skip.NOT_SAMPLED
             elif self._steps.distance(call.policy_version or 0) > self._settings.staleness:
                 call.skipped = Skip.STALE

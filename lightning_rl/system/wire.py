@@ -1,6 +1,7 @@
 """Serving HTTP, and the chat-completions wire format, as both the gateway and the embedded engine need them."""
 
 import os
+import secrets
 from typing import Any
 
 import orjson
@@ -36,25 +37,34 @@ def event(data: Json, name: str | None = None) -> bytes:
     return (f"event: {name}\n".encode() if name else b"") + b"data: " + orjson.dumps(data) + b"\n\n"
 
 
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
+def tool_call(call_id: str | None, name: str, arguments: str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def token_usage(prompt: int, sampled: int) -> Json:
+    return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
+
+
 class Assembler:
     """Adds streamed chunks up to the completion that an unstreamed call would have returned."""
 
     def __init__(self) -> None:
-        self._whole: Json = {}
+        self._head: Json = {}
         self._choices: dict[int, Json] = {}
-        self._calls: dict[int, dict[int, Json]] = {}
+        self._calls: dict[int, dict[int, Json]] = {}  # by the choice's index, then the call's
 
     def add(self, chunk: Json) -> None:
-        self._whole.update((key, value) for key, value in chunk.items() if value is not None)
+        self._head.update((key, value) for key, value in chunk.items() if value is not None)
         for part in chunk.get("choices") or []:
             index = part.get("index") or 0
-            empty = {
-                "index": index,
-                "message": {"role": "assistant", "content": ""},
-                "logprobs": None,
-                "finish_reason": None,
-            }
-            choice = self._choices.setdefault(index, empty)
+            if index not in self._choices:
+                message = {"role": "assistant", "content": ""}
+                self._choices[index] = {"index": index, "message": message, "logprobs": None, "finish_reason": None}
+            choice = self._choices[index]
             delta = part.get("delta") or {}
             for name in ("content", "reasoning", "reasoning_content", "refusal"):
                 if delta.get(name):
@@ -69,8 +79,7 @@ class Assembler:
             choice.update((name, part[name]) for name in ("finish_reason", "stop_reason") if part.get(name) is not None)
 
     def _add_call(self, choice: int, piece: Json) -> None:
-        empty = {"id": None, "type": "function", "function": {"name": "", "arguments": ""}}
-        call = self._calls.setdefault(choice, {}).setdefault(piece.get("index") or 0, empty)
+        call = self._calls.setdefault(choice, {}).setdefault(piece.get("index") or 0, tool_call(None, "", ""))
         call["id"] = call["id"] or piece.get("id")
         for name in ("name", "arguments"):
             call["function"][name] += (piece.get("function") or {}).get(name) or ""
@@ -80,4 +89,4 @@ class Assembler:
             message = self._choices[index]["message"]
             message.update(content=message["content"] or None, tool_calls=list(calls.values()))
         choices = [self._choices[index] for index in sorted(self._choices)]
-        return self._whole | {"object": "chat.completion", "choices": choices}
+        return self._head | {"object": "chat.completion", "choices": choices}

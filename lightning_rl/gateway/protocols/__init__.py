@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Call, Json
+from lightning_rl.system.wire import event
 
-Earlier = Callable[[str], Call | None]
-"""Finds a reply by its id."""
+FindReply = Callable[[str], Call | None]
+"""Finds an earlier reply by its id."""
 
 
 class Protocol(ABC):
@@ -27,7 +28,7 @@ class Protocol(ABC):
         self.body = body
 
     @abstractmethod
-    def to_chat(self, earlier: Earlier) -> Json:
+    def to_chat(self, find_reply: FindReply) -> Json:
         """The request in chat form. Raises ApiError, or whatever reading a body of the wrong shape raises."""
 
     @abstractmethod
@@ -42,9 +43,9 @@ class Protocol(ABC):
     def stream_end(self, completion: Json) -> bytes:
         """The closing events, which are sent once the call is stored."""
 
-    @abstractmethod
     def stream_error(self, error: ApiError) -> bytes:
         """The events that end a stream which broke after it began."""
+        return event(self.error(error))
 
     @staticmethod
     def error(error: ApiError) -> Json:
@@ -55,6 +56,8 @@ class Protocol(ABC):
 
 @dataclass
 class Block:
+    """One part of a reply, or a piece of one: its reasoning, its text, or a tool call."""
+
     kind: str  # reasoning, content or tool_call
     text: str  # for a tool call, its arguments
     call_id: str = ""
@@ -81,7 +84,7 @@ class BlockProtocol(Protocol):
 
     @abstractmethod
     def open(self, place: int, block: Block) -> bytes:
-        """The events that announce a block, without its text."""
+        """The events that announce a block, which has no text yet."""
 
     @abstractmethod
     def fill(self, place: int, piece: Block) -> bytes:
@@ -102,7 +105,8 @@ class BlockProtocol(Protocol):
             Block("tool_call", call["function"]["arguments"], call["id"], call["function"]["name"])
             for call in message.get("tool_calls", [])
         ]
-        return texts + (calls or [Block("content", "")] * all(text.kind != "content" for text in texts))
+        has_answer = calls or any(text.kind == "content" for text in texts)
+        return texts + calls if has_answer else [*texts, Block("content", "")]
 
     def _texts(self, message: Json) -> list[Block]:
         reasoning = Block("reasoning", message.get("reasoning", "") if self.shows_reasoning else "")
@@ -129,7 +133,7 @@ class BlockProtocol(Protocol):
             return self.fill(len(self.streamed) - 1, piece)
         closing, place = self._close_last(), len(self.streamed)
         self.streamed.append(piece)
-        return closing + self.open(place, piece) + self.fill(place, piece)
+        return closing + self.open(place, replace(piece, text="")) + self.fill(place, piece)
 
     def _close_last(self) -> bytes:
         return self.close(len(self.streamed) - 1, self.streamed[-1]) if self.streamed else b""

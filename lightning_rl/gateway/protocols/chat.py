@@ -1,15 +1,16 @@
 """OpenAI's chat completions, which is the chat form itself, less what the agent did not ask for."""
 
-from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.protocols import Earlier, Protocol, unservable
+from lightning_rl.gateway.protocols import FindReply, Protocol, unservable
 from lightning_rl.records import Json
 from lightning_rl.system.wire import event
 
 
 class ChatCompletions(Protocol):
+    """A request to /v1/chat/completions."""
+
     id_prefix = "chatcmpl-"
 
-    def to_chat(self, earlier: Earlier) -> Json:
+    def to_chat(self, find_reply: FindReply) -> Json:
         if hosted := [name for name in ("web_search_options", "audio", "functions") if self.body.get(name)]:
             raise unservable(f"`{hosted[0]}`")
         return self.body
@@ -30,9 +31,6 @@ class ChatCompletions(Protocol):
         if (self.body.get("stream_options") or {}).get("include_usage"):
             events.append(event(head | {"choices": [], "usage": completion["usage"]}))
         return b"".join(events) + b"data: [DONE]\n\n"
-
-    def stream_error(self, error: ApiError) -> bytes:
-        return event(self.error(error))
 
     def _asked_for(self, reply: Json) -> Json:
         hidden = () if self.body.get("return_token_ids") else ("token_ids", "prompt_token_ids")

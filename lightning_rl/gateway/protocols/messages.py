@@ -3,10 +3,10 @@
 import json
 
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.protocols import Block, BlockProtocol, Earlier, chat_content, picked, unservable
+from lightning_rl.gateway.protocols import Block, BlockProtocol, FindReply, chat_content, picked, unservable
 from lightning_rl.gateway.requests import object_text
 from lightning_rl.records import Json
-from lightning_rl.system.wire import event
+from lightning_rl.system.wire import event, tool_call
 from lightning_rl.text import parse_json
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
@@ -23,9 +23,11 @@ _SIGNATURE = "unsigned"
 
 
 class Messages(BlockProtocol):
+    """A request to /v1/messages."""
+
     id_prefix = "msg_"
 
-    def to_chat(self, earlier: Earlier) -> Json:
+    def to_chat(self, find_reply: FindReply) -> Json:
         body = self.body
         if hosted := [name for name in ("container", "mcp_servers") if body.get(name)]:
             raise unservable(f"`{hosted[0]}`")
@@ -58,8 +60,7 @@ class Messages(BlockProtocol):
         return _event("message_start", message=_message(self.head) | {"usage": usage})
 
     def open(self, place: int, block: Block) -> bytes:
-        empty = _block(Block(block.kind, "", block.call_id, block.name))
-        return _event("content_block_start", index=place, content_block=empty)
+        return _event("content_block_start", index=place, content_block=_block(block))
 
     def fill(self, place: int, piece: Block) -> bytes:
         if piece.kind == "tool_call":
@@ -99,7 +100,7 @@ def _messages(turn: Json) -> list[Json]:
     role, blocks = turn["role"], turn["content"]
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
-    results, said = [], []
+    results, other_blocks = [], []
     message: Json = {"role": role, "content": None}
     for block in blocks:
         match block["type"]:
@@ -107,16 +108,15 @@ def _messages(turn: Json) -> list[Json]:
                 content = chat_content(block.get("content") or "", _part)
                 results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content})
             case "tool_use":
-                function = {"name": block["name"], "arguments": json.dumps(block["input"], ensure_ascii=False)}
-                call = {"id": block["id"], "type": "function", "function": function}
+                call = tool_call(block["id"], block["name"], json.dumps(block["input"], ensure_ascii=False))
                 message.setdefault("tool_calls", []).append(call)
             case "thinking" | "redacted_thinking":
                 message["reasoning"] = message.get("reasoning", "") + block.get("thinking", "")
             case _:
-                said.append(block)
-    if said or "tool_calls" not in message:
-        message["content"] = chat_content(said, _part)
-    return [*results, message] if said or not results else results
+                other_blocks.append(block)
+    if other_blocks or "tool_calls" not in message:
+        message["content"] = chat_content(other_blocks, _part)
+    return [*results, message] if other_blocks or not results else results
 
 
 def _part(block: Json) -> Json:

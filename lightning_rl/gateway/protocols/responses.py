@@ -3,7 +3,7 @@
 import re
 
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.protocols import Block, BlockProtocol, Earlier, chat_content, picked, unservable
+from lightning_rl.gateway.protocols import Block, BlockProtocol, FindReply, chat_content, picked, unservable
 from lightning_rl.records import Json
 from lightning_rl.system.wire import event
 
@@ -15,20 +15,22 @@ _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
 class Responses(BlockProtocol):
+    """A request to /v1/responses."""
+
     id_prefix = "resp_"
     _sequence = 0
 
-    def to_chat(self, earlier: Earlier) -> Json:
+    def to_chat(self, find_reply: FindReply) -> Json:
         body = self.body
         if hosted := [name for name in ("background", "conversation", "prompt") if body.get(name)]:
             raise unservable(f"`{hosted[0]}`", "send the whole `input`, or a `previous_response_id`")
-        messages = self._history(earlier)
+        messages = self._history(find_reply)
         if body.get("instructions"):
             self.id_prefix = _INSTRUCTED
             messages.insert(0, {"role": "system", "content": body["instructions"]})
         given, turn = body.get("input") or [], list[Json]()
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            _append(turn, self._resolved(item, earlier))
+            _append(turn, self._resolved(item, find_reply))
 
         chat = picked(
             body, "model", "stream", "temperature", "top_p", "parallel_tool_calls", max_tokens="max_output_tokens"
@@ -42,18 +44,19 @@ class Responses(BlockProtocol):
             chat["response_format"] = {"type": form["type"]} | ({"json_schema": schema} if schema else {})
         return chat
 
-    def _history(self, earlier: Earlier) -> list[Json]:
+    def _history(self, find_reply: FindReply) -> list[Json]:
         if not (previous := self.body.get("previous_response_id")):
             return []
-        self.continues = call = earlier(str(previous))
+        self.continues = call = find_reply(str(previous))
         if call is None or call.response is None:
             raise ApiError(400, f"There is no response with the id {previous!r:.100}.", "previous_response_not_found")
-        return [*call.messages[call.response_id.startswith(_INSTRUCTED) :], call.response]
+        inherited = call.messages[1:] if call.response_id.startswith(_INSTRUCTED) else call.messages
+        return [*inherited, call.response]
 
-    def _resolved(self, item: Json, earlier: Earlier) -> Json:
+    def _resolved(self, item: Json, find_reply: FindReply) -> Json:
         """The item, or the one that it refers to. The id of an item of ours also names the reply that it was in."""
         ours = _ITEM_ID.fullmatch(item.get("id") or "")
-        call = earlier(f"resp_{ours[1]}") if ours else None
+        call = find_reply(f"resp_{ours[1]}") if ours else None
         self.continues = call or self.continues
         if (item.get("type") or ("message" if "role" in item else "item_reference")) != "item_reference":
             return item
@@ -99,7 +102,7 @@ class Responses(BlockProtocol):
         response = self._response(self.head, "in_progress", [])
         return b"".join(self._event(f"response.{name}", response=response) for name in ("created", "in_progress"))
 
-    def _inside(self, name: str, place: int, block: Block, /, **fields: object) -> bytes:
+    def _text_event(self, name: str, place: int, block: Block, /, **fields: object) -> bytes:
         """An event about the text of an item."""
         fields |= {"item_id": _item(self.head["id"], place, block)["id"], "output_index": place}
         fields |= {} if block.kind == "tool_call" else {"content_index": 0}
@@ -107,20 +110,20 @@ class Responses(BlockProtocol):
         return self._event(f"response.{name}", **fields)
 
     def open(self, place: int, block: Block) -> bytes:
-        item = _item(self.head["id"], place, Block(block.kind, "", block.call_id, block.name))
+        item = _item(self.head["id"], place, block)
         empty: Json = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
         return self._event("response.output_item.added", output_index=place, item=empty) + b"".join(
-            self._inside("content_part.added", place, block, part=part) for part in item.get("content", [])
+            self._text_event("content_part.added", place, block, part=part) for part in item.get("content", [])
         )
 
     def fill(self, place: int, piece: Block) -> bytes:
-        return self._inside(f"{_EVENTS[piece.kind]}.delta", place, piece, delta=piece.text)
+        return self._text_event(f"{_EVENTS[piece.kind]}.delta", place, piece, delta=piece.text)
 
     def close(self, place: int, block: Block) -> bytes:
         item = _item(self.head["id"], place, block)
-        whole = picked(item, "name", "arguments") or {"text": block.text}
-        events = [self._inside(f"{_EVENTS[block.kind]}.done", place, block, **whole)]
-        events += [self._inside("content_part.done", place, block, part=part) for part in item.get("content", [])]
+        text = picked(item, "name", "arguments") or {"text": block.text}
+        events = [self._text_event(f"{_EVENTS[block.kind]}.done", place, block, **text)]
+        events += [self._text_event("content_part.done", place, block, part=part) for part in item.get("content", [])]
         return b"".join(events) + self._event("response.output_item.done", output_index=place, item=item)
 
     def finish(self, completion: Json) -> bytes:
@@ -142,31 +145,25 @@ def _function(tool: Json) -> Json:
 
 def _append(messages: list[Json], item: Json) -> None:
     """The items of one reply (reasoning, text, calls) become one message again, as the policy wrote it."""
-    kind = item.get("type") or "message"
-    if kind == "function_call_output":
-        output = chat_content(item["output"], _part)
-        messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
-        return
-    if kind == "message" and item["role"] != "assistant":
-        messages.append({"role": item["role"], "content": chat_content(item["content"], _part)})
-        return
-    if kind == "message":
-        fields: Json = {"content": chat_content(item["content"], _part)}
-    elif kind == "reasoning":
-        text = "\n".join(part["text"] for part in item.get("content") or item.get("summary") or [])
-        fields = {"reasoning": text} if text else {}
-    elif kind == "function_call":
-        call = {"id": item["call_id"], "type": "function", "function": picked(item, "name", "arguments")}
-        fields = {"tool_calls": [call]}
-    else:
-        raise unservable(f"An input item of type {kind!r:.100}")
     last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
-    if last and kind == "function_call":
-        last.setdefault("tool_calls", []).extend(fields["tool_calls"])
-    elif last and kind == "message" and last["content"] is None:
-        last.update(fields)
-    elif fields:
-        messages.append({"role": "assistant", "content": None} | fields)
+    match kind := item.get("type") or "message":
+        case "message" if item["role"] == "assistant" and last and last["content"] is None:
+            last["content"] = chat_content(item["content"], _part)
+        case "message":
+            messages.append({"role": item["role"], "content": chat_content(item["content"], _part)})
+        case "reasoning":
+            if text := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or []):
+                messages.append({"role": "assistant", "content": None, "reasoning": text})
+        case "function_call":
+            if last is None:
+                messages.append({"role": "assistant", "content": None})
+            call = {"id": item["call_id"], "type": "function", "function": picked(item, "name", "arguments")}
+            messages[-1].setdefault("tool_calls", []).append(call)
+        case "function_call_output":
+            output = chat_content(item["output"], _part)
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
+        case _:
+            raise unservable(f"An input item of type {kind!r:.100}")
 
 
 def _part(part: Json) -> Json:

@@ -34,7 +34,7 @@ class _GivenIds(IdGenerator):
 
 
 class Exporter:
-    """Its queue is bounded: when the collector is down spans are dropped, and the store loses nothing."""
+    """Queues spans for the collector. When that is down the queue fills and drops them; the store loses nothing."""
 
     def __init__(self) -> None:
         self.enabled = bool(_setting("ENDPOINT")) and os.environ.get("OTEL_TRACES_EXPORTER") != "none"
@@ -59,9 +59,8 @@ class Exporter:
             parent = trace.SpanContext(trace_id, int(span.parent_id, 16), False, trace.TraceFlags(sampled))
             context = trace.set_span_in_context(trace.NonRecordingSpan(parent), context)
         self._ids.span = span
-        kind = (
-            trace.SpanKind.CLIENT if span.attributes.get("gen_ai.operation.name") == "chat" else trace.SpanKind.INTERNAL
-        )
+        is_call = span.attributes.get("gen_ai.operation.name") == "chat"
+        kind = trace.SpanKind.CLIENT if is_call else trace.SpanKind.INTERNAL
         made = self._tracer.start_span(span.name, context, kind, span.attributes, start_time=int(span.started * 1e9))
         if span.error is not None:
             made.set_status(trace.StatusCode.ERROR, span.error)

@@ -25,24 +25,23 @@ def decode(payload: bytes, as_json: bool) -> list[Span]:
             request.ParseFromString(payload)
     except (DecodeError, json_format.ParseError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
-    spans = [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
-    if any(
-        len(span.trace_id) != 16 or len(span.span_id) != 8 or len(span.parent_span_id) not in (0, 8) for span in spans
-    ):
+    scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
+    return [_span(span) for scope in scopes for span in scope.spans]
+
+
+def _span(span: Any) -> Span:
+    if len(span.trace_id) != 16 or len(span.span_id) != 8 or len(span.parent_span_id) not in (0, 8):
         raise ValueError("a trace id must have 16 bytes, and a span id 8")
-    return [
-        Span(
-            trace_id=span.trace_id.hex(),
-            span_id=span.span_id.hex(),
-            parent_id=span.parent_span_id.hex() if any(span.parent_span_id) else None,
-            name=span.name,
-            started=min(span.start_time_unix_nano, 2**63) / 1e9,
-            ended=min(span.end_time_unix_nano, 2**63) / 1e9,
-            attributes={pair.key: _plain(pair.value) for pair in span.attributes},
-            error=span.status.message if span.status.code == _ERROR else None,
-        )
-        for span in spans
-    ]
+    return Span(
+        trace_id=span.trace_id.hex(),
+        span_id=span.span_id.hex(),
+        parent_id=span.parent_span_id.hex() if any(span.parent_span_id) else None,
+        name=span.name,
+        started=min(span.start_time_unix_nano, 2**63) / 1e9,
+        ended=min(span.end_time_unix_nano, 2**63) / 1e9,
+        attributes={pair.key: _plain(pair.value) for pair in span.attributes},
+        error=span.status.message if span.status.code == _ERROR else None,
+    )
 
 
 def _with_base64_ids(value: Any) -> Any:

@@ -8,6 +8,7 @@ from lightning_rl.records import Call, Episode, Json, Span
 from lightning_rl.text import message_text
 
 CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_SAMPLING_FIELDS = ("temperature", "top_p", "max_tokens", "seed")
 
 
 def episode_span(episode: Episode) -> Span:
@@ -39,9 +40,7 @@ def call_span(call: Call, episode: Episode) -> Span:
         "gen_ai.conversation.id": episode.id,
         "gen_ai.agent.name": call.agent,
         "gen_ai.request.model": call.model,
-        **{
-            f"gen_ai.request.{name}": call.sampling.get(name) for name in ("temperature", "top_p", "max_tokens", "seed")
-        },
+        **{f"gen_ai.request.{name}": call.sampling.get(name) for name in _SAMPLING_FIELDS},
         "gen_ai.response.id": call.response_id,
         "gen_ai.response.finish_reasons": call.finish_reason and [call.finish_reason],
         "gen_ai.usage.input_tokens": call.input_tokens,
@@ -69,14 +68,12 @@ def call_span(call: Call, episode: Episode) -> Span:
 def _message(message: Json) -> Json:
     text = message_text(message)
     if message["role"] == "tool":
-        return {
-            "role": "tool",
-            "parts": [{"type": "tool_call_response", "id": message.get("tool_call_id"), "response": text}],
-        }
-    calls = [
-        {"type": "tool_call", "id": call.get("id"), **call["function"]} for call in message.get("tool_calls") or []
-    ]
-    return {"role": message["role"], "parts": [{"type": "text", "content": text}, *calls] if text else calls}
+        parts = [{"type": "tool_call_response", "id": message.get("tool_call_id"), "response": text}]
+    else:
+        parts = [{"type": "text", "content": text}] if text else []
+        for call in message.get("tool_calls") or []:
+            parts.append({"type": "tool_call", "id": call.get("id"), **call["function"]})
+    return {"role": message["role"], "parts": parts}
 
 
 def _present(attributes: Json) -> Json:
