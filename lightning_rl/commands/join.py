@@ -9,17 +9,19 @@ from typing import NoReturn
 
 from lightning_rl.config import Settings, validated
 from lightning_rl.errors import InputError, StoreError
-from lightning_rl.gateway.pool import start_gateway
+from lightning_rl.gateway.pool import GatewaySpec, start_gateway
+from lightning_rl.observe.dashboard import PAGES
 from lightning_rl.records import Json
 from lightning_rl.store import Store, directory
 from lightning_rl.store.connection import point
+from lightning_rl.store.state import SharedGateway
 from lightning_rl.system.concurrency import watched
 from lightning_rl.system.keys import KEY_VARIABLE, users_key
+from lightning_rl.system.logs import BOLD, log
 from lightning_rl.system.processes import Children
-from lightning_rl.system.report import Report
 
 
-async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) -> NoReturn:
+async def join(own: Settings, on_ready: Callable[[Json], None]) -> NoReturn:
     """It runs with the other's settings, apart from its own address and keys, and follows when those change."""
     assert own.run_dir
     run_dir, key, port = own.run_dir.absolute(), users_key(own.host), own.port or 0
@@ -35,18 +37,26 @@ async def join(own: Settings, report: Report, on_ready: Callable[[Json], None]) 
         if own.store:
             point(run_dir, own.store)
         stack.push_async_callback((children := Children(run_dir)).close)
-        while not store.state.gateway:  # the other is still starting
-            await asyncio.sleep(0.1)
         while True:
-            theirs = store.state.gateway
-            settings = validated(Settings, theirs["settings"] | {"host": own.host, "public_host": own.public_host})
-            _check(settings, theirs["private"] and not key)
-            keys = {"key": key or secrets.token_hex(24), "private": bool(key), "engine_key": own.engine_key}
-            spec = keys | {"run_dir": str(run_dir), "runs_agents": theirs["runs_agents"], "id": name}
-            gateway = await start_gateway(children, "gateway", settings, spec, port)
+            while not (theirs := store.state.gateway):  # the other is still starting
+                await asyncio.sleep(0.1)
+            settings = validated(Settings, theirs.settings | {"host": own.host, "public_host": own.public_host})
+            _check(settings, theirs.private and not key)
+            spec = GatewaySpec(
+                settings=settings,
+                run_dir=run_dir,
+                key=key or secrets.token_hex(24),
+                private=bool(key),
+                runs_agents=theirs.runs_agents,
+                engine_key=own.engine_key,
+                pages=PAGES,
+                port=port,
+                id=name,
+            )
+            gateway = await start_gateway(children, "gateway", spec)
             port = gateway.port
             (enrol := partial(_enrol, store, gateway.public_url, name))()
-            report.say(f"Joined the run that has this store, with its settings, at {gateway.url}/v1", "bold")
+            log.info(f"Joined the run that has this store, with its settings, at {gateway.url}/v1", extra=BOLD)
             on_ready(
                 {"url": f"{gateway.url}/v1", "policy_version": store.state.serving.version, "run_dir": str(run_dir)}
             )
@@ -70,7 +80,7 @@ def _enrol(store: Store, url: str, name: str) -> None:
             store.state.joined_gateways = store.state.joined_gateways | {url: name}
 
 
-async def _while_unchanged(store: Store, theirs: Json, enrol: Callable[[], None]) -> None:
+async def _while_unchanged(store: Store, theirs: SharedGateway, enrol: Callable[[], None]) -> None:
     while True:
         await asyncio.sleep(1)
         with suppress(StoreError):

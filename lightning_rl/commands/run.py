@@ -25,7 +25,8 @@ from lightning_rl.episodes.remote.worker import describe_work
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.gateway.pool import Gateways
+from lightning_rl.gateway.pool import Gateways, GatewaySpec
+from lightning_rl.observe.dashboard import PAGES
 from lightning_rl.records import Json, PolicyVersion, Task
 from lightning_rl.store import Store, directory
 from lightning_rl.system.concurrency import watched
@@ -79,13 +80,16 @@ class Run:
         stack.push_async_callback(self._children.close)
 
         engine_key = settings.engine_key if settings.attached else secrets.token_hex(24)
-        keys = {
-            "key": self._key,
-            "private": bool(self._users_key),
-            "engine_key": engine_key,
-            "runs_agents": runs_agents,
-        }
-        self.gateways = Gateways(settings, self.store, self._children, self._session)
+        spec = GatewaySpec(
+            settings=settings,
+            run_dir=self.dir,
+            key=self._key,
+            private=bool(self._users_key),
+            runs_agents=runs_agents,
+            engine_key=engine_key,
+            pages=PAGES,
+        )
+        self.gateways = Gateways(spec, self.store, self._children, self._session)
         self.fleet = Fleet(
             settings,
             self.dir,
@@ -97,7 +101,7 @@ class Run:
             self.gateways.load,
         )
         stack.push_async_callback(self.fleet.release)
-        await self.gateways.start(keys | {"run_dir": str(self.dir)})
+        await self.gateways.start()
 
     @property
     def url(self) -> str:
@@ -198,12 +202,12 @@ class Run:
         await self.fleet.wait_until_ready()
         await self._check_cost()
         stops_on_refusal = self.settings.route and not self.settings.learn  # a daemon waits for the provider instead
-        if stops_on_refusal and (refusal := (await self.gateways.load())["refusal"]):
+        if stops_on_refusal and (refusal := (await self.gateways.load()).refusal):
             raise RunError(refusal)
 
     async def _check_cost(self) -> None:
-        if self.settings.max_cost is not None and (load := await self.gateways.load())["exhausted"]:
-            raise CostReached(f"Stopped: hosted calls have cost ${load['cost']:.4f}, which reaches --max-cost.")
+        if self.settings.max_cost is not None and (load := await self.gateways.load()).exhausted:
+            raise CostReached(f"Stopped: hosted calls have cost ${load.cost:.4f}, which reaches --max-cost.")
 
     async def _watch_cost(self) -> None:
         """Only for `serve`. Where there is a runner it asks before each episode, and so lets the last ones finish."""

@@ -30,7 +30,7 @@ async def serve(settings: Settings, report: Report, on_ready: Callable[[Json], N
     """Runs until it is cancelled, or until hosted calls reach --max-cost."""
     assert settings.run_dir
     if directory.taken(settings.run_dir, settings.store):
-        await join(settings, report, on_ready)
+        await join(settings, on_ready)
     if settings.learn and ("*" in settings.route or settings.version is not None):
         raise InputError("--learn needs a policy that can change, so it goes with neither --route '*=...' nor version.")
     if settings.learn:
@@ -142,8 +142,7 @@ async def _follow(current: run.Run, gate: Gate | None) -> NoReturn:
                     except (InputError, RunError) as error:
                         releases.pass_over(store, candidate, f"it cannot be loaded. {error}", abandon=False)
                         continue
-                fleet.candidate = candidate
-                await fleet.publish(directory.chosen_version(store, current.dir, release.promoted[-1]))
+                await fleet.publish(directory.chosen_version(store, current.dir, release.promoted[-1]), candidate)
             if fleet.loaded - {release.promoted[-1], candidate}:
                 # A running episode keeps its version only while that is in good standing.
                 pinned = live.live_versions(store).intersection(release.promoted)

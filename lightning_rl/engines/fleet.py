@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import aiohttp
+import msgspec
 
 from lightning_rl.config import EngineSettings
 from lightning_rl.engines import launch
@@ -27,8 +28,21 @@ RESTARTS = 3
 """Of an engine that we started, within ten minutes."""
 
 
+class Load(msgspec.Struct, kw_only=True):
+    """What gateways have at the engines, and what they have met at hosted providers."""
+
+    calls: int
+    versions: list[int | None]  # of those calls
+    cost: float
+    exhausted: bool  # the cost has reached --max-cost
+    refusal: str | None  # why a provider turns every call away
+    id: str | None = None  # of the gateway that says so, if it joined from elsewhere
+
+
 @dataclass
 class Replica:
+    """One server, and why it cannot be used just now, if so."""
+
     client: EngineClient
     gpus: list[str]
     child: Child | None = None
@@ -53,6 +67,8 @@ def base_model(url: str, models: list[Json], wanted: str | None) -> Json:
 
 
 class Fleet:
+    """The run's engines. It alone loads and unloads versions, and it says in the store which may be used."""
+
     def __init__(
         self,
         settings: EngineSettings,
@@ -62,9 +78,8 @@ class Fleet:
         session: aiohttp.ClientSession,
         placement: launch.Placement,
         key: str | None,
-        gateway_load: Callable[[], Awaitable[Json]],
+        gateway_load: Callable[[], Awaitable[Load]],
     ) -> None:
-        """`gateway_load` tells what calls the gateway has at the engines."""
         self._settings, self._run_dir, self._store, self._children = settings, run_dir, store, children
         self._placement, self._key, self._gateway_load = placement, key, gateway_load
         urls = settings.engine if placement.kind == "attached" else []
@@ -77,7 +92,7 @@ class Fleet:
         self._wanted: dict[int, PolicyVersion] = {}
         self._hidden: set[int] = set()  # being loaded, or waiting to be unloaded
         self._served = PolicyVersion(0)
-        self.candidate: int | None = None
+        self._candidate: int | None = None
         self._holding = False
         self._announced: Serving | None = None
 
@@ -110,7 +125,7 @@ class Fleet:
         weights_change = self._served.weights or any(each.took_weights for each in self.replicas)
         standby = [each.client.url for each in self.replicas if each.problem and self.base and not weights_change]
         urls = [each.client.url for each in self.ready]
-        serving = Serving(self.base, self._served.number, self.candidate, loaded, urls, standby, self._holding)
+        serving = Serving(self.base, self._served.number, self._candidate, loaded, urls, standby, self._holding)
         serving.max_context = self._listing.get("max_model_len")
         # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
         serving.seeded = self._listing.get("owned_by") != "vllm"
@@ -126,12 +141,15 @@ class Fleet:
                 raise RunError(f"{self.replicas[0].problem} When it is back, the same command resumes the run.")
             await asyncio.sleep(0.1)
 
-    async def publish(self, version: PolicyVersion) -> None:
-        """Returns once new episodes get this version."""
+    async def publish(self, version: PolicyVersion, candidate: int | None = None) -> None:
+        """Returns once new episodes get this version, or for a share of them the candidate, which must be loaded."""
+        self._candidate = candidate
+        if version == self._served:
+            return self.announce()
         if version.weights:
             self._holding = True
             self.announce()
-            while (await self._gateway_load())["calls"]:
+            while (await self._gateway_load()).calls:
                 await asyncio.sleep(0.05)
             self._wanted = {}
         try:
@@ -164,10 +182,10 @@ class Fleet:
 
     async def retire(self, in_use: Collection[int | None]) -> None:
         """Unloads the versions that are neither being served nor in use."""
-        if unused := self._wanted.keys() - {self._served.number, self.candidate, *in_use}:
+        if unused := self._wanted.keys() - {self._served.number, self._candidate, *in_use}:
             self._hidden |= unused
             self.announce()
-            unused -= set((await self._gateway_load())["versions"])  # those that still answer a call go next time
+            unused -= set((await self._gateway_load()).versions)  # those that still answer a call go next time
             unused &= self._hidden
             self._wanted = {number: version for number, version in self._wanted.items() if number not in unused}
             self._hidden -= unused

@@ -11,8 +11,6 @@ from lightning_rl.episodes.agent import Agent, Outcome
 from lightning_rl.records import Episode, Fault, Result, Skip, Status, Task
 from lightning_rl.text import message_text, without_keys
 
-LOST_GATEWAY, LOST_CALL = "its gateway was lost", "the gateway could not take or store a call"
-
 
 class Link(Protocol):
     """The gateway that an episode's agent calls."""

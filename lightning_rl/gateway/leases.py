@@ -47,7 +47,7 @@ class Leases:
         asked, taken = await self._read(request), []
         if not (work := self._store.state.work):
             raise ApiError(409, 'The run has no work for workers yet. It needs runner.backend = "workers".')
-        if work["name"] != asked.work:
+        if work.name != asked.work:
             return _reply(work=work)
 
         def take(store: Store) -> list[tuple[Episode, bytes, str]]:
@@ -55,7 +55,7 @@ class Leases:
 
         # Shorter than a lease, or a lost worker's last request could take its own episodes again.
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(min(WAIT_SECONDS, work["lease_seconds"] / 2)) as patience, self._turn:
+            async with asyncio.timeout(min(WAIT_SECONDS, work.lease_seconds / 2)) as patience, self._turn:
                 while not leases.any_offered(self._store):
                     await asyncio.sleep(POLL_SECONDS)
                 patience.reschedule(None)

@@ -10,8 +10,8 @@ import signal
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from pathlib import Path
-from typing import Annotated, Any
+from pkgutil import resolve_name
+from typing import Annotated
 
 import msgspec
 import uvloop
@@ -19,13 +19,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from lightning_rl.config import GatewaySettings
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import attribution
 from lightning_rl.gateway.access import Access, let_in, offered_keys
 from lightning_rl.gateway.bodies import JSON_PARTS, OTLP_PARTS, Bodies, busy
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.leases import Leases
+from lightning_rl.gateway.pool import Closed, GatewaySpec
 from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.protocols.chat import ChatCompletions
 from lightning_rl.gateway.protocols.messages import Messages
@@ -34,7 +34,6 @@ from lightning_rl.gateway.relay import Relay, store_failure
 from lightning_rl.gateway.tracing import otlp
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import episode_span
-from lightning_rl.observe.dashboard.site import Site
 from lightning_rl.records import MAX_REWARD, Episode, Phase, Reward, Span, Status
 from lightning_rl.store import Store, StoreError, erase
 from lightning_rl.store.writer import Writer
@@ -62,12 +61,12 @@ class PostedReward(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class Gateway:
-    def __init__(self, spec: dict[str, Any]) -> None:
-        self.settings, run_dir = GatewaySettings.model_validate(spec["settings"], extra="ignore"), Path(spec["run_dir"])
-        self._run_dir, self._id = run_dir, spec.get("id")
+    def __init__(self, spec: GatewaySpec) -> None:
+        self.settings, run_dir = spec.settings, spec.run_dir
+        self._run_dir, self._id, self._pages = run_dir, spec.id, spec.pages
         self._store, self._writer, self.exporter = Store(run_dir), Writer(run_dir), Exporter()
-        self._access = Access(self._store, spec["key"], spec["private"], spec["runs_agents"])
-        self._relay = Relay(self.settings, self._store, self._writer, self.exporter, spec["engine_key"])
+        self._access = Access(self._store, spec.key, spec.private, spec.runs_agents)
+        self._relay = Relay(self.settings, self._store, self._writer, self.exporter, spec.engine_key)
         self._bodies, self._requests = Bodies(), 0
 
     def application(self) -> web.Application:
@@ -92,7 +91,7 @@ class Gateway:
                     method, prefix + path, self._guarded(route, (method, path, route) in for_agents, shape)
                 )
         app.router.add_get("/metrics", self._guarded(self.metrics))
-        for path, page in Site([self._run_dir]).routes():
+        for path, page in resolve_name(self._pages)([self._run_dir]).routes():
             app.router.add_get(path, self._for_browsers(page))
         app.router.add_get("/control/load", self._guarded(self.load))
         app.router.add_get("/control/episodes/{id}/waited", self._guarded(self.waited))
@@ -325,10 +324,12 @@ class Gateway:
         )
 
     async def waited(self, request: web.Request, own: Episode | None) -> web.Response:
-        return json_response({"seconds": self._relay.activity.waited(request.match_info["id"])})
+        return json_response(self._relay.activity.waited(request.match_info["id"]))
 
     async def close(self, request: web.Request, own: Episode | None) -> web.Response:
-        return json_response({"recorded": await self._relay.activity.close(request.match_info["id"])})
+        return json_response(
+            msgspec.to_builtins(Closed("", await self._relay.activity.close(request.match_info["id"])))
+        )
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:
@@ -336,10 +337,10 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
-def main(channel: Channel, spec: dict[str, Any]) -> None:
+def main(channel: Channel, spec: GatewaySpec) -> None:
     async def serve() -> None:
         gateway = Gateway(spec)
-        runner = await listen(gateway.application(), gateway.settings.host, spec["port"], handler_cancellation=True)
+        runner = await listen(gateway.application(), gateway.settings.host, spec.port, handler_cancellation=True)
         gc.freeze()  # so that the collector never walks the imported modules
         channel.send(runner.addresses[0][:2])
         sweeper = asyncio.create_task(gateway.sweep())

@@ -32,6 +32,27 @@ class Conditions(msgspec.Struct):
     since: float = 0.0
 
 
+class SharedGateway(msgspec.Struct):
+    """What a gateway that joins from another machine runs with."""
+
+    settings: Json
+    runs_agents: bool
+    private: bool
+
+
+class Work(msgspec.Struct):
+    """What a worker must know of the run. Workers of any release read `settings` and `version`, in that order."""
+
+    settings: Json
+    version: str  # of lightning-rl
+    several_rewards: bool
+    scores_crashes: bool
+    lease_seconds: float
+    sources: dict[str, str]  # digests of the agent's script and the reward files
+    score_unfinished: bool = False
+    name: str = ""  # a digest of the rest
+
+
 class Field(Generic[T]):
     """One value of the state. Each read gives a fresh copy from the store, so a change must be assigned to count."""
 
@@ -98,9 +119,9 @@ class RunState:
 
     # Its gateways and workers
     control_key = Field[str]("")  # the digest of the key to the gateways' control routes
-    gateway = Field[Json | None](None)  # what a gateway that joins from elsewhere runs with
+    gateway = Field[SharedGateway | None](None)
     joined_gateways = Field[dict[str, str]]({}, "joined")  # their ids, by URL
-    work = Field[Json | None](None)
+    work = Field[Work | None](None)
     agents_by_prompt = Field[dict[str, str | None]]({})
 
     def __init__(self, db: Connection) -> None:

@@ -20,8 +20,10 @@ import lightning_rl
 from lightning_rl import config, errors, hooks, records, text
 from lightning_rl.commands.arguments import build
 from lightning_rl.config import Settings, setting_names
+from lightning_rl.gateway.pool import GatewaySpec
 from lightning_rl.gateway.server import Gateway
 from lightning_rl.hooks import Hooks
+from lightning_rl.observe.dashboard import PAGES
 from lightning_rl.store import Store
 from lightning_rl.system.keys import PASSWORD_VARIABLE
 from support.postgres import PASSWORD
@@ -80,8 +82,8 @@ def command_surface():
 
 async def routes(folder):
     Store(folder, create=True).close()
-    spec = {"settings": {}, "run_dir": folder, "key": "k", "private": False, "runs_agents": False, "engine_key": None}
-    gateway = Gateway(spec)
+    keys = {"key": "k", "private": False, "engine_key": None}
+    gateway = Gateway(GatewaySpec(settings=Settings(), run_dir=folder, runs_agents=False, pages=PAGES, **keys))
     await gateway._relay.engines._session.close()
     found = gateway.application().router.routes()
     public = (

@@ -4,7 +4,6 @@ import asyncio
 import math
 import os
 import secrets
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,16 +11,28 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import msgspec
+
 from lightning_rl.config import Settings
 from lightning_rl.episodes.remote.worker import work
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.system.concurrency import allow_many_files
 from lightning_rl.system.keys import KEY_VARIABLE, is_loopback
+from lightning_rl.system.logs import log
 from lightning_rl.system.service import Channel
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}
 ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
 """On every system, Ray otherwise swaps 127.0.0.1 for the machine's address. Set these before importing it."""
+
+
+class ClusterSpec(msgspec.Struct):
+    """What this process is started with."""
+
+    settings: Settings
+    run_dir: Path
+    urls: list[str]  # of the gateways
+    key: str
 
 
 @contextmanager
@@ -63,15 +74,14 @@ def _connect(settings: Settings, run_dir: Path) -> Any:
     return ray
 
 
-def main(channel: Channel, spec: dict[str, Any]) -> None:
-    settings = Settings.model_validate(spec["settings"])
-    ray, runner = _connect(settings, Path(spec["run_dir"])), settings.runner
+def main(channel: Channel, spec: ClusterSpec) -> None:
+    ray, runner = _connect(spec.settings, spec.run_dir), spec.settings.runner
     options = {"num_cpus": runner.cpus, "resources": runner.resources, "scheduling_strategy": "SPREAD"}
     task, running = ray.remote(run_worker).options(max_retries=0, **options), list[Any]()
     channel.send(sum(node["Alive"] for node in ray.nodes()))
     while True:
         while len(running) < runner.workers:
-            running.append(task.remote(spec["urls"], spec["key"], math.ceil(settings.concurrency / runner.workers)))
+            running.append(task.remote(spec.urls, spec.key, math.ceil(spec.settings.concurrency / runner.workers)))
         (ended,), running = ray.wait(running)
         try:
             ray.get(ended)
@@ -81,5 +91,5 @@ def main(channel: Channel, spec: dict[str, Any]) -> None:
                 f"A worker on Ray failed: {cause}"
             ) from None
         except ray.exceptions.RayError as error:
-            print(f"A worker was lost, and is started again: {error}", file=sys.stderr, flush=True)
+            log.warning(f"A worker was lost, and is started again: {error}")
             time.sleep(1)

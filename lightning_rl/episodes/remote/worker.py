@@ -20,12 +20,14 @@ import msgspec
 from lightning_rl.config import AgentSettings, validated
 from lightning_rl.episodes.agent import Agent
 from lightning_rl.episodes.command import Command
-from lightning_rl.episodes.play import LOST_CALL, LOST_GATEWAY, Player
+from lightning_rl.episodes.play import Player
 from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.gateway.pool import LOST_CALL, LOST_GATEWAY
 from lightning_rl.records import Episode, Fault, Json, Result, Status, Task
+from lightning_rl.store.state import Work
 from lightning_rl.system.concurrency import cancel_all, watched
 from lightning_rl.system.keys import KEY_VARIABLE, digest
 from lightning_rl.text import printable
@@ -36,17 +38,18 @@ _SHARED = {"command", "agent", "python", "directory", "workspace", "fork", "answ
 _SHARED |= {"max_calls", "route"}
 
 
-def describe_work(settings: AgentSettings, command: Command, scorer: Scorer) -> Json:
-    """What a worker must know of the run. Reward plugins stay with the trainer, and so do their settings."""
-    described = {
-        "settings": settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
-        "several_rewards": scorer.several,
-        "scores_crashes": scorer.scores_crashes,
-        "lease_seconds": settings.runner.lease_seconds,
-        "version": version("lightning-rl"),
-        "sources": _sources(command, scorer),
-    }
-    return described | {"name": digest(repr(described))}
+def describe_work(settings: AgentSettings, command: Command, scorer: Scorer) -> Work:
+    """Reward plugins stay with the trainer, and so do their settings."""
+    work = Work(
+        settings=settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
+        version=version("lightning-rl"),
+        several_rewards=scorer.several,
+        scores_crashes=scorer.scores_crashes,
+        lease_seconds=settings.runner.lease_seconds,
+        sources=_sources(command, scorer),
+        score_unfinished=settings.score_unfinished,
+    )
+    return msgspec.structs.replace(work, name=digest(repr(work)))
 
 
 def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
@@ -122,7 +125,7 @@ class _Link:
 
     async def waited(self, episode_id: str) -> float:
         with contextlib.suppress(Unreachable):
-            self.seconds = (await self.client.ask(self.url, f"/{episode_id}/waited"))["seconds"]
+            self.seconds = await self.client.ask(self.url, f"/{episode_id}/waited")
         return self.seconds
 
     async def close(self, episode: Episode) -> tuple[Episode, str | None]:
