@@ -1,5 +1,6 @@
 """The warm start's command."""
 
+import ctypes
 import os
 import shlex
 from argparse import Namespace
@@ -11,6 +12,8 @@ from lightning_rl.errors import InputError
 from lightning_rl.learning import demonstrations
 from lightning_rl.system.logs import BOLD, log
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def sft(arguments: Namespace) -> int:
@@ -25,10 +28,13 @@ def sft(arguments: Namespace) -> int:
 
     gpu = launch.gpu_environment(launch.chosen_gpus(settings, list(launch.gpus()))[-1:])
     os.environ.update({**DEFAULT_ENVIRONMENT, **os.environ, **gpu})  # libraries read these as they are imported
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # but glibc read its MALLOC_ ones as the process began
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
     chat_template = template.run_template(settings.model, settings.chat_template)
     from lightning_rl.learning.learner.supervised import warm_start
 
     with result_channel(arguments.json) as show:
-        show(warm_start(settings, chat_template, examples, out, log.info) | {"adapter": str(out.absolute())})
+        show(dict(warm_start(settings, chat_template, examples, out)))
     log.info(f"Go on from this adapter with: lightning-rl train --start-from {shlex.quote(str(out))}", extra=BOLD)
     return 0

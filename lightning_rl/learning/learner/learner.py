@@ -16,10 +16,11 @@ from lightning_rl.config import WeightSettings
 from lightning_rl.errors import RunError
 from lightning_rl.hooks import Method
 from lightning_rl.learning.learner import checkpoints, ranks
+from lightning_rl.learning.learner.calls import Description, StepFigures
 from lightning_rl.learning.learner.logprobs import sampled_logprobs
 from lightning_rl.learning.learner.packing import Tree, pack, shares
 from lightning_rl.learning.learner.policy import Policy
-from lightning_rl.records import Json, PolicyVersion, Sample, Tokens, Totals
+from lightning_rl.records import PolicyVersion, Sample, Tokens, Totals
 
 T = TypeVar("T")
 _IDLE = [Sample(prompt_ids=[0], response_ids=[0])]
@@ -66,7 +67,7 @@ class Learner:
         if version.number:
             checkpoints.restore_optimiser(self.policy, self._optimiser, run_dir, version.number)
 
-    def describe(self) -> Json:
+    def describe(self) -> Description:
         return {
             "device": self.policy.device.type,
             "dtype": str(self.policy.dtype).removeprefix("torch."),
@@ -76,14 +77,16 @@ class Learner:
             "unpacked_reason": self.policy.unpacked_reason,
         }
 
-    def step(self, samples: list[Sample], totals: Totals, number: int | None = None) -> tuple[PolicyVersion, Json]:
+    def step(
+        self, samples: list[Sample], totals: Totals, number: int | None = None
+    ) -> tuple[PolicyVersion, StepFigures]:
         """Trains on the samples and saves the next version, which has this number if one is given."""
         parts = self._minibatches(samples)
         if len(parts) > 1:
             self._fitting(samples, lambda: self._fix_old_logprobs(samples))
         updates = [self.update(part, totals, len(parts) / self._epochs) for part in parts]
         (first, grad_norm), overall = updates[0], sum((measured for measured, _ in updates), Measured())
-        figures = {
+        figures: StepFigures = {
             "logprob_gap": fmean(overall.gaps) if overall.gaps else None,
             "drift": fmean(overall.drifts) if overall.drifts else None,
             "kl": fmean(first.divergences) if first.divergences else None,

@@ -2,12 +2,11 @@
 
 import gc
 from statistics import fmean
-from typing import Any
 
 from transformers import AutoTokenizer
 
 from lightning_rl.learning.learner import ranks
-from lightning_rl.learning.learner.calls import LearnerCalls, LearnerSpec
+from lightning_rl.learning.learner.calls import LearnerCalls, LearnerSpec, StepFigures
 from lightning_rl.learning.learner.learner import Learner
 from lightning_rl.records import PolicyVersion, Sample, Totals
 from lightning_rl.system.service import Channel
@@ -22,7 +21,7 @@ class Requests(LearnerCalls):
         self._settings, self._run_dir = spec.settings, spec.run_dir
         self.learner = Learner(spec.settings, spec.run_dir, spec.version)
 
-    def step(self, samples: list[Sample], totals: Totals, number: int) -> tuple[PolicyVersion, Any]:
+    def step(self, samples: list[Sample], totals: Totals, number: int) -> tuple[PolicyVersion, StepFigures]:
         return self.learner.step(samples, totals, number)
 
     def restore(self, version: PolicyVersion) -> None:

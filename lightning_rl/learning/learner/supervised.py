@@ -2,24 +2,35 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from random import Random
-from typing import Any
+from typing import Any, TypedDict
 
 import jinja2
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
-from lightning_rl.config import LearnerSettings, Settings
+from lightning_rl.config import LearnerSettings, WeightSettings
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner.learner import Learner
 from lightning_rl.records import SHARED_ROLE, Json, PolicyVersion, Sample, Totals
+from lightning_rl.system.logs import log
 from lightning_rl.text import parse_json
 
 _SHARED_WITH_TRAIN = {"lora_rank", "lora_alpha", "device", "token_budget", "gradient_checkpointing"}
 """Of the learner's settings. The others are about reinforcement learning."""
+
+
+class Outcome(TypedDict):
+    """What `sft --json` prints."""
+
+    examples: int
+    steps: int
+    first_loss: float
+    last_loss: float
+    adapter: str
 
 
 def encoded(tokenizer: Any, template: str, example: Json, **variables: Any) -> Sample:
@@ -53,13 +64,11 @@ def _batches(samples: list[Sample], size: int, random: Random) -> Iterator[list[
         yield from (order[start : start + size] for start in range(0, len(order), size))
 
 
-def warm_start(
-    settings: WeightSettings, template: str, examples: list[Json], out: Path, say: Callable[[str], None]
-) -> Json:
+def warm_start(settings: WeightSettings, template: str, examples: list[Json], out: Path) -> Outcome:
     """Trains at a constant rate, and writes the adapter to `out`."""
     shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN)
     own = LearnerSettings(**shared, learning_rate=settings.sft.learning_rate)
-    plain = Settings(model=settings.model, dtype=settings.dtype, seed=settings.seed, learner=own)
+    plain = WeightSettings(model=settings.model, dtype=settings.dtype, seed=settings.seed, learner=own)
     learner = Learner(plain, out, PolicyVersion(0), default_rate_factor=2.5)
 
     tokenizer = AutoTokenizer.from_pretrained(settings.model)
@@ -77,6 +86,7 @@ def warm_start(
     for batch in islice(_batches(samples, size, Random(settings.seed)), steps):
         measured, _ = learner.update(*imitated(batch))
         losses.append(measured.loss)
-        say(f"Step {len(losses)}/{steps}: loss {measured.loss:.3f}")
+        log.info(f"Step {len(losses)}/{steps}: loss {measured.loss:.3f}")
     learner.policy.save_adapter(SHARED_ROLE, out)
-    return {"examples": len(samples), "steps": steps, "first_loss": losses[0], "last_loss": losses[-1]}
+    adapter = str(out.absolute())
+    return Outcome(examples=len(samples), steps=steps, first_loss=losses[0], last_loss=losses[-1], adapter=adapter)
