@@ -1,14 +1,16 @@
 """Why a run is not learning: plain findings from its status, each with its evidence and the setting to try."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from math import hypot
 from statistics import fmean, median
+from typing import Any
 
 from msgspec import Struct
 
-from lightning_rl.records import Json, Skip
+from lightning_rl.records import Skip
+from lightning_rl.store.history import Evaluation, RunStatus, Step
 
 WINDOW = 5
 """A finding describes this many of the latest steps, so it goes away when its cause does."""
@@ -44,9 +46,12 @@ SKIPS: dict[str, tuple[str, str]] = {
     Skip.REPLAYED: ("were replayed from the record, to begin a branch", "Check --branches."),
 }
 """For each reason: what is true of such calls, and what to try."""
+_OTHER_SKIP = ("were set aside", "Open one of their episodes.")
 
 
 class Finding(Struct, frozen=True):
+    """One thing that keeps a run from learning."""
+
     name: str
     message: str
     evidence: str
@@ -56,8 +61,8 @@ class Finding(Struct, frozen=True):
         return f"{self.message} {self.evidence} {self.setting}"
 
 
-def findings(status: Json) -> list[Finding]:
-    """`status` is `Store.status()`. A check whose figures an older run lacks finds nothing."""
+def findings(status: RunStatus) -> list[Finding]:
+    """A check whose figures an older run lacks finds nothing."""
     steps = status["steps"]
     found = [*_skipped(status), *_dropping(status)]
     if steps:
@@ -66,11 +71,16 @@ def findings(status: Json) -> list[Finding]:
     return found + list(_overfit(steps, status["evals"]))
 
 
-def _values(steps: list[Json], key: str) -> list[float]:
+def comparable(evals: list[Evaluation]) -> list[Evaluation]:
+    """Those that were made under the conditions of the latest."""
+    return [each for each in evals if each.get("conditions") == evals[-1].get("conditions")]
+
+
+def _values(steps: Sequence[Mapping[str, Any]], key: str) -> list[float]:
     return [step[key] for step in steps if step.get(key) is not None]
 
 
-def _total(steps: list[Json], key: str) -> float:
+def _total(steps: list[Step], key: str) -> float:
     return sum(_values(steps, key))
 
 
@@ -86,37 +96,37 @@ def _rose(rewards: list[float]) -> bool:
     return len(rewards) >= 2 * WINDOW and last - first > fmean(abs(one - other) for one, other in pairwise(rewards))
 
 
-def _during(steps: list[Json]) -> str:
+def _during(steps: list[Step]) -> str:
     first, last = steps[0]["step"], steps[-1]["step"]
     return f"step {last}" if first == last else f"steps {first} to {last}"
 
 
-def _skipped(status: Json) -> Iterator[Finding]:
+def _skipped(status: RunStatus) -> Iterator[Finding]:
     steps = status["steps"][-WINDOW:]
     tallies = [step["calls"] for step in steps] or [status["calls"]]
-    recorded, trainable = (sum(each[key] for each in tallies) for key in ("recorded", "trainable"))
+    recorded, trainable = sum(each["recorded"] for each in tallies), sum(each["trainable"] for each in tallies)
     for reason, count in sum((Counter(each.get("skipped", {})) for each in tallies), Counter[str]()).most_common():
         if reason in _INTENDED:
             matters = bool(steps) and not trainable and reason != Skip.NOT_SELECTED
         else:
             matters = reason in _INEXACT or count >= 0.05 * recorded
         if matters:
-            why, setting = SKIPS.get(reason, ("were set aside", "Open one of their episodes."))
+            why, setting = SKIPS.get(reason, _OTHER_SKIP)
             where = f" in {_during(steps)}" if steps else ""
             evidence = f"Of {recorded:,} calls{where}, {trainable:,} were trainable. Skipped: {count:,} {reason}."
             yield Finding(f"skipped_{reason}", f"Calls are not trained because they {why}.", evidence, setting)
 
 
-def _dropping(status: Json) -> Iterator[Finding]:
+def _dropping(status: RunStatus) -> Iterator[Finding]:
     """Live episodes without a trainable call never reach a step, so the steps cannot show them."""
     if counts := Counter(status.get("dropping") or {}):
         ((reason, count),) = counts.most_common(1)
-        why, setting = SKIPS.get(reason, ("were set aside", "Open one of their episodes."))
+        why, setting = SKIPS.get(reason, _OTHER_SKIP)
         evidence = f"None of the last {counts.total():,} rewarded episodes could be used; {count:,} were {reason}."
         yield Finding("dropping", f"Learning has stopped, because the calls {why}.", evidence, setting)
 
 
-def _diverged(steps: list[Json]) -> Iterator[Finding]:
+def _diverged(steps: list[Step]) -> Iterator[Finding]:
     steps = steps[-WINDOW:]
     diverged, branches = _total(steps, "diverged"), _total(steps, "branches")
     if diverged > 0.1 * branches:
@@ -128,7 +138,7 @@ def _diverged(steps: list[Json]) -> Iterator[Finding]:
         )
 
 
-def _no_signal(steps: list[Json]) -> Iterator[Finding]:
+def _no_signal(steps: list[Step]) -> Iterator[Finding]:
     full_marks = max([1.0, *_values(steps, "reward")])
     # Outages and skipped calls take the signal away too, and have findings of their own.
     steps = [
@@ -155,7 +165,7 @@ def _no_signal(steps: list[Json]) -> Iterator[Finding]:
     yield Finding(name, f"No signal: {cause}, so there is nothing to prefer.", evidence, setting)
 
 
-def _cut_off(steps: list[Json]) -> Iterator[Finding]:
+def _cut_off(steps: list[Step]) -> Iterator[Finding]:
     steps = steps[-WINDOW:]
     cut, sampled = _total(steps, "cut_off"), _total(steps, "sampled_calls")
     if cut > 0.25 * sampled:
@@ -167,7 +177,7 @@ def _cut_off(steps: list[Json]) -> Iterator[Finding]:
         )
 
 
-def _entropy(steps: list[Json]) -> Iterator[Finding]:
+def _entropy(steps: list[Step]) -> Iterator[Finding]:
     """Entropy also falls when the tasks have been learnt, so it counts only while the reward is stuck."""
     (early, late), rewards, recent = _ends(_values(steps, "entropy")), _values(steps, "reward"), steps[-WINDOW:]
     first, last = _ends(rewards)
@@ -181,7 +191,7 @@ def _entropy(steps: list[Json]) -> Iterator[Finding]:
         )
 
 
-def _gap(steps: list[Json]) -> Iterator[Finding]:
+def _gap(steps: list[Step]) -> Iterator[Finding]:
     gaps, alarm = _values(steps, "logprob_gap"), steps[-1].get("gap_alarm") or 0.1
     early, late = _ends(gaps)
     if gaps and gaps[-1] > alarm:
@@ -201,7 +211,7 @@ def _gap(steps: list[Json]) -> Iterator[Finding]:
         )
 
 
-def _length(steps: list[Json]) -> Iterator[Finding]:
+def _length(steps: list[Step]) -> Iterator[Finding]:
     correlations = _values(steps[-WINDOW:], "length_correlation")
     short, long = _ends([step["tokens_sampled"] / max(step["episodes"], 1) for step in steps])
     first, last = _ends(rewards := _values(steps, "reward"))
@@ -215,25 +225,29 @@ def _length(steps: list[Json]) -> Iterator[Finding]:
         )
 
 
-def _overfit(steps: list[Json], evals: list[Json]) -> Iterator[Finding]:
-    evals = [each for each in evals if each.get("interval") and each.get("conditions") == evals[-1].get("conditions")]
-    if not evals:
+def _overfit(steps: list[Step], evals: list[Evaluation]) -> Iterator[Finding]:
+    scored = [
+        (each["step"], each["reward"], (interval[1] - interval[0]) / 2)
+        for each in comparable(evals)
+        if each["reward"] is not None and (interval := each.get("interval"))
+    ]
+    if not scored:
         return
-    best, last = max(evals, key=lambda each: each["reward"]), evals[-1]
-    noise = hypot(*((each["interval"][1] - each["interval"][0]) / 2 for each in (best, last)))
-    since = [step for step in steps if best["step"] <= step["step"] <= last["step"]]
+    best_step, best, best_margin = max(scored, key=lambda each: each[1])
+    last_step, last, last_margin = scored[-1]
+    since = [step for step in steps if best_step <= step["step"] <= last_step]
     before, after = _ends(rewards := _values(since, "reward"))
-    if best["reward"] - last["reward"] > noise and _rose(rewards):
+    if best - last > hypot(best_margin, last_margin) and _rose(rewards):
         yield Finding(
             "overfit",
             "The training reward is rising while the held-out reward falls.",
-            f"From step {best['step']} to step {last['step']}, training went from {before:.3g} to {after:.3g}, and "
-            f"held-out from {best['reward']:.3g} to {last['reward']:.3g}, which is more than chance explains.",
+            f"From step {best_step} to step {last_step}, training went from {before:.3g} to {after:.3g}, and "
+            f"held-out from {best:.3g} to {last:.3g}, which is more than chance explains.",
             "Try more varied --tasks, fewer --steps or learner.kl = 0.01, and look for a loophole in --reward.",
         )
 
 
-def _slow(steps: list[Json]) -> Iterator[Finding]:
+def _slow(steps: list[Step]) -> Iterator[Finding]:
     steps = [step for step in steps[-WINDOW:] if step.get("episode_seconds")]
     lost = 0.0
     for step in steps:

@@ -1,12 +1,13 @@
 """The picture of a run's reward."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.records import Json
+from lightning_rl.store.history import Evaluation, RunStatus, Step
 
 
-def save(status: Json, path: Path) -> None:
+def save(status: RunStatus, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 4), layout="constrained")
@@ -14,14 +15,15 @@ def save(status: Json, path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def draw(status: Json, axes: Any) -> None:
+def draw(status: RunStatus, axes: Any) -> None:
     # A step's episodes were sampled before its update.
-    series = [("steps", 1, "training, sampled", "#94a3b8", "."), ("evals", 0, "held out", "#2563eb", "o")]
-    for key, lag, label, colour, marker in series:
-        points = [entry for entry in status[key] if entry["reward"] is not None]
-        axes.plot(
-            [p["step"] - lag for p in points], [p["reward"] for p in points], label=label, color=colour, marker=marker
-        )
+    series: list[tuple[Sequence[Step | Evaluation], int, dict[str, str]]] = [
+        (status["steps"], 1, {"label": "training, sampled", "color": "#94a3b8", "marker": "."}),
+        (status["evals"], 0, {"label": "held out", "color": "#2563eb", "marker": "o"}),
+    ]
+    for entries, lag, style in series:
+        points = [entry for entry in entries if entry["reward"] is not None]
+        axes.plot([point["step"] - lag for point in points], [point["reward"] for point in points], **style)
     axes.set(xlabel="steps trained", ylabel="mean reward")
     axes.locator_params(axis="x", integer=True)
     axes.spines[["top", "right"]].set_visible(False)

@@ -5,7 +5,8 @@ Statements are written once, in the SQL that SQLite and PostgreSQL share. Both l
 
 import json
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -23,6 +24,8 @@ class Busy(StoreError):
 
 
 class Connection(Protocol):
+    """What SQLite and PostgreSQL each provide."""
+
     dialect: str
 
     @property
@@ -47,6 +50,21 @@ class Connection(Protocol):
     def close(self) -> None: ...
 
 
+@contextmanager
+def transaction(db: Connection, durable: bool = False, writes: bool = True) -> Iterator[None]:
+    """All or nothing; one inside another joins it. Any commit survives a crash, a durable one a power cut too."""
+    if db.in_transaction:
+        yield
+        return
+    try:
+        db.begin(writes, durable)
+        yield
+        db.execute("COMMIT")
+    finally:
+        if db.in_transaction:  # after a full disk or a lost connection, it has already been rolled back
+            db.execute("ROLLBACK")
+
+
 def exists(run_dir: Path) -> bool:
     return (run_dir / FILE).is_file() or (run_dir / POINTER).is_file()
 
@@ -69,20 +87,3 @@ def point(run_dir: Path, url: str) -> None:
             print(json.dumps({"format": 1, "url": url, "id": os.urandom(8).hex()}), file=file, flush=True)
             os.fsync(file)
         draft.replace(run_dir / POINTER)
-
-
-def connect(run_dir: Path, create: bool, url: str | None = None) -> Connection:
-    own = pointer(run_dir).get("url")
-    if url and url != own and exists(run_dir):
-        raise InputError(f"{run_dir} keeps its store in {own or FILE}. Leave out --store, or choose another --run-dir.")
-    if url := url or own:
-        try:
-            from lightning_rl.store.postgres import Postgres
-        except ImportError:
-            raise InputError("A PostgreSQL store needs psycopg. Install this project's `postgres` extra.") from None
-        return Postgres(url, create)
-    if not create and not exists(run_dir):
-        raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
-    from lightning_rl.store.sqlite import Sqlite
-
-    return Sqlite(run_dir / FILE)

@@ -1,17 +1,33 @@
 """A connection to a run's store, and what is stored about the run as a whole."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import orjson
 
+from lightning_rl.errors import InputError
 from lightning_rl.records import Json, PolicyVersion
-from lightning_rl.store.connection import Row, connect
+from lightning_rl.store.connection import FILE, Connection, Row, exists, pointer, transaction
 from lightning_rl.store.history import RunStatus, Tallies
+from lightning_rl.store.sqlite import Sqlite
 from lightning_rl.store.state import RunState
+
+
+def _connect(run_dir: Path, create: bool, url: str | None = None) -> Connection:
+    own = pointer(run_dir).get("url")
+    if url and url != own and exists(run_dir):
+        raise InputError(f"{run_dir} keeps its store in {own or FILE}. Leave out --store, or choose another --run-dir.")
+    if url := url or own:
+        try:
+            from lightning_rl.store.postgres import Postgres
+        except ImportError:
+            raise InputError("A PostgreSQL store needs psycopg. Install this project's `postgres` extra.") from None
+        return Postgres(url, create)
+    if not create and not exists(run_dir):
+        raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
+    return Sqlite(run_dir / FILE)
 
 
 class Database:
@@ -19,25 +35,14 @@ class Database:
 
     def __init__(self, run_dir: Path, create: bool = False, url: str | None = None) -> None:
         """`url` names the database of a directory that may not know it yet."""
-        self.db = connect(run_dir, create, url)
+        self.db = _connect(run_dir, create, url)
         self.state = RunState(self.db)
 
     def close(self) -> None:
         self.db.close()
 
-    @contextmanager
-    def transaction(self, durable: bool = False, writes: bool = True) -> Iterator[None]:
-        """All or nothing; one inside another joins it. Any commit survives a crash, a durable one a power cut too."""
-        if self.db.in_transaction:
-            yield
-            return
-        try:
-            self.db.begin(writes, durable)
-            yield
-            self.db.execute("COMMIT")
-        finally:
-            if self.db.in_transaction:  # after a full disk or a lost connection, it has already been rolled back
-                self.db.execute("ROLLBACK")
+    def transaction(self, durable: bool = False, writes: bool = True) -> AbstractContextManager[None]:
+        return transaction(self.db, durable, writes)
 
     def query(self, statement: str, *values: Any) -> list[Row]:
         return self.db.execute(statement, values)

@@ -15,7 +15,7 @@ from psycopg.pq import TransactionStatus
 
 from lightning_rl.errors import InputError, StoreError, StoreUnreachable
 from lightning_rl.store import schema
-from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row
+from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row, transaction
 from lightning_rl.system.keys import PASSWORD_VARIABLE, without_parameter
 
 _SCHEMA_WORDS = {
@@ -134,7 +134,7 @@ class Postgres:
         return 5 if version == 1 else version  # the first stores here had the first five migrations as one
 
     def _migrate(self) -> None:
-        with self._writing():
+        with transaction(self):
             if not self.execute("SELECT 1 FROM pg_namespace WHERE nspname = ?", [self._schema]):
                 self._cursor.execute(f'CREATE SCHEMA "{self._schema}"')
             for statement in schema.pending(self._format()):
@@ -166,23 +166,10 @@ class Postgres:
         except (psycopg.OperationalError, psycopg.InternalError) as error:
             raise StoreError(" ".join(str(error).split())) from None
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        """A lone statement takes the writers' lock too, so that no two writers ever deadlock."""
-        if self.in_transaction:
-            yield
-            return
-        try:
-            self.begin()
-            yield
-            self.execute("COMMIT")
-        finally:
-            if self.in_transaction:
-                self.execute("ROLLBACK")
-
     def execute(self, statement: str, values: Sequence[Any] = ()) -> list[Row]:
+        """A lone write takes the writers' lock too, so that no two writers ever deadlock."""
         if statement.startswith(("INSERT", "UPDATE", "DELETE")) and not self.in_transaction:
-            with self._writing():
+            with transaction(self):
                 return self.execute(statement, values)
         with self._connected():
             result = self._cursor.execute(_translated(statement), [*map(_stored, values)] or None).pgresult
@@ -193,7 +180,7 @@ class Postgres:
 
     def executemany(self, statement: str, rows: Iterable[Sequence[Any]]) -> None:
         if stored := [[*map(_stored, row)] for row in rows]:
-            with self._writing(), self._connected():
+            with transaction(self), self._connected():
                 self._cursor.executemany(_translated(statement), stored)
 
     def begin(self, writes: bool = True, durable: bool = False) -> None:

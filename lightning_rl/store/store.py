@@ -13,19 +13,12 @@ import orjson
 
 from lightning_rl.records import Call, Episode, Json, Phase, Reward, Skip, Span, Status
 from lightning_rl.store import prefixes
+from lightning_rl.store.connection import Row
 from lightning_rl.store.database import Database
 
 _EPISODE = [name for name in Episode.__struct_fields__ if name not in ("calls", "rewards", "reward")]
-_CALL_COLUMNS = [
-    "episode_id",
-    "response_id",
-    "policy_version",
-    "skipped",
-    "advantage",
-    "input_tokens",
-    "output_tokens",
-    "cost",
-]
+_USAGE = ("input_tokens", "output_tokens", "cost")
+_CALL_COLUMNS = ("episode_id", "response_id", "policy_version", "skipped", "advantage", *_USAGE)
 _STORED_OTHERWISE = ("id", "index", "messages", "tools", "prompt_ids", "response_ids", "logprobs", "reward")
 _CALL_DETAIL = [name for name in Call.__struct_fields__ if name not in (*_CALL_COLUMNS, *_STORED_OTHERWISE)]
 _INSERT_EPISODE = f"""INSERT INTO episodes ({", ".join(_EPISODE)}) VALUES ({", ".join("?" * len(_EPISODE))})
@@ -35,7 +28,16 @@ _INSERT_CALL = f"""INSERT INTO calls
     VALUES ({", ".join("?" * (7 + len(_CALL_COLUMNS)))}) RETURNING id"""
 
 
+def decode_call(row: Row, **prompt: Any) -> Call:
+    """From a row of `calls`, and those parts of its prompt that the caller has read from the shared prefixes."""
+    ids, logprobs = array("i", row["response_ids"]).tolist(), array("d", row["logprobs"]).tolist()
+    facts = {name: row[name] for name in _CALL_COLUMNS} | orjson.loads(row["detail"])
+    return Call(id=row["id"], index=row["place"], response_ids=ids, logprobs=logprobs, **prompt, **facts)
+
+
 class Store(Database):
+    """A run's episodes, on top of what `Database` keeps about the run as a whole."""
+
     # Episodes
 
     def add_episode(self, episode: Episode) -> None:
@@ -99,7 +101,7 @@ class Store(Database):
         return episode
 
     def reread(self, episode: Episode, weights: dict[str, float]) -> Episode:
-        """The episode as it is stored now, whole."""
+        """The episode as it is stored now, with its calls and rewards."""
         return self.with_details(self.episode(episode.id) or episode, weights)
 
     def delete_episodes(self, ids: Iterable[str]) -> None:
@@ -173,16 +175,11 @@ class Store(Database):
 
     def _calls(self, condition: str, *values: Any) -> Iterator[Call]:
         for row in self.db.execute(f"SELECT * FROM calls WHERE {condition}", values):
-            yield Call(
-                id=row["id"],
-                index=row["place"],
+            yield decode_call(
+                row,
                 messages=[orjson.loads(piece) for piece in prefixes.get(self.db, row["messages"])],
                 tools=row["tools"] and orjson.loads(prefixes.get(self.db, row["tools"])[0]),
                 prompt_ids=prefixes.get_ids(self.db, row["prompt_ids"]),
-                response_ids=array("i", row["response_ids"]).tolist(),
-                logprobs=array("d", row["logprobs"]).tolist(),
-                **{name: row[name] for name in _CALL_COLUMNS},
-                **orjson.loads(row["detail"]),
             )
 
     # Rewards and spans

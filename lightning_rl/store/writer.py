@@ -17,6 +17,8 @@ _Job = tuple[Callable[[Store], Any], asyncio.Future[Any]]
 
 
 class Writer:
+    """A gateway's way to write to the store without holding up its event loop."""
+
     def __init__(self, run_dir: Path) -> None:
         self._store = Store(run_dir)
         self._store.db.never_wait()

@@ -1,11 +1,14 @@
 """What the pages are told, from a store with known contents."""
 
+import random
+
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from lightning_rl.errors import InputError
-from lightning_rl.observe.dashboard import search, tokens, transcripts
+from lightning_rl.observe.dashboard import tokens, views
 from lightning_rl.records import Call, Episode, Phase, Reward, Status
+from lightning_rl.store import queries
 
 
 def user(text):
@@ -55,29 +58,59 @@ def store(empty_store):
     ],
 )
 def test_a_filter_finds_exactly_its_episodes(store, query, expected):
-    assert "".join(each["id"][1] for each in search.episodes(store, query)["episodes"]) == expected
+    assert "".join(each["id"][1] for each in views.episodes(store, query)["episodes"]) == expected
 
 
 @pytest.mark.parametrize("query", [{"status": "faild"}, {"step": "nan"}, {"before": "yesterday"}])
 def test_a_bad_filter_is_named(store, query):
     with pytest.raises(InputError, match=next(iter(query))):
-        search.episodes(store, query)
+        views.episodes(store, query)
 
 
 def test_a_search_that_runs_out_of_time_goes_on_without_a_gap_or_a_repeat(store, monkeypatch):
-    for name, value in {"SECONDS": -1, "SLICE": 7, "PAGE": 2}.items():
-        monkeypatch.setattr(search, name, value)
+    monkeypatch.setattr(views, "SEARCH_SECONDS", -1)
+    monkeypatch.setattr(views, "PAGE", 2)
+    monkeypatch.setattr(queries, "SLICE", 7)
     for place in range(40):
         add(store, f"e{place}", reply="needle" if place % 3 else "hay")
     store.delete_episodes([f"e{place}" for place in range(10, 30)])
     found, query, sizes = [], {"text": "needle"}, set()
     while query.get("before") != "None":
-        part = search.episodes(store, query)
+        part = views.episodes(store, query)
         found += [each["id"] for each in part["episodes"]]
         sizes.add(len(part["episodes"]))
         query["before"] = str(part["before"])
     assert found == [f"e{place}" for place in reversed(range(40)) if place % 3 and not 10 <= place < 30]
     assert {0, 2} <= sizes
+
+
+def test_lists_filters_and_comparisons_show_the_episodes_one_reward(store):
+    rng, expected = random.Random(0), {}
+    store.state.settings = {"reward_weights": (weights := {"style": 0.5, "length": -2, "unused": 0})}
+    store.state.evaluations.append({"step": 2, "policy_version": 8})
+    targets = [
+        {},
+        {"agent": "writer"},
+        {"agent": "critic"},
+        {"response_id": "r"},
+        {"agent": "writer", "response_id": "r"},
+    ]
+    kinds = [{"name": name, **target} for name in ("right", *weights) for target in targets]
+    for id in map(str, range(30)):
+        chosen = rng.sample(kinds, rng.randrange(5))
+        rewards = [Reward(rng.randint(-8, 8) / 4, shaped=rng.random() < 0.5, **kind) for kind in chosen]
+        add(store, id, rewards=rewards, task_id=id, phase=Phase.EVAL, policy_version=8)
+        expected[id] = Episode(task_id=id, phase=Phase.EVAL, rewards=rewards).score(weights)
+
+    def listed(**bounds):
+        return {each["id"]: each["reward"] for each in views.episodes(store, {"step": "2", **bounds})["episodes"]}
+
+    assert listed() == expected and None in expected.values()
+    assert listed(min="0", max="1") == {
+        id: value for id, value in expected.items() if value is not None and 0 <= value <= 1
+    }
+    assert {id: views.episode(store, {"id": id})["episode"]["reward"] for id in expected} == expected
+    assert {each["id"]: each["after"] for each in views.compare(store, {})["tasks"]} == expected | {"#3": None}
 
 
 def test_interleaved_and_rewritten_conversations_show_only_what_is_new(store):
@@ -88,7 +121,7 @@ def test_interleaved_and_rewritten_conversations_show_only_what_is_new(store):
     add(store, "team", [user("Check"), said("Draft")], "Wrong")
     add(store, "team", [user("Write"), said("Draft "), user("Again")], "Better")
     add(store, "team", [user("Write"), said("A summary"), user("Finish")])
-    calls = transcripts.episode(store, {"id": "team"})["episode"]["calls"]
+    calls = views.episode(store, {"id": "team"})["episode"]["calls"]
     assert [(call["earlier"], [each["text"] for each in call["messages"]]) for call in calls] == [
         (0, ["Write"]),
         (0, ["Check", "Draft"]),
@@ -100,7 +133,7 @@ def test_interleaved_and_rewritten_conversations_show_only_what_is_new(store):
 def test_a_refused_request_of_any_shape_can_be_read(store):
     odd = {"role": "assistant", "content": [7, {"type": "image_url"}], "tool_calls": [1, {"function": {"name": {}}}]}
     add(store, "odd", [odd, {"role": "user", "content": 5, "tool_calls": "none"}])
-    (call,) = transcripts.episode(store, {"id": "odd"})["episode"]["calls"]
+    (call,) = views.episode(store, {"id": "odd"})["episode"]["calls"]
     assert [(each["attachments"], each["tool_calls"]) for each in call["messages"]] == [
         (["image_url"], [("{}", "")]),
         ([], []),
@@ -110,7 +143,7 @@ def test_a_refused_request_of_any_shape_can_be_read(store):
 def test_a_late_branch_is_compared_from_where_it_begins(store):
     for _ in range(40):
         add(store, "late", group_id="g", parent_id="#1", branch_point=20)
-    (branch,) = transcripts.compare(store, {"episode": "late"})["episodes"]
+    (branch,) = views.compare(store, {"episode": "late"})["episodes"]
     assert (branch["calls"][-1]["place"], len(branch["advantages"]), branch["recorded"]) == (31, 40, 40)
 
 
@@ -121,13 +154,13 @@ def test_held_out_tasks_are_compared_worst_change_first(store):
         for task, reward in zip("abc", rewards, strict=True):
             facts = {"task_id": task, "phase": Phase.EVAL, "policy_version": version, "group_id": f"eval/c0/{task}"}
             add(store, f"{task}{version}", [user(task)], rewards=[Reward(reward)], **facts)
-    tasks = transcripts.compare(store, {})["tasks"]
+    tasks = views.compare(store, {})["tasks"]
     assert [(each["prompt"], each["before"], each["after"]) for each in tasks] == [
         ("c", 1, 0),
         ("b", 0, 1),
         ("a", 1, 1),
     ]
-    assert [each["id"] for each in transcripts.compare(store, {"task": "b"})["episodes"]] == ["b0", "b1"]
+    assert [each["id"] for each in views.compare(store, {"task": "b"})["episodes"]] == ["b0", "b1"]
 
 
 def test_tokens_keep_their_spaces_and_join_to_make_a_character():

@@ -109,7 +109,7 @@ def test_live_episodes_are_found_by_mark_time_and_reward(store):
     for number in range(4):
         store.end_episode(f"l{number}", Status.COMPLETED)
         store.put_rewards(f"l{number}", [Reward(number), Reward(10, "style", judge="j" if number == 1 else None)])
-    assert (store.marked(b"m"), live.live_versions(store), store.awaiting_step()) == (["l4"], {0}, 4)
+    assert (store.marked(b"m"), live.live_versions(store), store.count_awaiting_step()) == (["l4"], {0}, 4)
     assert [[each.id for each in store.running(Phase.LIVE, since)] for since in (4, math.inf)] == [[], ["l4"]]
     assert [each.id for each in live.awaiting_step(store, 2, math.inf)] == ["l2", "l3"]
     assert [[each.id for each in live.awaiting_step(store, 1, math.inf, judged)] for judged in (True, False)] == [

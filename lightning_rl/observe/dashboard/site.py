@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from lightning_rl.errors import InputError
 from lightning_rl.observe import diagnosis
-from lightning_rl.observe.dashboard import search, transcripts
+from lightning_rl.observe.dashboard import views
 from lightning_rl.records import Json
 from lightning_rl.store import Store, StoreError
 from lightning_rl.text import well_formed
@@ -46,6 +46,8 @@ def _respond(body: bytes, content_type: str, status: int = 200) -> web.Response:
 
 
 class Site:
+    """The pages for some run directories. Each request reads their stores afresh."""
+
     def __init__(self, runs: list[Path]) -> None:
         self._runs = [run.resolve() for run in runs]
         shared = os.path.commonpath([run.parent for run in self._runs])
@@ -57,15 +59,15 @@ class Site:
         """All are for GET, and belong behind the access check. The caller serves `/v1/rewards?run=N` for the thumbs."""
         files = {f"/static/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
         files |= dict.fromkeys(("/", "/episodes", "/episodes/{id:.+}", "/compare"), _STATIC / "index.html")
-        views: dict[str, View] = {
+        api: dict[str, View] = {
             "overview": self._overview,
-            "episodes": search.episodes,
-            "episode": transcripts.episode,
-            "compare": transcripts.compare,
+            "episodes": views.episodes,
+            "episode": views.episode,
+            "compare": views.compare,
         }
         return [
             *((path, partial(self._file, file.read_bytes(), _TYPES[file.suffix])) for path, file in files.items()),
-            *((f"/api/{name}", partial(self._data, view)) for name, view in views.items()),
+            *((f"/api/{name}", partial(self._data, view)) for name, view in api.items()),
         ]
 
     async def _file(self, body: bytes, content_type: str, request: web.Request) -> web.Response:
@@ -82,7 +84,7 @@ class Site:
                 body, status = view(store, query), 200
         except (InputError, StoreError) as error:
             body = {"error": {"message": str(error)}}
-            status = 404 if isinstance(error, search.Missing) else 503 if isinstance(error, StoreError) else 400
+            status = 404 if isinstance(error, views.Missing) else 503 if isinstance(error, StoreError) else 400
         return msgspec.json.encode(body | {"names": self._names}), status
 
     def _overview(self, _: Store, query: Mapping[str, str]) -> Json:
