@@ -3,7 +3,7 @@
 import argparse
 from difflib import get_close_matches
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
@@ -19,54 +19,58 @@ _IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
 FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
 _REPEATABLE = ("engine", "reward", "route", "train_agents")
 
+_DESCRIPTION = "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
 _EXAMPLE = """example:
   lightning-rl train --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks tasks.jsonl --reward exact \\
       -- python my_agent.py {question}"""
-
-
 _LEARNING_HELP = """With --learn it also takes train's --credit (discounted here), --staleness (16) and --start-from.
 For a gate on held-out tasks, give --eval-tasks, --reward and the agent's command."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviated flags, keeps the line breaks of its help, and raises where argparse would exit."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
+def _add_settings(parser: argparse.ArgumentParser, groups: tuple[str, ...]) -> None:
+    parser.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
+    parser.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    # Each such command takes every flag, so that one command line can be reused. Help shows those that apply.
+    for title, names in FLAGS.items():
+        group = parser.add_argument_group(title) if title in groups else parser
+        for setting in names:
+            table, _, key = setting.rpartition(".")
+            field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
+            default = f" (default: {field.default})" if isinstance(field.default, int | float | str) else ""
+            group.add_argument(
+                "--" + key.replace("_", "-"),
+                dest=setting,
+                action="append" if setting in _REPEATABLE else "store",
+                metavar=key.rpartition("_")[2].upper(),
+                help=f"{field.description}{default}" if title in groups else argparse.SUPPRESS,
+            )
+
+
 def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    style = {"formatter_class": argparse.RawDescriptionHelpFormatter, "allow_abbrev": False}
-    description = (
-        "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
-    )
-    parser = _Parser(prog="lightning-rl", description=description, epilog=_EXAMPLE, **style)  # type: ignore[arg-type]
+    """The parser of the whole command line, and that of each command by its name."""
+    parser = _Parser(prog="lightning-rl", description=_DESCRIPTION, epilog=_EXAMPLE)
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.set_defaults(handler="inspect:about")
     commands = parser.add_subparsers(metavar="COMMAND", dest="name")
 
     def command(name: str, handler: str, summary: str, *groups: str) -> argparse.ArgumentParser:
-        added = commands.add_parser(name, help=summary, description=summary, **style)  # type: ignore[arg-type]
+        added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(handler=handler)
         added.add_argument("--verbose", action="store_true", help="say more, here and in the run's logs")
-        if not groups:
-            return added
-        added.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
-        added.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
-        added.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file")
-        added.add_argument("--json", action="store_true", help="print the result as one JSON object")
-        # Each such command takes every flag, so that one command line can be reused. Help shows those that apply.
-        for title, names in FLAGS.items():
-            group = added.add_argument_group(title) if title in groups else added
-            for setting in names:
-                table, _, key = setting.rpartition(".")
-                field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
-                default = f" (default: {field.default})" if isinstance(field.default, int | float | str) else ""
-                group.add_argument(
-                    "--" + key.replace("_", "-"),
-                    dest=setting,
-                    action="append" if setting in _REPEATABLE else "store",
-                    metavar=key.rpartition("_")[2].upper(),
-                    help=f"{field.description}{default}" if title in groups else argparse.SUPPRESS,
-                )
+        if groups:
+            _add_settings(added, groups)
         return added
 
     init = command("init", "init:init", "write a starter agent, tasks and settings that train as they are")

@@ -10,7 +10,7 @@ from lightning_rl.observe.diagnosis import findings
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 
-_SETTINGS = {"shape": "shaping", "select": "selection", "redact": "redaction", "sink": "sinks"}
+_SETTING_OF_HOOK = {"shape": "shaping", "select": "selection", "redact": "redaction", "sink": "sinks"}
 
 
 def about(arguments: Namespace) -> int:
@@ -73,22 +73,18 @@ def plugins(arguments: Namespace) -> int:
             summary, fields = (module.__doc__ or "").strip(), getattr(module, "Settings", Section).model_fields
         except InputError as error:
             summary, fields = str(error), {}
-        settings = {
-            key: {"description": field.description or ""}
-            | (
-                {}
-                if field.is_required()
-                else {"default": to_jsonable_python(field.get_default(call_default_factory=True))}
-            )
-            for key, field in fields.items()
-        }
+        settings: dict[str, Json] = {}
+        for key, field in fields.items():
+            settings[key] = {"description": field.description or ""}
+            if not field.is_required():
+                settings[key]["default"] = to_jsonable_python(field.get_default(call_default_factory=True))
         listed.setdefault(hook, {})[name] = {"summary": summary.partition("\n")[0], "settings": settings}
     if arguments.json:
         print(json.dumps(listed))
         return 0
-    for hook, own in listed.items():
-        print(f"{hook}, chosen by the setting {_SETTINGS.get(hook, hook)}")
-        for name, plugin in own.items():
+    for hook, by_name in listed.items():
+        print(f"{hook}, chosen by the setting {_SETTING_OF_HOOK.get(hook, hook)}")
+        for name, plugin in by_name.items():
             print(f"  {name:17} {plugin['summary']}")
             for key, each in plugin["settings"].items():
                 value = json.dumps(each["default"]) if "default" in each else "(required)"

@@ -14,16 +14,24 @@ class EngineDown(RunError):
 
 
 class EngineRefused(RunError):
+    """The server answered, but not as its contract says."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
 
+    def with_fix(self, fix: str) -> "EngineRefused":
+        return EngineRefused(f"{self}\n{fix}", self.status)
+
 
 class EngineClient:
+    """Asks one server what it serves, and changes its adapters or its weights."""
+
     def __init__(self, session: aiohttp.ClientSession, url: str, key: str | None) -> None:
         self._session, self.url, self._key = session, url, key
 
     async def request(self, method: str, path: str, body: Json | None = None, seconds: float = 600) -> Any:
+        """The reply's JSON, or else its text."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         timeout = aiohttp.ClientTimeout(total=seconds, sock_connect=10)
         try:
@@ -36,8 +44,8 @@ class EngineClient:
         if status in (401, 403):
             raise EngineRefused(f"The engine at {self.url} refuses our key. Give its own with --engine-key.", status)
         if status != 200:
-            failure = EngineDown if status in (502, 503, 504) else lambda message: EngineRefused(message, status)
-            raise failure(f"The engine at {self.url} answered {path} with {status}: {text[:300]}")
+            message = f"The engine at {self.url} answered {path} with {status}: {text[:300]}"
+            raise EngineDown(message) if status in (502, 503, 504) else EngineRefused(message, status)
         try:
             return parse_json(text)
         except ValueError:
@@ -64,7 +72,7 @@ class EngineClient:
                 fix = "Start it with --enable-lora and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
             else:
                 fix = "It needs --enable-lora, and a --max-lora-rank of at least learner.lora_rank."
-            raise EngineRefused(f"{error}\n{fix}", error.status) from None
+            raise error.with_fix(fix) from None
 
     async def unload_adapter(self, name: str, seconds: float = 60) -> None:
         try:
@@ -77,21 +85,18 @@ class EngineClient:
         try:
             return (await self.request("GET", "/weight_info", seconds=20))["weight_version"]
         except EngineRefused as error:
-            raise EngineRefused(
-                f"{error}\nFull weights need a server started with VLLM_SERVER_DEV_MODE=1.", error.status
-            ) from None
+            raise error.with_fix("Full weights need a server started with VLLM_SERVER_DEV_MODE=1.") from None
 
     async def reload_weights(self, path: str, label: str) -> None:
         """Replaces the model. The label changes last, so a server that has it also has a clean prefix cache."""
+        call = {"method": "reload_weights", "kwargs": {"weights_path": path}}
         await self.request("POST", "/pause?mode=wait")
         try:
             try:
-                await self.request(
-                    "POST", "/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": path}}
-                )
+                await self.request("POST", "/collective_rpc", call)
             except EngineRefused as error:
                 fix = f"Can it see {path}? If that folder has another path there, pass --adapter-dir LOCAL=REMOTE."
-                raise EngineRefused(f"{error}\n{fix}", error.status) from None
+                raise error.with_fix(fix) from None
             if not (await self.request("POST", "/reset_prefix_cache")).get("success"):
                 raise EngineRefused(
                     f"The engine at {self.url} would not clear its prefix cache, and would mix old and new weights. "

@@ -72,8 +72,8 @@ def model_template(model: str) -> str:
     return template
 
 
-def run_template(model: str, own: Path | None) -> str:
-    return with_tools(read_text(own) if own else model_template(model))
+def run_template(model: str, users_file: Path | None) -> str:
+    return with_tools(read_text(users_file) if users_file else model_template(model))
 
 
 def renderable(message: Json) -> Json:

@@ -24,14 +24,16 @@ _PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w-]*(?: [\w-]+)*)\}")
 
 
 class Command:
+    """How the agent is started, whether it was named by a command or by --agent. Refuses one that cannot run."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
         self.directory = settings.directory.absolute()
         # An answer file in a shared directory would be overwritten by the episodes beside this one.
         self.isolated = bool(settings.workspace) or settings.answer.startswith("file:")
-        self._here = not settings.runner.remote  # workers check what is on their own machines
+        self._runs_here = not settings.runner.remote  # workers check what is on their own machines
         for folder in (self.directory, settings.workspace):
-            if self._here and folder and not folder.is_dir():
+            if self._runs_here and folder and not folder.is_dir():
                 raise InputError(f"There is no folder at {folder}.")
         if settings.agent:
             source, _, name = settings.agent.rpartition(":")
@@ -46,7 +48,8 @@ class Command:
             self._script = (settings.workspace or self.directory) / script[0] if script not in ([], ["-m"]) else None
         else:
             raise InputError("Name the agent: end the command with `-- python my_agent.py {question}`, or use --agent.")
-        if self._here and self._script and not _PLACEHOLDER.search(str(self._script)) and not self._script.is_file():
+        depends_on_task = _PLACEHOLDER.search(str(self._script))
+        if self._runs_here and self._script and not depends_on_task and not self._script.is_file():
             raise InputError(f"There is no Python file at {self._script}.")
 
     @property
@@ -60,12 +63,9 @@ class Command:
             found = self._reachable(name) if any(map(shutil.which, places)) else None
         else:
             found = shutil.which(name) or (sys.executable if name in ("python", "python3") else None)
-        if found is None and self._here and (" " in name or not _PLACEHOLDER.search(name)):
-            hint = (
-                "Give each argument separately, not as one quoted string."
-                if " " in name
-                else "Check PATH and its permissions."
-            )
+        if found is None and self._runs_here and (" " in name or not _PLACEHOLDER.search(name)):
+            split_it = "Give each argument separately, not as one quoted string."
+            hint = split_it if " " in name else "Check PATH and its permissions."
             raise InputError(f"The agent's program {name!r} cannot be run. {hint}")
         return found or name
 
@@ -73,8 +73,8 @@ class Command:
         """In an episode's own folder, a relative path that only exists where the agent was named still means that."""
         workspace, answer = self._settings.workspace, self._settings.answer
         is_answer = answer.startswith("file:") and Path(argument) == Path(answer.removeprefix("file:"))
-        its_own = is_answer or (workspace and os.path.exists(workspace / argument))
-        if self.isolated and os.path.isfile(self.directory / argument) and not its_own:
+        in_own_folder = is_answer or (workspace and os.path.exists(workspace / argument))
+        if self.isolated and os.path.isfile(self.directory / argument) and not in_own_folder:
             return str(self.directory / argument)
         return argument
 
@@ -119,10 +119,9 @@ class Command:
     def imports(self) -> list[str]:
         """The modules that the script imports, as a first guess at what to preload."""
         try:
-            nodes = ast.parse(self._script.read_bytes()).body if self._script else []
+            nodes = ast.parse(self.source).body
         except (OSError, SyntaxError, ValueError):
             return []
-        plain = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-        return plain + [
-            node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level
-        ]
+        modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+        absolute = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
+        return modules + [node.module for node in absolute if node.module]

@@ -78,13 +78,13 @@ def _lacking(fields: Fields, needed: Collection[str], filled: Collection[str]) -
 def _fields(where: str, row: Any) -> Fields:
     if not isinstance(row, dict):
         raise InputError(f'{where}: a task must be an object such as {{"question": "..."}}, not {as_text(row)[:60]}.')
-    _refuse_twins(where, list(row))
+    _refuse_repeated_names(where, list(row))
     return Fields((field_name(name), value) for name, value in row.items())
 
 
-def _refuse_twins(where: str, names: list[str]) -> None:
-    if twins := [name for name, count in Counter(map(field_name, names)).items() if name and count > 1]:
-        raise InputError(f"{where}: two fields are named {twins[0]!r}. Rename one; case and spaces do not count.")
+def _refuse_repeated_names(where: str, names: list[str]) -> None:
+    if repeated := [name for name, count in Counter(map(field_name, names)).items() if name and count > 1]:
+        raise InputError(f"{where}: two fields are named {repeated[0]!r}. Rename one; case and spaces do not count.")
 
 
 def _rows(path: Path, wanted: list[str]) -> _Rows:
@@ -107,7 +107,7 @@ def _json_rows(path: Path, text: str) -> _Rows:
     # A whole number past 64 bits stays exact, as text.
     decoder = json.JSONDecoder(parse_int=lambda digits: int(digits) if len(digits) < 19 else digits)
     gap = re.compile(r"[\s,\ufeff]*")
-    end, line = 0, 1
+    end, line, length = 0, 1, len(text.strip())
     while (start := gap.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", end, start)
         try:
@@ -121,7 +121,7 @@ def _json_rows(path: Path, text: str) -> _Rows:
             ) from None
         except (ValueError, RecursionError):
             raise InputError(f"{path}, line {line}: the task is nested too deeply.") from None
-        if isinstance(value, dict) and not (text[:start].strip() or text[end:].strip()):
+        if isinstance(value, dict) and end - start == length:  # it is all that the file holds
             value = _unwrapped(value)
         if isinstance(value, list):
             yield from ((f"item {number}", item) for number, item in enumerate(value, 1))
@@ -130,16 +130,16 @@ def _json_rows(path: Path, text: str) -> _Rows:
         line += text.count("\n", start, end)
 
 
-def _unwrapped(whole: dict[str, Any]) -> Any:
+def _unwrapped(document: dict[str, Any]) -> Any:
     """The rows of {"data": [...]}, or of a table written by columns as pandas does. Anything else is one task."""
-    if len(whole) == 1 and isinstance(rows := whole.get("tasks") or whole.get("data") or whole.get("rows"), list):
+    rows = document.get("tasks") or document.get("data") or document.get("rows")
+    if len(document) == 1 and isinstance(rows, list):
         return rows
-    columns = [dict(enumerate(each)) if isinstance(each, list) else each for each in whole.values()]
-    if columns and all(
-        isinstance(each, dict) and len(each) > 1 and each.keys() == columns[0].keys() for each in columns
-    ):
-        return [{name: column[row] for name, column in zip(whole, columns, strict=True)} for row in columns[0]]
-    return whole
+    columns = [dict(enumerate(each)) if isinstance(each, list) else each for each in document.values()]
+    alike = all(isinstance(each, dict) and len(each) > 1 and each.keys() == columns[0].keys() for each in columns)
+    if columns and alike:
+        return [{name: column[row] for name, column in zip(document, columns, strict=True)} for row in columns[0]]
+    return document
 
 
 def _table_rows(path: Path, text: str, wanted: list[str]) -> _Rows:
@@ -162,7 +162,7 @@ def _table_rows(path: Path, text: str, wanted: list[str]) -> _Rows:
     for line, cells in rows:
         if line == header_line:
             header = cells
-            _refuse_twins(f"{path}, line {line}", header)
+            _refuse_repeated_names(f"{path}, line {line}", header)
         elif header and cells != header:
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise InputError(

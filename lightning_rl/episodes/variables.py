@@ -7,7 +7,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from lightning_rl.episodes.inside.context import EPISODE_VARIABLE, SCRATCH_VARIABLE
+from lightning_rl.episodes.inside.context import EPISODE_VARIABLE, SCRATCH_VARIABLE, Access
+from lightning_rl.episodes.inside.outbound import UsersEnvironment
 from lightning_rl.errors import InputError
 from lightning_rl.records import Episode, Phase
 from lightning_rl.system.keys import without_secrets
@@ -48,7 +49,7 @@ def keep_own_environment(scratch: Path, routed: list[str]) -> None:
     """Writes down the user's own providers and keys, which `inside.outbound` needs for calls that are not ours."""
     names = [*_QUIET, *episode_environment("", Episode(task_id="", phase=Phase.EVAL), "")]
     own = {name: os.environ.get(name) if name.startswith(("OPENAI_", "ANTHROPIC_")) else None for name in names}
-    (scratch / "environment.json").write_text(json.dumps({"own": own, "routed": routed}))
+    (scratch / "environment.json").write_text(json.dumps(UsersEnvironment(own=own, routed=routed)))
 
 
 def shared_environment(gateways: list[str], scratch: Path) -> dict[str, str]:
@@ -77,5 +78,5 @@ def episode_environment(gateway: str, episode: Episode, key: str) -> dict[str, s
         "OTEL_EXPORTER_OTLP_ENDPOINT": root,
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
         "OTEL_EXPORTER_OTLP_HEADERS": f"x-api-key={key}",
-        EPISODE_VARIABLE: json.dumps({"url": root, "key": key}),
+        EPISODE_VARIABLE: json.dumps(Access(url=root, key=key)),
     }

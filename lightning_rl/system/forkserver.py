@@ -27,8 +27,8 @@ import subprocess
 import sys
 import threading
 import types
-from collections.abc import Callable
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 PRELOADABLE = {
     *("openai", "anthropic", "litellm", "httpx", "httpx2", "httpcore", "httpcore2", "h11", "anyio", "jiter", "certifi"),
@@ -42,6 +42,24 @@ _INSIDE_PACKAGES = ("_lightning_rl", "lightning_rl.episodes.inside")
 Main = Callable[[list[str]], None]
 _PDEATHSIG, _SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
+
+
+class Request(NamedTuple):
+    """A process to start. It is sent as the first line on the control socket, a JSON array."""
+
+    argv: Sequence[str]
+    env: dict[str, str]
+    cwd: str
+    grace: float  # seconds from SIGTERM to SIGKILL
+    python_arguments: list[str]  # what follows `python` in `argv`, if it is to run in a fork
+    preload: Sequence[str]  # modules that the server imports first
+    folders: Sequence[str]  # where the user's own modules are, which may have the names of libraries
+
+
+def _report(control: socket.socket, **news: Any) -> None:
+    """Tells the trainer, on a new line in case a dying process left one unfinished."""
+    with contextlib.suppress(OSError):
+        control.sendall(f"\n{json.dumps(news)}\n".encode())
 
 
 def _prctl(option: int, value: int) -> None:
@@ -80,14 +98,14 @@ def _kill_descendants() -> None:
             select.select([], [], [], 0.002)
 
 
-def _is_library(name: str, folders: list[str]) -> bool:
+def _is_library(name: str, folders: Sequence[str]) -> bool:
     """Whether the module is a known library, and not a file of the user's with the same name."""
     top = name.partition(".")[0]
     shadowed = any(os.path.exists(os.path.join(folder, top + end)) for folder in folders for end in ("", ".py"))
     return top in PRELOADABLE and not shadowed and not name.endswith("__main__")
 
 
-def _preload(names: list[str], folders: list[str]) -> None:
+def _preload(names: Sequence[str], folders: Sequence[str]) -> None:
     for name in names:
         if name not in sys.modules and _is_library(name, folders):
             with contextlib.suppress(Exception):  # the agent's own import will show the error
@@ -98,10 +116,13 @@ def _preload(names: list[str], folders: list[str]) -> None:
     gc.freeze()  # or the first collection in each fork would copy every page
 
 
-def _is_shadowed(request: dict[str, Any]) -> bool:
+def _first_on_path(arguments: list[str]) -> str:
+    return os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0]))
+
+
+def _is_shadowed(request: Request) -> bool:
     """Whether plain Python would find a file of the user's under a name that we have already imported."""
-    first = request["python_arguments"][0]
-    for folder in {*request["folders"], os.getcwd() if first == "-m" else os.path.dirname(os.path.realpath(first))}:
+    for folder in {*request.folders, _first_on_path(request.python_arguments)}:
         with contextlib.suppress(OSError):
             for entry in os.listdir(folder):
                 name = entry.removesuffix(".py")
@@ -118,7 +139,7 @@ def _python(arguments: list[str]) -> None:
     vars(main).update(__builtins__=builtins, __annotations__={})
     vars(sys)["orig_argv"] = [sys.executable, *arguments]
     if not getattr(sys.flags, "safe_path", False):
-        sys.path.insert(0, os.getcwd() if arguments[0] == "-m" else os.path.dirname(os.path.realpath(arguments[0])))
+        sys.path.insert(0, _first_on_path(arguments))
     if arguments[0] == "-m":
         sys.argv = ["-m", *arguments[2:]]
         runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
@@ -131,7 +152,7 @@ def _python(arguments: list[str]) -> None:
         exec(compile(source, path, "exec", dont_inherit=True), vars(main))
 
 
-def _run(main: Main, arguments: list[str], control: socket.socket) -> NoReturn:
+def _run_in_fork(main: Main, arguments: list[str], control: socket.socket) -> NoReturn:
     """Runs and ends as an interpreter does, and tells the trainer which libraries were worth preloading."""
     before = set(sys.modules)
     if "numpy.random" in sys.modules:
@@ -153,9 +174,7 @@ def _run(main: Main, arguments: list[str], control: socket.socket) -> NoReturn:
 
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    imported = [name for name in list(sys.modules) if name not in before]
-    with contextlib.suppress(OSError):
-        control.sendall(json.dumps({"imported": [name for name in imported if _is_library(name, [])]}).encode() + b"\n")
+    _report(control, imported=[name for name in list(sys.modules) if name not in before and _is_library(name, [])])
     # The interpreter's own teardown would touch, and so copy, every preloaded page. Only the agent's objects need it.
     for stream in [*(item for item in gc.get_objects() if issubclass(type(item), io.IOBase)), sys.stdout, sys.stderr]:
         with contextlib.suppress(Exception):
@@ -169,24 +188,24 @@ def _run(main: Main, arguments: list[str], control: socket.socket) -> NoReturn:
     os._exit(code & 0xFF)
 
 
-def _become(request: dict[str, Any], control: socket.socket, main: Main | None) -> NoReturn:
+def _run_request(request: Request, control: socket.socket, main: Main | None, side_effects: dict[str, str]) -> NoReturn:
     _prctl(_PDEATHSIG, signal.SIGKILL)
     os.setpgid(0, 0)
     try:
-        os.chdir(request["cwd"])
-        if not (main and request["python_arguments"]) or (main is _python and _is_shadowed(request)):
+        os.chdir(request.cwd)
+        if not (main and request.python_arguments) or (main is _python and _is_shadowed(request)):
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
                 signal.signal(number, signal.SIG_DFL)
-            os.execvpe(request["argv"][0], request["argv"], request["env"])
+            os.execvpe(request.argv[0], request.argv, request.env)
     except (OSError, ValueError) as error:
-        os.write(2, f"Cannot start {request['argv'][0]}: {error}\n".encode(errors="replace"))
+        os.write(2, f"Cannot start {request.argv[0]}: {error}\n".encode(errors="replace"))
         os._exit(127)
     os.environ.clear()
-    os.environ.update({**request["side_effects"], **request["env"]})
-    _run(main, request["python_arguments"], control)
+    os.environ.update({**side_effects, **request.env})
+    _run_in_fork(main, request.python_arguments, control)
 
 
-def _keep(request: dict[str, Any], descriptors: list[int], main: Main | None) -> NoReturn:
+def _run_keeper(request: Request, descriptors: list[int], main: Main | None, side_effects: dict[str, str]) -> NoReturn:
     control = socket.socket(fileno=descriptors[0])
     control.set_inheritable(False)
     for target, descriptor in enumerate(descriptors[1:]):
@@ -197,15 +216,15 @@ def _keep(request: dict[str, Any], descriptors: list[int], main: Main | None) ->
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     child = os.fork()
     if child == 0:
-        _become(request, control, main)
+        _run_request(request, control, main, side_effects)
 
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
+    _report(control, pid=child)
     status, patience = None, None
     with contextlib.suppress(OSError):
-        control.sendall(json.dumps({"pid": child}).encode() + b"\n")
         while status is None:
             pid, result = os.waitpid(-1, os.WNOHANG)
             if pid:
@@ -216,15 +235,13 @@ def _keep(request: dict[str, Any], descriptors: list[int], main: Main | None) ->
                 os.read(woken, 4096)
             elif ready and control.recv(16):
                 os.kill(child, signal.SIGTERM)
-                patience = request["grace"]
+                patience = request.grace
             else:
                 break
     _kill_descendants()
     with contextlib.suppress(OSError):
         os.killpg(child, signal.SIGKILL)  # where there are no subreapers, orphans can only be found by their group
-    with contextlib.suppress(OSError):
-        code = -signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status)
-        control.sendall(b"\n" + json.dumps({"exit": code}).encode() + b"\n")
+    _report(control, exit=-signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status))
     os._exit(0)
 
 
@@ -237,19 +254,19 @@ def serve(requests: socket.socket, main: Main = _python) -> None:
         with open(descriptors[0], "rb", closefd=False) as reader:
             line = reader.readline()
         if line.endswith(b"\n"):
-            request = json.loads(line)
-            if request["preload"]:
+            request = Request(*json.loads(line))
+            if request.preload:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a library may run a program as it is imported
-                _preload(request["preload"], request["folders"])
+                _preload(request.preload, request.folders)
                 signal.signal(signal.SIGCHLD, signal.SIG_IGN)
             # Some libraries load a .env file as they are imported. The agent must see that as it would have.
-            request["side_effects"] = {k: value for k, value in os.environ.items() if environment.get(k) != value}
+            side_effects = {k: value for k, value in os.environ.items() if environment.get(k) != value}
             sys.stdout.flush()
             forkable = threading.active_count() == 1 or main is not _python
             if os.fork() == 0:
                 requests.close()
                 try:
-                    _keep(request, descriptors, main if forkable else None)
+                    _run_keeper(request, descriptors, main if forkable else None, side_effects)
                 finally:
                     os._exit(1)
         for descriptor in descriptors:

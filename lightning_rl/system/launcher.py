@@ -11,13 +11,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from lightning_rl.errors import RunError
+from lightning_rl.system import forkserver
 
-_SERVER = Path(__file__).with_name("forkserver.py")
 SERVER_VARIABLE = "LIGHTNING_RL_FORK_SERVER"
 """The descriptor of a fork server that already holds the agent, which `lightning_rl.train` was given as an object."""
 
 
 class Process:
+    """A process that the server started, as its keeper reports it."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._writer = writer
         self.pid: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
@@ -29,7 +31,7 @@ class Process:
         try:
             with contextlib.suppress(ConnectionError, ValueError):
                 async for line in reader:
-                    with contextlib.suppress(ValueError):  # a line that a dying agent left unfinished
+                    with contextlib.suppress(ValueError):  # an empty line, or one that a dying agent left unfinished
                         report = json.loads(line)
                         self.imported += report.get("imported", [])
                         if "pid" in report:
@@ -55,14 +57,14 @@ class Process:
 
 
 def describe_exit(code: int | None) -> str:
-    if code is None or code < 0:
-        return (
-            f"was killed by {signal.strsignal(-code) or -code!r}" if code and code != -signal.SIGKILL else "was killed"
-        )
-    return f"exited with code {code}"
+    if code is None or code == -signal.SIGKILL:
+        return "was killed"
+    return f"was killed by {signal.strsignal(-code) or -code!r}" if code < 0 else f"exited with code {code}"
 
 
 class Launcher:
+    """Starts processes through one fork server, which it starts again if it has died."""
+
     def __init__(
         self,
         python: Sequence[str] = (sys.executable, "-S"),
@@ -72,7 +74,7 @@ class Launcher:
     ) -> None:
         """`running` is the socket of a server to use, in place of one that is started when needed."""
         self._given = None if running is None else socket.socket(fileno=running)
-        self._command, self._env, self._cwd = [*python, str(_SERVER)], env, cwd
+        self._command, self._env, self._cwd = [*python, forkserver.__file__], env, cwd
         self._server: subprocess.Popen[bytes] | None = None
         self._preloaded: set[str] = set()
 
@@ -109,10 +111,7 @@ class Launcher:
         preload: Sequence[str] = (),
         folders: Sequence[Path] = (),
     ) -> Process:
-        """With `python_arguments` the process runs in a fork of the server, after the server has imported `preload`.
-
-        `folders` are where the user's own modules are, which may have the names of libraries.
-        """
+        """`streams` are its stdin, stdout and stderr. The other arguments are those of `forkserver.Request`."""
         ours, theirs = socket.socketpair()
         with theirs:
             while True:
@@ -126,20 +125,14 @@ class Launcher:
                     raise RunError(f"Cannot start {argv[0]} through {self._command[0]}: {error}") from None
         new = [name for name in preload if name not in self._preloaded]
         self._preloaded.update(new)
-        request = {
-            "argv": argv,
-            "env": dict(env),
-            "cwd": str(cwd),
-            "grace": grace,
-            "python_arguments": python_arguments,
-        }
+        request = forkserver.Request(argv, dict(env), str(cwd), grace, [*python_arguments], new, [*map(str, folders)])
         ours.setblocking(False)
         try:
             reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
         except BaseException:
             ours.close()  # or the server would wait for this request for ever
             raise
-        writer.write(json.dumps(request | {"preload": new, "folders": list(map(str, folders))}).encode() + b"\n")
+        writer.write(json.dumps(request).encode() + b"\n")
         return Process(reader, writer)
 
     def close(self) -> None:

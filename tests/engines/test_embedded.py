@@ -15,7 +15,7 @@ from lightning_rl import InputError
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import CachedModel
 from lightning_rl.engines.embedded.replies import CALL_OPEN, Reply, parse_tagged_calls
-from lightning_rl.engines.embedded.sampling import Sampler, draw
+from lightning_rl.engines.embedded.sampling import Options, Sampler, draw
 from lightning_rl.engines.embedded.scheduler import Scheduler, Sequence
 from support.reference import row_logprobs
 
@@ -36,7 +36,13 @@ def generate(scheduler, prompts, length, temperature=1.0):
 
     for seed, (prompt, own) in enumerate(zip(prompts, draws, strict=True)):
         scheduler.submit(
-            Sequence(list(prompt), None, Sampler(random.Random(seed), temperature), listener(own), ended.put)
+            Sequence(
+                list(prompt),
+                None,
+                Sampler(random.Random(seed), Options(temperature=temperature)),
+                listener(own),
+                ended.put,
+            )
         )
     assert [ended.get(timeout=120) for _ in prompts] == [None] * len(prompts)
     return draws
@@ -72,6 +78,14 @@ def test_a_shared_prefix_and_identical_continuations_are_computed_once(tiny_mode
     assert scheduler.computed_tokens == 50 + 4 + 1
 
 
+def test_a_step_that_fails_tells_its_sequences_and_later_ones_run(tiny_model):
+    scheduler, errors = Scheduler(CachedModel(str(tiny_model()), CPU, torch.float32, 2**20)), queue.Queue()
+    beyond_vocabulary = [10**6]
+    scheduler.submit(Sequence(beyond_vocabulary, None, Sampler(random.Random(0), Options()), bool, errors.put))
+    assert isinstance(errors.get(timeout=120), IndexError)
+    assert len(generate(scheduler, [[1, 2, 3]], 4)[0]) == 4
+
+
 def test_a_request_sets_the_templates_variables_but_not_the_template(tiny_model):
     model = CachedModel(str(tiny_model()), CPU, torch.float32, 2**20)
     chat = Chat(model, AutoTokenizer.from_pretrained(tiny_model()), "{{ mood }}", 100)
@@ -95,7 +109,7 @@ def test_a_hybrid_model_is_refused_with_the_way_out(tiny_model):
     ],
 )
 def test_tokens_come_as_often_as_their_reported_probabilities(options, expected):
-    sampler, logits = Sampler(random.Random(0), **options), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
+    sampler, logits = Sampler(random.Random(0), Options(**options)), torch.tensor([0.5, 0.3, 0.15, 0.05]).log()
     sampler.adjust(logits, [], 0)
     (draws,) = draw(logits[None], [[sampler] * 10_000])
     counts = Counter(drawn.token for drawn in draws)
@@ -161,7 +175,8 @@ def test_rows_that_are_drawn_together_get_what_each_would_alone():
     def groups():
         shapes = enumerate([(1, 3), (0, 2), (1, 1), (0, 5)])
         return [
-            [Sampler(random.Random(f"{row} {n}"), t, top_logprobs=n) for n in range(size)] for row, (t, size) in shapes
+            [Sampler(random.Random(f"{row} {n}"), Options(temperature=t, top_logprobs=n)) for n in range(size)]
+            for row, (t, size) in shapes
         ]
 
     together = draw(logits, groups())

@@ -6,13 +6,13 @@ import numpy as np
 
 
 class PrefixCache:
-    """A path is the slots of a sequence's tokens. Sequences that begin alike share the beginning of their paths."""
+    """Hands out the cache's slots. A sequence's slots are its path; those that begin alike share slots."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self._slots: dict[tuple[Hashable, int], int] = {}  # (parent slot or root, token) -> slot
-        self._edges: dict[int, tuple[Hashable, int]] = {}
-        self._used = np.full(capacity, np.inf)  # when each slot was last needed; infinite for a free one
+        self._edges: dict[int, tuple[Hashable, int]] = {}  # the reverse
+        self._last_used = np.full(capacity, np.inf)  # by `_clock`; infinite for a free slot
         self._free = list(reversed(range(capacity)))
         self._clock = 0
 
@@ -31,14 +31,14 @@ class PrefixCache:
                     break
                 slot = self._slots[edge] = self._free.pop()
                 self._edges[slot] = edge
-                self._used[slot] = self._clock
+                self._last_used[slot] = self._clock
                 made += 1
             path.append(slot)
         return made
 
     def touch(self, path: list[int]) -> None:
         self._clock += 1
-        self._used[path] = self._clock
+        self._last_used[path] = self._clock
 
     def evict(self, wanted: int, in_use: Iterable[list[int]]) -> None:
         """Frees the least recently used slots, `wanted` or more of them if that many are not in use."""
@@ -46,9 +46,9 @@ class PrefixCache:
         for path in in_use:
             self.touch(path)
         # A node is touched whenever a descendant is, so a cut by time never leaves a node without its parent.
-        idle = np.sort(self._used[self._used <= idle_until])
+        idle = np.sort(self._last_used[self._last_used <= idle_until])
         if len(idle):
-            for slot in np.flatnonzero(self._used <= idle[min(wanted, len(idle)) - 1]).tolist():
+            for slot in np.flatnonzero(self._last_used <= idle[min(wanted, len(idle)) - 1]).tolist():
                 del self._slots[self._edges.pop(slot)]
-                self._used[slot] = np.inf
+                self._last_used[slot] = np.inf
                 self._free.append(slot)

@@ -6,48 +6,28 @@ from collections.abc import Callable
 from typing import Any
 
 import jinja2
-from pydantic import BaseModel, Field
 from tokenizers.decoders import DecodeStream
 
 from lightning_rl.engines.embedded.grammar import Grammars
 from lightning_rl.engines.embedded.model import Adapter, CachedModel
 from lightning_rl.engines.embedded.replies import CALL_OPEN, THINK_OPEN, CallParser, Reply, parse_tagged_calls
-from lightning_rl.engines.embedded.sampling import Draw, Sampler
+from lightning_rl.engines.embedded.sampling import Draw, Options, Sampler
 from lightning_rl.engines.embedded.scheduler import Sequence
 from lightning_rl.engines.template import parsers, renderable
 from lightning_rl.records import Json
 
 
-class Options(BaseModel):
-    """The request's fields that shape sampling. Others are ignored, as vLLM ignores them."""
-
-    n: int = Field(1, ge=1, le=128)
-    seed: int | None = None
-    max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    temperature: float = Field(1.0, ge=0)
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)
-    min_p: float = Field(0.0, ge=0, le=1)
-    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
-    presence_penalty: float = Field(0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(0.0, ge=-2, le=2)
-    logit_bias: dict[int, float] = {}
-    top_logprobs: int = Field(0, ge=0, le=20)
-
-
 class Chat:
+    """The text side of the engine: it renders prompts, and reads what is sampled as an assistant's message."""
+
     def __init__(self, model: CachedModel, tokenizer: Any, template: str, max_context: int) -> None:
         self._tokenizer, self._template, self.max_context = tokenizer, template, max_context
         self._vocabulary = model.config.vocab_size
         ends = model.generation_config.eos_token_id
-        self._ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
+        self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         tool_parser, reasoning_parser = parsers(template)
-        self._tagged, self._reasons = tool_parser == "hermes", reasoning_parser is not None
-        self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._ends), self._tagged)
+        self._tagged_calls, self._may_reason = tool_parser == "hermes", reasoning_parser is not None
+        self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._end_tokens), self._tagged_calls)
 
     def prompt(self, body: Json) -> list[int]:
         """Raises ValueError for a request that cannot be rendered, or that is too long."""
@@ -61,7 +41,7 @@ class Chat:
                 chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
-                **variables | ({"enable_thinking": False} if self._reasons and _constrained(body) else {}),
+                **variables | ({"enable_thinking": False} if self._may_reason and _constrained(body) else {}),
             )
         except jinja2.TemplateError as error:
             raise ValueError(f"The chat template refuses these messages: {error}") from None
@@ -84,75 +64,61 @@ class Chat:
         if not all(0 <= token < self._vocabulary and abs(bias) <= 100 for token, bias in options.logit_bias.items()):
             raise ValueError("logit_bias needs token ids inside the vocabulary, and values from -100 to 100.")
         options.temperature = options.temperature and max(options.temperature, 0.01)
-        shaping = options.model_dump(include=set(Sampler.__dataclass_fields__))
-        return [
-            Sequence(
-                list(prompt),
-                adapter,
-                Sampler(
-                    random.Random(None if options.seed is None else f"{options.seed}/{index}"),
-                    constraint=self._grammars.constraint(body),
-                    **shaping,
-                ),
-                self._listener(index, body, options, prompt, emit),
-                emit,
-            )
-            for index in range(options.n)
-        ]
+        sequences = []
+        for index in range(options.n):
+            rng = random.Random(None if options.seed is None else f"{options.seed}/{index}")
+            sampler = Sampler(rng, options, self._grammars.constraint(body))
+            on_token = self._listener(index, body, options, prompt, emit)
+            sequences.append(Sequence(list(prompt), adapter, sampler, on_token, on_error=emit))
+        return sequences
 
     def _listener(
         self, index: int, body: Json, options: Options, prompt: list[int], emit: Callable[[Json], None]
     ) -> Callable[[Draw], bool]:
-        limit = min(
-            options.max_completion_tokens or options.max_tokens or self.max_context, self.max_context - len(prompt)
-        )
-        stops = [options.stop] if isinstance(options.stop, str) else options.stop
-        opened = self._tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK_OPEN)
+        """Takes each token of one choice, emits what there is to send, and returns whether to go on."""
+        room = self.max_context - len(prompt)
+        limit = min(options.max_completion_tokens or options.max_tokens or room, room)
+        stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop) if stop]
+        thinking = self._tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK_OPEN) if self._may_reason else None
         draws: list[Draw] = []
-        parse_calls = self._call_parser(body, prompt, draws)
-        reply = Reply(
-            [stop for stop in stops if stop], parse_calls, CALL_OPEN * self._tagged, opened if self._reasons else None
-        )
+        reply = Reply(stops, self._call_parser(body, prompt, draws), CALL_OPEN if self._tagged_calls else "", thinking)
         decoder, sent = DecodeStream(skip_special_tokens=True), 0
 
         def on_token(drawn: Draw) -> bool:
             nonlocal sent
             draws.append(drawn)
             stop_token = drawn.token if drawn.token in options.stop_token_ids else None
-            ended = stop_token is not None or (drawn.token in self._ends and not options.ignore_eos)
+            ended = stop_token is not None or (drawn.token in self._end_tokens and not options.ignore_eos)
             if not ended:
                 reply.add(decoder.step(self._tokenizer.backend_tokenizer, drawn.token) or "")
             finish = "stop" if ended or reply.stopped_by else "length" if len(draws) == limit else None
             if finish or body.get("stream"):
-                delta = reply.delta(final=bool(finish))
-                emit(
-                    {
-                        "index": index,
-                        "delta": delta,
-                        "logprobs": {"content": list(map(self._entry, draws[sent:]))} if body.get("logprobs") else None,
-                        "finish_reason": "tool_calls" if "tool_calls" in delta else finish,
-                        "stop_reason": reply.stopped_by or stop_token,
-                        "token_ids": [each.token for each in draws[sent:]] if body.get("return_token_ids") else None,
-                    }
-                )
-                sent = len(draws)
+                delta, unsent, sent = reply.delta(final=bool(finish)), draws[sent:], len(draws)
+                choice = {
+                    "index": index,
+                    "delta": delta,
+                    "logprobs": {"content": list(map(self._logprob_entry, unsent))} if body.get("logprobs") else None,
+                    "finish_reason": "tool_calls" if "tool_calls" in delta else finish,
+                    "stop_reason": reply.stopped_by or stop_token,
+                    "token_ids": [each.token for each in unsent] if body.get("return_token_ids") else None,
+                }
+                emit(choice)
             return not finish
 
         return on_token
 
-    def _entry(self, drawn: Draw) -> Json:
+    def _logprob_entry(self, drawn: Draw) -> Json:
         def described(token: int, logprob: float) -> Json:
             text = self._tokenizer.backend_tokenizer.decode([token], skip_special_tokens=False)
             return {"token": text, "logprob": logprob, "bytes": list(text.encode())}
 
-        return described(drawn.token, drawn.logprob) | {
-            "top_logprobs": [described(*pair) for pair in drawn.alternatives]
-        }
+        alternatives = [described(*pair) for pair in drawn.alternatives]
+        return described(drawn.token, drawn.logprob) | {"top_logprobs": alternatives}
 
     def _call_parser(self, body: Json, prompt: list[int], draws: list[Draw]) -> CallParser | None:
         if not body.get("tools") or body.get("tool_choice") == "none":
             return None
-        if self._tagged:
+        if self._tagged_calls:
             return parse_tagged_calls
         # Other families' formats are TRL's to know. Without a common opening, their text comes only at the end.
         from trl.chat_template_utils import add_response_schema, parse_response

@@ -1,6 +1,7 @@
 """Constrains a reply to a JSON schema, a regular expression or well-formed tool calls, with llguidance."""
 
 import json
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -33,13 +34,18 @@ class Constraint:
         self._matcher.consume_token(token)
 
 
+@dataclass
 class Grammars:
-    def __init__(self, tokenizer: Any, vocabulary: int, end_tokens: list[int], tagged_calls: bool) -> None:
-        self._source, self._vocabulary, self._end_tokens, self._tagged = tokenizer, vocabulary, end_tokens, tagged_calls
+    """Writes the grammar that a request asks for, over one model's vocabulary."""
+
+    tokenizer: Any
+    vocabulary_size: int
+    end_tokens: list[int]
+    tagged_calls: bool  # whether the model writes its calls between <tool_call> tags
 
     @cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        return llguidance.hf.from_tokenizer(self._source, self._vocabulary, self._end_tokens)
+    def _indexed_tokenizer(self) -> llguidance.LLTokenizer:
+        return llguidance.hf.from_tokenizer(self.tokenizer, self.vocabulary_size, self.end_tokens)
 
     def constraint(self, body: Json) -> Constraint | None:
         """What the request demands of its reply, if anything. Raises ValueError if that cannot be enforced."""
@@ -50,13 +56,13 @@ class Grammars:
         forced = choice not in ("auto", "none")
         if forced and not tools:
             raise ValueError("`tool_choice` names a tool that is not in `tools`.")
-        if not (answer or forced or (self._tagged and any(tool.get("strict") for tool in tools))):
+        if not (answer or forced or (self.tagged_calls and any(tool.get("strict") for tool in tools))):
             return None
-        if forced and not self._tagged:
+        if forced and not self.tagged_calls:
             raise ValueError("The embedded engine can force tool calls only in the <tool_call> format. Use vLLM.")
 
         rules = [f"answer: {answer}"] if answer else []
-        if tools and self._tagged:
+        if tools and self.tagged_calls:
             opening, closing = self._tag(CALL_OPEN), self._tag(CALL_CLOSE)
             single = isinstance(choice, dict) or body.get("parallel_tool_calls") is False
             rules += [
@@ -71,10 +77,10 @@ class Grammars:
                 rules += [f"lead{lazy}: TEXT {opening}", r"TEXT: /(.|\n)*/"]
         else:
             start = "answer"
-        return Constraint(self._tokenizer, "\n".join([f"start: {start}", *rules]))
+        return Constraint(self._indexed_tokenizer, "\n".join([f"start: {start}", *rules]))
 
     def _tag(self, text: str) -> str:
-        token = self._source.get_added_vocab().get(text)
+        token = self.tokenizer.get_added_vocab().get(text)
         return json.dumps(text) if token is None else f"<[{token}]>"
 
 

@@ -25,6 +25,8 @@ BLOCK_COST = 10_000
 
 @dataclass(eq=False)
 class Adapter:
+    """A LoRA adapter's weights, ready to be added to the output of the linear layers."""
+
     path: str
     factors: dict[str, tuple[Tensor, Tensor]]  # by layer name: [in, rank] and [rank, out], with the scale folded in
     serial: int = field(default_factory=count().__next__)  # names its part of the cache
@@ -55,6 +57,8 @@ def _product(layer: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
 
 
 class CachedModel:
+    """A model with the keys, values and last hidden state of each token that has a slot in the cache."""
+
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype, cache_bytes: float) -> None:
         self._model = load_model(name, device, dtype)
         if reason := use_tree_attention(self._model):
@@ -62,7 +66,7 @@ class CachedModel:
         self.config = self._model.config.get_text_config()
         self.generation_config = self._model.generation_config
         self._linears = {name: layer for name, layer in self._model.named_modules() if type(layer) is torch.nn.Linear}
-        self._spans: list[tuple[Adapter, slice]] = []
+        self._adapter_rows: list[tuple[Adapter, slice]] = []  # of the pass that is running
         self._take_over_linears()
 
         shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
@@ -90,7 +94,7 @@ class CachedModel:
 
     def _adapted(self, name: str, product: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         outputs = product(inputs)
-        for adapter, rows in self._spans:
+        for adapter, rows in self._adapter_rows:
             if factors := adapter.factors.get(name):
                 outputs[0, rows].addmm_(inputs[0, rows] @ factors[0], factors[1])
         return outputs
@@ -99,11 +103,11 @@ class CachedModel:
         """Fills the slots of the pieces' new tokens."""
         pieces = sorted(pieces, key=lambda piece: (id(piece.adapter), piece.path))
         tokens: list[int] = []
-        for adapter, own in groupby(pieces, lambda piece: piece.adapter):
+        for adapter, its_pieces in groupby(pieces, lambda piece: piece.adapter):
             start = len(tokens)
-            tokens += [token for piece in own for token in piece.tokens]
+            tokens += [token for piece in its_pieces for token in piece.tokens]
             if adapter:
-                self._spans.append((adapter, slice(start, len(tokens))))
+                self._adapter_rows.append((adapter, slice(start, len(tokens))))
         slots = self._ints([slot for piece in pieces for slot in piece.path[-len(piece.tokens) :]])
         depths = self._ints([depth for piece in pieces for depth in range(len(piece.path))[-len(piece.tokens) :]])
         blocks = self._blocks(pieces, depths)
@@ -117,7 +121,7 @@ class CachedModel:
         try:
             self._hidden[slots] = hidden_states(self._model, self._ints(tokens), depths, attend)
         finally:
-            self._spans = []
+            self._adapter_rows = []
 
     def _blocks(self, pieces: list[Piece], depths: Tensor) -> list[Block]:
         """Joins neighbouring pieces for as long as reading their shared keys once saves more than masking wastes."""

@@ -1,10 +1,10 @@
 """Turns sampled text into an assistant's message, a delta at a time: stop strings, reasoning and tool calls."""
 
 import json
-import secrets
 from collections.abc import Callable
 
 from lightning_rl.records import Json
+from lightning_rl.system.wire import new_call_id, tool_call
 from lightning_rl.text import parse_json
 
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
@@ -40,7 +40,8 @@ class Reply:
     def __init__(self, stops: list[str], parse_calls: CallParser | None, opening: str, thinking: bool | None) -> None:
         """`opening` is the text that every call starts with. `thinking` is None for a model that never reasons,
         and True if the prompt has already opened the reasoning."""
-        self._stops, self._parse_calls, self._opening, self._reasons = stops, parse_calls, opening, thinking is not None
+        self._stops, self._parse_calls, self._opening = stops, parse_calls, opening
+        self._may_reason = thinking is not None
         self._lead = THINK_OPEN if thinking else ""
         self._text = ""
         self._sent = {"reasoning": 0, "content": 0}
@@ -58,10 +59,10 @@ class Reply:
         """What has become certain since the last delta."""
         text = self._lead + (self._text if final else _settled(self._text, self._stops))
         reasoning = ""
-        if self._reasons and text.startswith(THINK_OPEN):
+        if self._may_reason and text.startswith(THINK_OPEN):
             reasoning, closed, text = text.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
             reasoning = reasoning if closed or final else _settled(reasoning, [THINK_CLOSE])
-        elif self._reasons and not final and THINK_OPEN.startswith(text):
+        elif self._may_reason and not final and THINK_OPEN.startswith(text):
             text = ""
         calls: list[Json] = []
         if self._parse_calls and final:
@@ -70,14 +71,14 @@ class Reply:
             text = _settled(text.partition(self._opening)[0], [self._opening]) if self._opening else ""
 
         delta: Json = {}
-        for name, whole in (("reasoning", reasoning), ("content", text)):
-            if new := whole[self._sent[name] :]:
-                delta[name], self._sent[name] = new, len(whole)
+        for name, so_far in (("reasoning", reasoning), ("content", text)):
+            if new := so_far[self._sent[name] :]:
+                delta[name], self._sent[name] = new, len(so_far)
         if calls:
             delta["tool_calls"] = [_wire_call(place, call) for place, call in enumerate(calls)]
         return delta
 
 
 def _wire_call(place: int, call: Json) -> Json:
-    function = {"name": call["name"], "arguments": json.dumps(call.get("arguments", {}), ensure_ascii=False)}
-    return {"index": place, "id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    arguments = json.dumps(call.get("arguments", {}), ensure_ascii=False)
+    return {"index": place} | tool_call(new_call_id(), call["name"], arguments)

@@ -1,11 +1,9 @@
 """Continuous batching: every step advances all sequences by a token, and new ones join between steps."""
 
 import logging
-import queue
-import threading
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
@@ -24,12 +22,14 @@ DRAWN_ROWS = 16
 
 @dataclass(eq=False)
 class Sequence:
+    """One choice of a request: its prompt, then the tokens sampled so far."""
+
     tokens: list[int]
     adapter: Adapter | None
     sampler: Sampler
     on_token: Callable[[Draw], bool]  # returns whether to go on
     on_error: Callable[[Exception], None]
-    path: list[int] = field(default_factory=list)
+    path: list[int] = field(default_factory=list)  # the cache's slots for as many of the tokens as have one
     done: bool = False  # also set from outside, to cancel
 
     def __post_init__(self) -> None:
@@ -37,31 +37,21 @@ class Sequence:
 
 
 class Scheduler:
-    """Owns the model, on a thread of its own."""
+    """Owns the model, on a thread of its own. Each step queues the next, so other work takes its turn between them."""
 
     def __init__(self, model: CachedModel) -> None:
         self._model = model
         self._cache = PrefixCache(model.capacity)
         self._sequences: list[Sequence] = []  # oldest first
-        self._inbox: queue.SimpleQueue[Sequence | Callable[[], None]] = queue.SimpleQueue()
+        self._thread = ThreadPoolExecutor(max_workers=1)
+        self._step_is_queued = False
         self.computed_tokens = 0
-        threading.Thread(target=self._loop, daemon=True).start()
 
     def submit(self, sequence: Sequence) -> None:
-        self._inbox.put(sequence)
+        self._thread.submit(self._admit, sequence)
 
-    def between_steps(self, action: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-
-        def run() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(action())
-                except Exception as error:
-                    future.set_exception(error)
-
-        self._inbox.put(run)
-        return future
+    def between_steps(self, action: Callable[..., Any], *arguments: Any) -> Future[Any]:
+        return self._thread.submit(action, *arguments)
 
     def reset_cache(self) -> bool:
         """Forgets every prefix, unless sequences are running. Call it between steps."""
@@ -70,24 +60,26 @@ class Scheduler:
         self._sequences, self._cache = [], PrefixCache(self._model.capacity)
         return True
 
-    def _loop(self) -> None:
-        while True:
-            while not self._sequences or not self._inbox.empty():
-                item = self._inbox.get()
-                if isinstance(item, Sequence):
-                    self._sequences.append(item)
-                else:
-                    item()
-            try:
-                with torch.inference_mode():
-                    self._step()
-            except Exception as error:
-                logging.exception("A step failed")
-                for sequence in self._sequences:
-                    sequence.done = True
-                    sequence.on_error(error)
-                self.reset_cache()
+    def _admit(self, sequence: Sequence) -> None:
+        self._sequences.append(sequence)
+        if not self._step_is_queued:
+            self._step_is_queued = True
+            self._thread.submit(self._step_and_queue_next)
 
+    def _step_and_queue_next(self) -> None:
+        try:
+            self._step()
+        except Exception as error:
+            logging.exception("A step failed")
+            for sequence in self._sequences:
+                sequence.done = True
+                sequence.on_error(error)
+            self.reset_cache()
+        self._step_is_queued = bool(self._sequences)
+        if self._step_is_queued:
+            self._thread.submit(self._step_and_queue_next)
+
+    @torch.inference_mode()
     def _step(self) -> None:
         for sequence in [sequence for sequence in self._sequences if sequence.done]:
             self._cache.touch(sequence.path)
@@ -127,9 +119,8 @@ class Scheduler:
     def _sample(self, ready: list[Sequence]) -> None:
         alike: dict[Hashable, list[Sequence]] = defaultdict(list)
         for sequence in ready:
-            alike[(sequence.path[-1], sequence.sampler.temperature) if sequence.sampler.plain else sequence].append(
-                sequence
-            )
+            distribution = (sequence.path[-1], sequence.sampler.options.temperature)
+            alike[distribution if sequence.sampler.is_plain else sequence].append(sequence)
         groups = list(alike.values())
         rows = self._model.logits([group[0].path[-1] for group in groups])
         for logits, (first, *_) in zip(rows, groups, strict=True):

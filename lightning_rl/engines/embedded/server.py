@@ -22,7 +22,7 @@ from lightning_rl.engines.embedded.scheduler import Scheduler
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype
 from lightning_rl.records import Json
 from lightning_rl.system.service import Channel
-from lightning_rl.system.wire import MAX_BODY_BYTES, Assembler, event, json_response
+from lightning_rl.system.wire import MAX_BODY_BYTES, Assembler, event, json_response, token_usage
 
 
 def _error(status: int, message: str) -> web.Response:
@@ -31,6 +31,8 @@ def _error(status: int, message: str) -> web.Response:
 
 
 class Engine:
+    """Serves one model and its adapters over HTTP, as vLLM would."""
+
     def __init__(self, settings: EngineSettings, template: str, key: str) -> None:
         self._name, self._key = str(settings.model), key
         device = choose_device(settings.learner.device)
@@ -41,9 +43,9 @@ class Engine:
         self._scheduler = Scheduler(self._model)
         self._adapters: dict[str, Adapter] = {}
         self._weight_version = "default"
-        self._running = 0
-        self._open = asyncio.Event()
-        self._open.set()
+        self._running_requests = 0
+        self._unpaused = asyncio.Event()
+        self._unpaused.set()
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard], client_max_size=2 * MAX_BODY_BYTES)
@@ -53,15 +55,12 @@ class Engine:
         app.router.add_post("/v1/chat/completions", self.chat)
         app.router.add_post("/v1/load_lora_adapter", self.load_adapter)
         app.router.add_post("/v1/unload_lora_adapter", self.unload_adapter)
-        for action in (
-            self.tokenize,
-            self.pause,
-            self.resume,
-            self.collective_rpc,
-            self.reset_prefix_cache,
-            self.update_weight_version,
-        ):
-            app.router.add_post(f"/{action.__name__}", action)
+        app.router.add_post("/tokenize", self.tokenize)
+        app.router.add_post("/pause", self.pause)
+        app.router.add_post("/resume", self.resume)
+        app.router.add_post("/collective_rpc", self.collective_rpc)
+        app.router.add_post("/reset_prefix_cache", self.reset_prefix_cache)
+        app.router.add_post("/update_weight_version", self.update_weight_version)
         return app
 
     @web.middleware
@@ -105,9 +104,7 @@ class Engine:
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
 
         async def chunks() -> AsyncIterator[Json]:
-            openings = [
-                {"index": index, "delta": {"role": "assistant", "content": ""}} for index in range(len(sequences))
-            ]
+            openings = [{"index": i, "delta": {"role": "assistant", "content": ""}} for i in range(len(sequences))]
             yield {"choices": openings, "prompt_token_ids": prompt if body.get("return_token_ids") else None}
             unfinished = len(sequences)
             while unfinished:
@@ -118,23 +115,18 @@ class Engine:
                 yield {"choices": [choice]}
             if not body.get("stream") or (body.get("stream_options") or {}).get("include_usage"):
                 sampled = sum(len(sequence.tokens) - len(prompt) for sequence in sequences)
-                usage = {
-                    "prompt_tokens": len(prompt),
-                    "completion_tokens": sampled,
-                    "total_tokens": len(prompt) + sampled,
-                }
-                yield {"choices": [], "usage": usage}
+                yield {"choices": [], "usage": token_usage(len(prompt), sampled)}
 
-        await self._open.wait()
-        self._running += 1
+        await self._unpaused.wait()
+        self._running_requests += 1
         try:
             for sequence in sequences:
                 self._scheduler.submit(sequence)
             if not body.get("stream"):
-                whole = Assembler()
+                assembler = Assembler()
                 async for chunk in chunks():
-                    whole.add(head | chunk)
-                return json_response(whole.completion())
+                    assembler.add(head | chunk)
+                return json_response(assembler.completion())
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
             await response.prepare(request)
             async for chunk in chunks():
@@ -142,7 +134,7 @@ class Engine:
             await response.write_eof(b"data: [DONE]\n\n")
             return response
         finally:
-            self._running -= 1
+            self._running_requests -= 1
             for sequence in sequences:
                 sequence.done = True
 
@@ -166,13 +158,13 @@ class Engine:
     async def pause(self, request: web.Request) -> web.Response:
         if request.query.get("mode") != "wait":
             return _error(400, "Only mode=wait is supported.")
-        self._open.clear()
-        while self._running:
+        self._unpaused.clear()
+        while self._running_requests:
             await asyncio.sleep(0.01)
         return json_response({"status": "paused"})
 
     async def resume(self, _: web.Request) -> web.Response:
-        self._open.set()
+        self._unpaused.set()
         return json_response({"status": "resumed"})
 
     async def collective_rpc(self, request: web.Request) -> web.Response:
@@ -182,7 +174,7 @@ class Engine:
         path = body["kwargs"]["weights_path"]
         if not Path(path).is_dir():
             return _error(404, f"There is no folder at {path}.")
-        await asyncio.wrap_future(self._scheduler.between_steps(lambda: self._model.reload(path)))
+        await asyncio.wrap_future(self._scheduler.between_steps(self._model.reload, path))
         return json_response({"results": [None]})
 
     async def reset_prefix_cache(self, _: web.Request) -> web.Response:

@@ -23,6 +23,8 @@ Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tenso
 
 @dataclass
 class Block:
+    """Consecutive queries, with just the keys that one of them can see."""
+
     queries: slice
     keys: Tensor  # [k] places in the keys and values
     visible: Tensor  # [q, k]

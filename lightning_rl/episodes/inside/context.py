@@ -11,16 +11,23 @@ import sys
 import threading
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from typing import Any
+from typing import Any, TypedDict
 
 EPISODE_VARIABLE = "LIGHTNING_RL_EPISODE"
-"""JSON: the episode's `url` and `key`. Unlike the SDKs' variables, nobody else sets it."""
+"""An `Access` in JSON. Unlike the SDKs' variables, nobody else sets it."""
 SCRATCH_VARIABLE = "LIGHTNING_RL_SCRATCH"
 """The run's private folder, which holds `environment.json` and `notices`."""
 
 
+class Access(TypedDict):
+    """Where an episode's calls go, and the key that they need."""
+
+    url: str
+    key: str
+
+
 class Block:
-    """A `with lightning_rl.episode()` block."""
+    """A `with lightning_rl.episode()` block: the headers that its calls get, and the spans to send at its end."""
 
     def __init__(self, headers: dict[str, str]) -> None:
         self.headers, self.open = headers, True
@@ -30,11 +37,12 @@ class Block:
 BLOCK: ContextVar[Block | None] = ContextVar("block", default=None)
 TOOL: ContextVar[dict[str, Any] | None] = ContextVar("tool", default=None)
 AGENT: ContextVar[tuple[Any, Any]] = ContextVar("agent", default=(None, None))
-"""The name that an adapter set, and what `asked` gave at that moment."""
-askers: list[Callable[[], Any]] = []
+"""The name that an adapter set, and what `tracked_agent` gave at that moment."""
+agent_trackers: list[Callable[[], Any]] = []
 
 
-def runners_episode() -> dict[str, str] | None:
+def runners_episode() -> Access | None:
+    """None unless `train` or `eval` started this process."""
     return json.loads(os.environ.get(EPISODE_VARIABLE) or "null")
 
 
@@ -43,15 +51,16 @@ def open_block() -> Block | None:
     return block if block and block.open else None
 
 
-def asked() -> Any:
+def tracked_agent() -> Any:
     """The current agent according to the frameworks that keep track of it themselves."""
-    return next(filter(None, (ask() for ask in askers)), None)
+    return next(filter(None, (ask() for ask in agent_trackers)), None)
 
 
-def agent() -> str:
+def agent_name() -> str:
     """The innermost agent's name, on one line. Empty if there is none."""
-    (name, outer), now = AGENT.get(), asked()
-    words = str((now if now != outer else None) or name or now or "").split()
+    (name, tracked_then), tracked_now = AGENT.get(), tracked_agent()
+    entered_since = tracked_now if tracked_now != tracked_then else None
+    words = str(entered_since or name or tracked_now or "").split()
     return "".join(filter(str.isprintable, " ".join(words)))
 
 

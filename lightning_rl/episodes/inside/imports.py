@@ -40,6 +40,8 @@ class _Watcher:
 
 
 class _Loader:
+    """Stands in for a module's real loader, to tell the watcher when the module has run."""
+
     def __init__(self, loader: Any, name: str) -> None:
         self._loader, self._name = loader, name
 
@@ -84,15 +86,15 @@ def install(adapters: Iterable[Sequence[str]]) -> None:
         return
     sys.meta_path.insert(0, _watcher)
 
-    def later(name: str, file: str | None) -> None:
+    def adapt_when_imported(name: str, file: str | None) -> None:
         def adapt() -> None:
-            from . import kit, outbound
+            from . import kit
 
-            kit.apply(name, file or outbound.ADAPTERS[name])
+            kit.apply(name, file, when_imported)
 
         when_imported(name, adapt)
 
     for name in ("httpx", "httpx2", "dotenv"):
-        later(name, None)
+        adapt_when_imported(name, None)
     for name, file in adapters:
-        later(name, file)
+        adapt_when_imported(name, file)

@@ -17,11 +17,11 @@ from contextvars import ContextVar
 from importlib.machinery import PathFinder
 from typing import Any
 
-from . import context
-from .imports import when_imported
+from . import context, outbound
 
 Function = Callable[..., Any]
 Callback = Callable[[dict[str, Any]], Any]
+WhenImported = Callable[[str, Callable[[], None]], None]
 
 
 class _Scope:
@@ -44,6 +44,8 @@ class _Scope:
 
 
 class _ToolCall(_Scope):
+    """Makes the span of one run of a tool."""
+
     def __init__(self, name: str, call_id: str | None, failure: Function, signals: tuple[str, ...]) -> None:
         attributes = {"operation.name": "execute_tool", "tool.name": name, "tool.call.id": call_id}
         self._failure, self._signals = failure, signals
@@ -55,7 +57,7 @@ class _ToolCall(_Scope):
             "startTimeUnixNano": str(time.time_ns()),
             "attributes": [
                 {"key": f"gen_ai.{key}", "value": {"stringValue": _text(value)}}
-                for key, value in {**attributes, "agent.name": context.agent()}.items()
+                for key, value in {**attributes, "agent.name": context.agent_name()}.items()
                 if value
             ],
         }
@@ -123,18 +125,23 @@ def _scoped(original: Function, scope: Function) -> Function:
 
 
 class Kit:
-    def __init__(self, library: str) -> None:
-        self._library = library
+    """The ways in which an adapter can change one library."""
+
+    route = staticmethod(outbound.route)  # for a framework with its own HTTP client
+    restore = staticmethod(outbound.restore)
+
+    def __init__(self, library: str, when_imported: WhenImported) -> None:
+        self._library, self._when_imported = library, when_imported
 
     def agent(self, target: str, name: Callback) -> None:
         """Model calls made while the target runs belong to the agent with that name."""
-        self._around(target, lambda given: _Scope(context.AGENT, (name(given), context.asked())))
+        self._around(target, lambda given: _Scope(context.AGENT, (name(given), context.tracked_agent())))
 
     def ask(self, target: str, name: Function) -> None:
         """For a framework that tracks its current agent: at each model call, `name` is given the target itself."""
 
         def found(owner: Any, attribute: str) -> None:
-            context.askers.append(functools.partial(self._guarded(target, name), getattr(owner, attribute)))
+            context.agent_trackers.append(functools.partial(self._guarded(target, name), getattr(owner, attribute)))
 
         self._find(target, found)
 
@@ -176,20 +183,6 @@ class Kit:
     def switch_off(self, target: str, result: Any = None) -> None:
         """Under the runner, the target does nothing but return `result`."""
         self.replace(target, lambda real: lambda *a, **k: result if context.runners_episode() else real(*a, **k))
-
-    @staticmethod
-    def route(method: str, url: str, headers: Any, body: bytes) -> str:
-        """For a framework with its own HTTP client: changes the headers, and returns where the request must go."""
-        from .outbound import route
-
-        return route(method, url, headers, body)
-
-    @staticmethod
-    def restore(variable: str) -> None:
-        """Gives one of the SDKs' environment variables back the value that it has without the runner."""
-        from .outbound import restore
-
-        restore(variable)
 
     def replace(self, target: str, replacement: Callable[[Function], Function]) -> None:
         """Puts `replacement(function)` in the function's place, and in that of each copy that its package imported."""
@@ -233,23 +226,20 @@ class Kit:
         def resolve() -> None:
             found(functools.reduce(getattr, owners, sys.modules[module]), attribute)
 
-        def look() -> None:
+        def check_then_wait() -> None:
             """A module that has been renamed would otherwise be waited for in silence."""
             folders = getattr(sys.modules[package], "__path__", [])
             for part in parts:
                 if (spec := PathFinder.find_spec(part, list(folders))) is None:
                     raise ImportError(f"there is no module {module}")
                 folders = getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or []
-            when_imported(module, self._guarded(target, resolve))
+            self._when_imported(module, self._guarded(target, resolve))
 
-        when_imported(package, self._guarded(target, look))
+        self._when_imported(package, self._guarded(target, check_then_wait))
 
     def _guarded(self, what: str, function: Function) -> Function:
-        def guarded(*args: Any) -> Any:
-            with _reporting(self._library, what):
-                return function(*args)
-
-        return guarded
+        """The function, which reports an error and gives None where it would raise."""
+        return _reporting(self._library, what)(function)
 
 
 @contextlib.contextmanager
@@ -263,14 +253,16 @@ def _reporting(library: str, what: str) -> Iterator[None]:
         )
 
 
-def apply(library: str, adapter: str | Callable[[Kit], None]) -> None:
-    """`adapter` is a file, or the function itself."""
+def apply(library: str, file: str | None, when_imported: WhenImported) -> None:
+    """Runs the adapter in `file`, or without a file our own for that library."""
     with _reporting(library, "all of it"):
         context.follow_threads()
-        if isinstance(adapter, str):
-            names: dict[str, Any] = {"__name__": f"{library} adapter", "__file__": adapter}
-            with open(adapter, "rb") as file:
-                exec(compile(file.read(), adapter, "exec", dont_inherit=True), names)
-            names["adapt"](Kit(library))
-        else:
-            adapter(Kit(library))
+        adapt = _load(library, file) if file else outbound.ADAPTERS[library]
+        adapt(Kit(library, when_imported))
+
+
+def _load(library: str, file: str) -> Callable[[Kit], None]:
+    names: dict[str, Any] = {"__name__": f"{library} adapter", "__file__": file}
+    with open(file, "rb") as source:
+        exec(compile(source.read(), file, "exec", dont_inherit=True), names)
+    return names["adapt"]

@@ -9,7 +9,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 from urllib.parse import quote, urlsplit
 
 from . import context
@@ -23,9 +23,15 @@ _CREDENTIALS = ("authorization", "x-api-key", "api-key")
 _MAX_NAME = 256
 
 
+class UsersEnvironment(TypedDict):
+    """What `environment.json` holds."""
+
+    own: dict[str, str | None]  # the user's values of the variables that the runner sets
+    routed: list[str]  # what --route names
+
+
 @functools.cache
-def _environment() -> dict[str, Any]:
-    """`own`: the user's values of the variables that the runner sets. `routed`: what --route names."""
+def _environment() -> UsersEnvironment:
     with contextlib.suppress(KeyError, OSError):  # a sandbox may hide the folder
         path = os.path.join(os.environ[context.SCRATCH_VARIABLE], "environment.json")
         with open(path, encoding="utf-8") as file:
@@ -34,6 +40,7 @@ def _environment() -> dict[str, Any]:
 
 
 def restore(variable: str) -> None:
+    """Gives one of the SDKs' environment variables back the value that it has without the runner."""
     if context.runners_episode():
         os.environ.pop(variable, None)
         if value := _environment()["own"].get(variable):
@@ -51,11 +58,11 @@ def _model_call(method: str, path: str, headers: Any, body: bytes) -> str | None
 
 
 def route(method: str, url: str, headers: Any, body: bytes) -> str:
-    """Changes `headers`, a mapping that takes lower-case names, and returns the URL to use."""
+    """Where a request must go. Changes `headers`, a mapping that takes lower-case names."""
     episode, block = context.runners_episode(), context.open_block()
     call = (episode or block) and _model_call(method, urlsplit(url).path, headers, body)
     if call:
-        name = context.agent()[:_MAX_NAME]
+        name = context.agent_name()[:_MAX_NAME]
         while len(quote(name)) > _MAX_NAME:
             name = name[:-1]
         for header, value in {"x-lightning-agent": quote(name), **(block.headers if block else {})}.items():

@@ -15,6 +15,8 @@ AVERAGE, MINIBATCHES = "token", 4
 
 
 class Settings(Section):
+    """The bounds on a token's weight."""
+
     least: float = Field(0.0, ge=0, description="the smallest weight")
     most: float = Field(5.0, ge=1, description="the largest weight")
     max_importance: float = Field(2.0, ge=1, description="cap on the weight that corrects for an older sampler")

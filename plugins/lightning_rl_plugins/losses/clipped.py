@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 
 class Settings(Section):
+    """How far one update may move a token's probability."""
+
     low: float = Field(0.2, ge=0, description="how far a ratio may fall")
     high: float = Field(0.2, ge=0, description="how far it may rise")
     max_importance: float = Field(2.0, ge=1, description="cap on the weight that corrects for an older sampler")

@@ -9,4 +9,6 @@ loss = clipped.clipped
 
 
 class Settings(clipped.Settings):
+    """Those of `clipped`, with a higher ceiling."""
+
     high: float = Field(0.28, ge=0, description="how far a ratio may rise")

@@ -14,6 +14,8 @@ NEEDS_ALL_CALLS = NEEDS_ENTROPY = True
 
 
 class Settings(clipped.Settings):
+    """Those of `clipped`, and the size of the bonus."""
+
     weight: float = Field(0.001, ge=0, description="of the mean entropy per token")
 
 

@@ -14,6 +14,8 @@ AVERAGE, MINIBATCHES = "call", 4
 
 
 class Settings(clipped.Settings):
+    """Those of `clipped`, far tighter, since a call's ratio moves less than a token's."""
+
     low: float = Field(0.0003, ge=0, description="how far a call's ratio may fall")
     high: float = Field(0.0004, ge=0, description="how far it may rise")
 

@@ -15,6 +15,8 @@ EPOCHS, MINIBATCHES = 2, 2
 
 
 class Settings(clipped.Settings):
+    """Those of `clipped`, tighter, and the smallest advantage that counts."""
+
     low: float = Field(0.1, ge=0, description="how far a ratio may fall")
     high: float = Field(0.1, ge=0, description="how far it may rise")
     min_advantage: float = Field(0.01, ge=0, description="smaller ones count as 0")

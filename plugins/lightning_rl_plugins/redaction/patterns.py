@@ -13,6 +13,8 @@ CARD = r"(?:(?<![\w.])|(?<=\\[nrt]))[2-6]\d{3}(?:[ -]?\d){9,15}(?!\w)"
 
 
 class Settings(Section):
+    """What is hidden, and what is stored instead."""
+
     patterns: list[re.Pattern[str]] = Field([re.compile(EMAIL), re.compile(CARD)], description="regular expressions")
     replacement: str = Field("[redacted]", description="what stands in their place")
 

@@ -10,6 +10,8 @@ from lightning_rl.config import Section
 
 
 class Settings(Section):
+    """What counts as a pass, and how rarely a task may be drawn."""
+
     success: float = Field(0.5, description="a reward above this is a pass")
     floor: float = Field(0.01, gt=0, description="added to each task's weight, so that none is dropped for good")
 

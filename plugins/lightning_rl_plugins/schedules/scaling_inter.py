@@ -8,6 +8,8 @@ from lightning_rl.config import Section
 
 
 class Settings(Section):
+    """The caps, and how long each lasts."""
+
     caps: list[PositiveInt] = Field([10, 20, 30], min_length=1, description="calls per episode, in turn")
     every: int = Field(100, ge=1, description="steps spent at each cap")
 

@@ -8,6 +8,8 @@ from lightning_rl_plugins.selection import informative
 
 
 class Settings(Section):
+    """When to stop refilling."""
+
     rounds: int = Field(10, ge=1, description="most batches of tasks to run for one step")
 
 

@@ -13,6 +13,8 @@ WITHOUT_BRANCHES = True
 
 
 class Settings(Section):
+    """How much of a group stays, and what counts as a success."""
+
     keep: float = Field(0.5, gt=0, le=1, description="share of each group")
     success: float = Field(0.5, description="a reward above this is a success")
 

@@ -11,6 +11,8 @@ from lightning_rl.config import Section
 
 
 class Settings(Section):
+    """Which episodes are remembered, and how soon they count in full."""
+
     size: int = Field(2048, ge=1, description="episodes kept")
     max_age: int = Field(10, ge=1, description="in steps")
     means: int = Field(10_240, ge=1, description="how many groups' mean rewards the median is taken over")

@@ -9,6 +9,8 @@ from lightning_rl.config import Section
 
 
 class Settings(Section):
+    """How many groups stay."""
+
     keep: float = Field(0.25, gt=0, le=1, description="share of the groups; at least one stays")
 
 

@@ -14,6 +14,8 @@ from lightning_rl.records import Json
 
 
 class Settings(Section):
+    """Where the figures are written."""
+
     folder: Path = Field(Path("tensorboard"), description="for the event files; a relative one is in the run directory")
 
 

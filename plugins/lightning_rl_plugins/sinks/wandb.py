@@ -15,6 +15,8 @@ from lightning_rl.records import Json
 
 
 class Settings(Section):
+    """Where the run appears in Weights & Biases."""
+
     project: str = Field("lightning-rl", description="the project that the run is filed under")
     entity: str | None = Field(None, description="the team or user; by default your own")
     name: str | None = Field(None, description="the run's name; by default its directory's")
