@@ -2,11 +2,12 @@ import asyncio
 
 import pytest
 
-from lightning_rl import Call, Episode, Reward
+from lightning_rl import Call, Episode, InputError, Reward
 from lightning_rl.config import Settings
 from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.records import Phase, Task
+from lightning_rl_plugins.rewards.numeric import numeric
 
 
 def scores(reward, answers, expected=None, workdir=None, **settings):
@@ -49,10 +50,59 @@ def test_built_in_rewards(reward, answer, expected, value):
     assert score(reward, answer, expected) == [Reward(value)]
 
 
+NEGATIVES = [
+    "-40.5",
+    "(40.5)",
+    "40.5-",
+    "\u201340.5",
+    "\u221240.5",
+    "\u201440.5",
+    "\uff0d40.5",
+    "40.5\u2013",
+    "-$ 40.50",
+]
+NEGATIVES += ["($40.50)", "$\xa0(40.50)", "(40.5%)", "(40.5) USD", "40.5- EUR", "$-40.5", "minus 40.5", "Negative 40.5"]
+ERRORS = ["#DIV/0!", "#div/0!", "#ДЕЛ/0!", "#N/A", "#VALUE!", "#NAME?", "Err:502", "-1.#IND00", "1.#INF"]
+
+
+@pytest.mark.parametrize("written", NEGATIVES)
+def test_a_negative_number_keeps_its_sign_in_a_task_and_in_an_answer(written):
+    assert [numeric(written, "-40.5"), numeric("-40.5", written)] == [1, 1]
+    assert [numeric(written, "40.5"), numeric("40.5", written)] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        *("pages 10\u201312", "pages 10-12", "$10\u2013$12", "10%\u201312%", "a 12-year term", "twelve (12)", "- 12"),
+        *("**Answer**\u201412", "Answer \u2013 12", "12 - as I said", "20 minus 12", "It was #DIV/0!, now 12", "#12!"),
+    ],
+)
+def test_a_dash_or_bracket_that_is_punctuation_is_no_minus(answer):
+    assert numeric(answer, "12") == 1
+
+
+@pytest.mark.parametrize("error", ERRORS)
+def test_a_spreadsheets_error_is_no_number(error):
+    assert numeric(f"1 / 0 = {error}", ["0", "1", "-1", "502"]) == 0
+
+
+@pytest.mark.parametrize("cell", [*ERRORS, "- 40.5", "40.5 -", "total (40.5)"])
+def test_a_task_that_expects_an_error_or_an_unclear_sign_is_refused_by_name(cell):
+    with pytest.raises(InputError, match=r"Task seven cannot be scored.*is not one number"):
+        Scorer(Settings(reward="numeric")).check([Task("seven", {"answer": cell})])
+
+
 def function(tmp_path, source):
     (tmp_path / "a_neighbour.py").write_text("BONUS = 2")
     (tmp_path / "reward.py").write_text(source)
     return f"{tmp_path}/reward.py:score"
+
+
+def test_a_class_is_refused_as_a_reward(tmp_path):
+    source = "class Grader:\n def __call__(self, answer): return 1\nscore = Grader"
+    with pytest.raises(InputError, match=r"The reward Grader is a class.*`Grader\(\)`"):
+        score(function(tmp_path, source), "1")
 
 
 def test_a_function_may_be_async_import_its_neighbours_and_name_its_parts(tmp_path):
