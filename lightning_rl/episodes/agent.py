@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.command import RESERVED, Command
 from lightning_rl.episodes.tasks import field_name
@@ -32,11 +34,21 @@ Waited = Callable[[], Awaitable[float]]
 
 @dataclass
 class Outcome:
+    """How one run of the agent's process ended."""
+
     exit_code: int | None
     answer: str = ""
     stderr: str = ""
     fault: Fault | None = None
     error: str | None = None
+
+
+class Signature(msgspec.Struct):
+    """The task fields that an --agent takes, as invoke.py describes them."""
+
+    required: list[str] = []
+    optional: list[str] = []
+    guessed: bool = False  # the names are a framework's inputs, not parameters that the user wrote
 
 
 class _Tail(asyncio.Protocol):
@@ -59,21 +71,23 @@ class _Tail(asyncio.Protocol):
 
 
 class Agent:
+    """Starts the user's agent once per episode, pointed at the gateway, and collects its answer."""
+
     def __init__(self, settings: AgentSettings, command: Command, gateways: list[str], scratch: Path) -> None:
         self._settings, self._command, self._gateway, self._scratch = settings, command, gateways[0], scratch
-        running = os.environ.pop(SERVER_VARIABLE, None)
+        fork_server = os.environ.pop(SERVER_VARIABLE, None)
         keep_own_environment(scratch, list(settings.route))
         self._env = shared_environment(gateways, scratch) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
         if command.isolated and "-m" in command.argv:  # Python looks for that module in the working directory
             self._env["PYTHONPATH"] += os.pathsep + str(command.directory)
         self._launcher = (
-            Launcher(command.argv[:1], self._env, command.directory, int(running) if running else None)
+            Launcher(command.argv[:1], self._env, command.directory, int(fork_server) if fork_server else None)
             if command.forks
             else Launcher()
         )
         self._preload = dict.fromkeys(command.imports())
-        self._signature: Json = {}
-        self._noticed: set[str] = set()
+        self._signature = Signature()
+        self._shown_notices: set[str] = set()
 
     def close(self) -> None:
         self._launcher.close()
@@ -92,9 +106,9 @@ class Agent:
             outcome, _ = await self._execute(argv, env, workdir, never_waits)
             if outcome.exit_code != 0 or not (private / "out").exists():
                 raise RunError(f"Importing the agent {outcome.error or 'ended the process'}:\n{outcome.stderr}")
-            signature = json.loads((private / "out").read_text())
-        if signature is None:
-            raise InputError(f"--agent {target} names nothing that can be called: give a function or an agent object.")
+            signature = msgspec.json.decode((private / "out").read_bytes(), type=Signature | str)
+        if isinstance(signature, str):
+            raise InputError(f"--agent {target} {signature}")
         self._signature = signature
         for task in tasks:
             self._arguments(task, dict.fromkeys(RESERVED))
@@ -102,27 +116,27 @@ class Agent:
     def _arguments(self, task: Task, reserved: Json) -> Json:
         """What an --agent is called with. A framework's object takes what it can use, but never the expected answer."""
         values, signature = {**task.fields, **reserved}, self._signature
-        for name in signature["required"]:
+        for name in signature.required:
             if field_name(name) not in values:
                 raise InputError(f"The agent takes {name!r}, which task {task.id} lacks. {suggest(name, task.fields)}")
-        names = [name for name in signature["required"] + signature["optional"] if field_name(name) in values]
-        if not signature["guessed"]:
+        names = [name for name in signature.required + signature.optional if field_name(name) in values]
+        if not signature.guessed:
             return {name: values[field_name(name)] for name in names}
         usable = task.fields.keys() - {"id", field_name(self._settings.expected_field)}
         if arguments := {name: values[field_name(name)] for name in names if field_name(name) in usable}:
             return arguments
         if len(usable) != 1:
             raise InputError(
-                f"Task {task.id} has none of the agent's inputs: {', '.join(signature['optional'])}. Rename a field, "
+                f"Task {task.id} has none of the agent's inputs: {', '.join(signature.optional)}. Rename a field, "
                 "name one with lightning_rl.wrap(agent, field=...), or give a function that calls the agent."
             )
-        return {signature["optional"][0]: values[usable.pop()]}
+        return {signature.optional[0]: values[usable.pop()]}
 
     def _pass_on_notices(self) -> None:
         """What our code inside the agent's processes has to say."""
         for line in _read_start(self._scratch / "notices").decode(errors="replace").split("\n")[:-1]:
-            if line not in self._noticed:
-                self._noticed.add(line)
+            if line not in self._shown_notices:
+                self._shown_notices.add(line)
                 print(printable(line), file=sys.stderr)
 
     @contextlib.asynccontextmanager
@@ -195,9 +209,7 @@ class Agent:
                     folders=self._command.folders,
                 )
             cleanup.callback(process.abandon)
-            await asyncio.wait(
-                [process.pid], timeout=max(settings.timeout, 120)
-            )  # preloading is not the episode's time
+            await asyncio.wait([process.pid], timeout=max(settings.timeout, 120))  # preloading has its own time
             if not process.pid.done():
                 raise RunError("The agent's libraries never finished importing. Try --set fork=false.")
             started, fault, error = time.monotonic(), None, None
@@ -215,10 +227,8 @@ class Agent:
         self._preload |= dict.fromkeys(process.imported)
         self._pass_on_notices()
         code = process.exit.result()
-        log = stderr.data.decode(errors="replace")
-        return Outcome(
-            code, stderr=log, fault=fault, error=error or (describe_exit(code) if code != 0 else None)
-        ), stdout.data
+        error = error or (describe_exit(code) if code != 0 else None)
+        return Outcome(code, stderr=stderr.data.decode(errors="replace"), fault=fault, error=error), stdout.data
 
 
 def _read_start(path: Path) -> bytes:

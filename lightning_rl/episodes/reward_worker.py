@@ -17,6 +17,7 @@ from typing import Any
 
 import msgspec
 
+from lightning_rl.episodes.inside.invoke import class_refusal
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import import_function
@@ -57,7 +58,9 @@ def why_unscored(error: BaseException, file: str = "") -> str:
     return well_formed(f"{RAISED} {type(error).__name__}: {str(error)[:2000]}{where}")
 
 
-def _wanted(target: str, function: Callable[..., Any]) -> list[str]:
+def _wanted_arguments(target: str, function: Callable[..., Any]) -> list[str]:
+    if refusal := class_refusal(function):
+        raise InputError(f"The reward {refusal}")
     parameters = inspect.signature(function).parameters.values()
     for each in parameters:
         optional = each.default is not each.empty or each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
@@ -77,7 +80,7 @@ def main(target: str) -> None:
 
     try:
         function = import_function(target)
-        send(arguments=_wanted(target, function))
+        send(arguments=_wanted_arguments(target, function))
     except InputError as error:
         return send(error=str(error))
     for line in link.makefile("rb"):

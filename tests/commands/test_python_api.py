@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 
@@ -36,6 +37,32 @@ def test_wrap_returns_a_function_as_it_is_and_refuses_what_is_no_agent():
     assert lightning_rl.wrap(len) is len
     with pytest.raises(lightning_rl.InputError, match="str is neither"):
         lightning_rl.wrap("agent")
+
+
+@pytest.mark.parametrize("given", [json.JSONDecoder, partial(json.JSONDecoder, strict=False)])
+def test_a_class_is_refused_by_name(given):
+    with pytest.raises(lightning_rl.InputError, match="JSONDecoder is a class"):
+        lightning_rl.train(given, [{"question": "q"}], reward="exact")
+
+
+def test_a_resumed_run_measures_again_only_after_its_agent_or_reward_was_edited(project, engine, tiny_model):
+    source = f"""{ASK}
+import lightning_rl
+def agent(question): return int(ask(question)) + AGENT_BONUS
+def reward(answer): return int(answer) + REWARD_BONUS
+result = lightning_rl.train(
+    agent, [{{"question": "a"}}], eval_tasks=[{{"question": "b"}}], reward=reward, steps=0, run_dir="run",
+    engine="{engine.url}", model="{tiny_model()}", preflight=False)
+print(result["evals"][-1]["reward"])
+"""
+
+    def score_and_calls(agent_bonus, reward_bonus):
+        score = float(script(project, source.replace("AGENT_BONUS", agent_bonus).replace("REWARD_BONUS", reward_bonus)))
+        return score, sum(len(episode.calls) for episode in recorded(project.folder / "run")[0])
+
+    engine.script = lambda body: "42"
+    bonuses = [("0", "0"), ("0", "0"), ("100", "0"), ("100", "100")]
+    assert [score_and_calls(*each) for each in bonuses] == [(42, 1), (42, 1), (142, 2), (242, 3)]
 
 
 def test_evaluate_a_function_with_one_process_per_episode(project, engine):

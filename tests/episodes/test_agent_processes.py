@@ -281,6 +281,12 @@ def test_an_agent_that_cannot_be_called_is_refused(project, engine, name, told):
     assert told in evaluate(project, engine, "--agent", f"functions.py:{name}", code=2).stderr
 
 
+def test_a_class_is_refused_by_name_and_an_agent_that_is_only_built_is_not_scored(project, engine):
+    project.write("solver.py", "class Solver:\n def run(self): return 42\ndef make(): return Solver()")
+    assert "Solver is a class" in evaluate(project, engine, "--agent", "solver.py:Solver", code=2).stderr
+    assert "returns a Solver without running" in evaluate(project, engine, "--agent", "solver.py:make", code=1).stderr
+
+
 @both_ways
 def test_the_agent_inherits_neither_the_runs_key_nor_our_libraries(project, engine, fork):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", project.folder / "bare"], check=True)

@@ -15,6 +15,8 @@ _installing = threading.Lock()
 
 
 class LiveEpisode:
+    """What `with episode()` gives: the episode's id, and a way to reward it."""
+
     def __init__(self, id: str, url: str, key: str) -> None:
         self.id, self._url, self._key = id, url, key
 
@@ -45,7 +47,7 @@ def episode(id: str | None = None, *, task: str | None = None, url: str | None =
 
     if id is not None and not re.fullmatch(r"[!-~]{1,256}", id := str(id)):
         raise InputError(f"An episode's id has 1 to 256 ASCII characters and no spaces, which {id!r} does not.")
-    _adapt()
+    _install_adapters()
     key = os.environ.get("LIGHTNING_RL_API_KEY", "").strip()
     if url is None and (url := os.environ.get("OPENAI_BASE_URL")):
         key = key or os.environ.get("OPENAI_API_KEY", "")
@@ -68,7 +70,7 @@ def episode(id: str | None = None, *, task: str | None = None, url: str | None =
                 context.post(f"{url}/v1/episodes/{live.id}/end", key, {})
 
 
-def _adapt() -> None:
+def _install_adapters() -> None:
     from lightning_rl.episodes.inside import context, imports
     from lightning_rl.episodes.variables import adapters
 

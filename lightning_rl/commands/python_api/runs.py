@@ -22,8 +22,10 @@ def wrap(agent: Any, field: str | None = None) -> Callable[..., Any]:
 
     `field` names the task field that the agent is given. The result is awaitable where the framework's is.
     """
-    from lightning_rl.episodes.inside.invoke import as_function
+    from lightning_rl.episodes.inside.invoke import as_function, class_refusal
 
+    if refusal := class_refusal(agent):
+        raise InputError(refusal)
     if (function := as_function(agent, field)) is None:
         raise InputError(f"{type(agent).__name__} is neither a function nor an agent of a framework that we know.")
     return function
@@ -44,6 +46,7 @@ def evaluate(agent: Any, tasks: Tasks, *, reward: Scoring | None = None, **setti
 
 def _run(command: str, agent: Any, values: Json) -> Json:
     from lightning_rl.commands import evaluate, settings_files, train
+    from lightning_rl.commands.python_api.fingerprint import fingerprint
     from lightning_rl.commands.python_api.snapshot import in_snapshot
     from lightning_rl.commands.settings import resolve
     from lightning_rl.system.concurrency import interruptible
@@ -54,7 +57,9 @@ def _run(command: str, agent: Any, values: Json) -> Json:
         raise InputError(f"The setting {refused.pop()} is for agents that the command line starts.")
     if isinstance(values.get("runner"), Mapping) and values["runner"].get("backend", "local") != "local":
         raise InputError("Workers cannot reach an agent in this process. Put it in a file, and use the command line.")
-    held = {"agent": wrap(agent), "reward": values["reward"]}
+    # A resumed run notices a change in the agent's name and in the reward's file, so each carries a fingerprint.
+    agent_name = f"agent_{fingerprint(agent)}"
+    held = {agent_name: wrap(agent), "reward": values["reward"]}
     values = {name: value for name, value in values.items() if value is not None}
     with tempfile.TemporaryDirectory(prefix="lightning-rl-") as name:
         folder = Path(name)
@@ -65,9 +70,9 @@ def _run(command: str, agent: Any, values: Json) -> Json:
                 values[setting] = folder / f"{setting}.jsonl"
                 values[setting].write_text("".join(rows))
         if callable(held["reward"]):
-            (folder / "held_reward.py").write_text(f"from {_HELD} import reward\n")
+            (folder / "held_reward.py").write_text(f"from {_HELD} import reward  # {fingerprint(held['reward'])}\n")
             values["reward"] = f"{folder}/held_reward.py:reward"
-        values = json.loads(json.dumps(values | {"agent": f"{_HELD}:agent", "fork": True}, default=str))
+        values = json.loads(json.dumps(values | {"agent": f"{_HELD}:{agent_name}", "fork": True}, default=str))
         settings = resolve(command, {}, settings_files.anchored(values, Path.cwd()))
 
         def job() -> Json:

@@ -24,6 +24,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from lightning_rl.episodes import reward_worker, scoring
 from lightning_rl.episodes.inside import imports, invoke, warming
@@ -32,6 +33,14 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Json
 from lightning_rl.system import forkserver
 from lightning_rl.system.launcher import SERVER_VARIABLE
+
+
+class _Ending(NamedTuple):
+    """How the job ended, as the fork reports it to the caller."""
+
+    result: Json
+    error: str | None = None
+    is_input_error: bool = False
 
 
 def in_snapshot(job: Callable[[], Json], module: str, names: Json, outcome: Path) -> Json:
@@ -55,10 +64,12 @@ def in_snapshot(job: Callable[[], Json], module: str, names: Json, outcome: Path
         finally:
             with contextlib.suppress(ChildProcessError):
                 os.waitpid(child, 0)
-    told: Json = json.loads(outcome.read_text()) if outcome.exists() else {"error": "The run's process was killed."}
-    if "error" in told:
-        raise (InputError if told.get("input") else RunError)(told["error"])
-    return told["result"]
+    if not outcome.exists():
+        raise RunError("The run's process was killed.")
+    ending = _Ending(*json.loads(outcome.read_text()))
+    if ending.error is not None:
+        raise (InputError if ending.is_input_error else RunError)(ending.error)
+    return ending.result
 
 
 def _relay(link: socket.socket) -> None:
@@ -67,7 +78,9 @@ def _relay(link: socket.socket) -> None:
         print(decode(data), end="", file=sys.stderr, flush=True)
 
 
-def _drive(job: Callable[[], Json], link: socket.socket) -> Json:
+def _drive(job: Callable[[], Json], link: socket.socket) -> _Ending:
+    """In the fork: starts the fork servers of the agent and the reward function, then does the job."""
+
     def stop_when_abandoned() -> None:
         with contextlib.suppress(OSError):
             link.recv(1)
@@ -79,13 +92,13 @@ def _drive(job: Callable[[], Json], link: socket.socket) -> Json:
             SERVER_VARIABLE: partial(_serve_agents, adapters()),
             scoring.SERVER_VARIABLE: _serve_rewards,
         }
-        held = [link.fileno()]
+        trainers_sockets = [link.fileno()]
         for variable, serve in servers.items():
             ours, theirs = socket.socketpair()
-            held.append(ours.detach())
+            trainers_sockets.append(ours.detach())
             if os.fork() == 0:
                 try:
-                    for descriptor in held:
+                    for descriptor in trainers_sockets:
                         os.close(descriptor)
                     for stream in (1, 2):
                         os.dup2(0, stream)
@@ -93,13 +106,13 @@ def _drive(job: Callable[[], Json], link: socket.socket) -> Json:
                 finally:
                     os._exit(0)
             theirs.close()
-            os.environ[variable] = str(held[-1])
+            os.environ[variable] = str(trainers_sockets[-1])
         threading.Thread(target=stop_when_abandoned, daemon=True).start()
-        return {"result": job()}
+        return _Ending(job())
     except (InputError, RunError, OSError) as error:
-        return {"error": str(error), "input": isinstance(error, InputError)}
+        return _Ending({}, str(error), isinstance(error, InputError))
     except BaseException:
-        return {"error": traceback.format_exc()}
+        return _Ending({}, traceback.format_exc())
 
 
 def _serve_rewards(requests: socket.socket) -> None:

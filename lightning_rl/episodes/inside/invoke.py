@@ -1,12 +1,13 @@
 """Runs an agent that is named as FILE.py:NAME or package.module:NAME.
 
-invoke.py describe TARGET OUT         writes the names of the task fields that the agent takes
+invoke.py describe TARGET OUT         writes the names of the task fields that the agent takes, or why it is no agent
 invoke.py call TARGET OUT ARGUMENTS   writes the agent's answer
 """
 
 from __future__ import annotations
 
 import asyncio
+import functools
 import importlib
 import importlib.util
 import inspect
@@ -35,7 +36,7 @@ def load(target: str) -> Any:
     return getattr(module, name, None)
 
 
-def _runner(agent: Any) -> tuple[Callable[[Any], Any], list[str]] | None:
+def _framework_runner(agent: Any) -> tuple[Callable[[Any], Any], list[str]] | None:
     """How to run a framework's object, and the names of its inputs. Without names it takes a text, else a dict."""
     kinds = {f"{kind.__module__.partition('.')[0]}.{kind.__name__}" for kind in type(agent).__mro__}
 
@@ -84,9 +85,17 @@ def _langchain_answer(result: Any) -> Any:
     return str(result.text) if hasattr(result, "content_blocks") else result
 
 
+def class_refusal(given: Any) -> str:
+    """What to tell a user who gave a class, since calling one only builds an object. Empty for anything else."""
+    built = given.func if isinstance(given, functools.partial) else given
+    if not inspect.isclass(built):
+        return ""
+    return f"{built.__name__} is a class. Give a function, or an object such as `{built.__name__}()` or its method."
+
+
 def as_function(agent: Any, field: str | None = None) -> Callable[..., Any] | None:
     """A function whose parameters are task fields, and whose result is the answer. None if `agent` is no agent."""
-    if not (known := _runner(agent)):
+    if not (known := _framework_runner(agent)):
         return agent if callable(agent) else None
     run, names = known
 
@@ -126,6 +135,8 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
         raise TypeError("The agent yields its answer. Give a function that collects the pieces and returns them.")
     if inspect.isawaitable(result):
         result = asyncio.run(awaited(result))
+    if as_function(result) or inspect.ismethod(getattr(result, "run", None)):
+        raise TypeError(f"The function returns a {type(result).__name__} without running it. Return its answer.")
     if hasattr(result, "model_dump_json"):
         return result.model_dump_json()
     if isinstance(result, (dict, list)):
@@ -135,9 +146,11 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
 
 def main(action: str, target: str, out: str, arguments: str = "") -> None:
     sys.argv = [target.rsplit(":", 1)[0]]
-    function = as_function(load(target))
-    if action == "describe" or function is None:
-        result = json.dumps(function and describe(function))
+    function = as_function(agent := load(target))
+    if function is None:
+        result = json.dumps("names nothing that can be called: give a function or an agent object.")
+    elif action == "describe":
+        result = json.dumps(f"cannot be run. {refusal}" if (refusal := class_refusal(agent)) else describe(function))
     else:
         with open(arguments, encoding="utf-8") as file:
             result = call(function, json.load(file))
