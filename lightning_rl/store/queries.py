@@ -114,7 +114,9 @@ def search(store: Store, filters: Json, before: float, limit: int, seconds: floa
     return Matches(found, high if high > oldest else None, (end - high) / max(end - oldest, 1))
 
 
-def conversation(store: Store, episode_id: str, first: int, limit: int) -> Iterator[tuple[Call, int]]:
+def conversation(
+    store: Store, episode_id: str, first: int, limit: int, with_tokens: bool
+) -> Iterator[tuple[Call, int]]:
     """Some calls, each with just the messages that none before it had, and with the number of those left out.
 
     So the work is linear in the conversation. They come without their tools and their prompt's ids.
@@ -127,7 +129,7 @@ def conversation(store: Store, episode_id: str, first: int, limit: int) -> Itera
             new[node], node = orjson.loads(stored[0]["data"]), stored[0]["parent"]
         earlier = depths.get(node, 0)
         depths |= {each: depth for depth, each in enumerate(reversed(new), earlier + 1)}
-        yield decode_call(row, messages=list(new.values())[::-1]), earlier
+        yield decode_call(row, with_tokens, messages=list(new.values())[::-1]), earlier
 
 
 def count_calls(store: Store, episode_id: str) -> int:

@@ -28,11 +28,14 @@ _INSERT_CALL = f"""INSERT INTO calls
     VALUES ({", ".join("?" * (7 + len(_CALL_COLUMNS)))}) RETURNING id"""
 
 
-def decode_call(row: Row, **prompt: Any) -> Call:
+def decode_call(row: Row, with_tokens: bool = True, **prompt: Any) -> Call:
     """From a row of `calls`, and those parts of its prompt that the caller has read from the shared prefixes."""
-    ids, logprobs = array("i", row["response_ids"]).tolist(), array("d", row["logprobs"]).tolist()
-    facts = {name: row[name] for name in _CALL_COLUMNS} | orjson.loads(row["detail"])
-    return Call(id=row["id"], index=row["place"], response_ids=ids, logprobs=logprobs, **prompt, **facts)
+    facts = {name: row[name] for name in _CALL_COLUMNS}
+    call = Call(id=row["id"], index=row["place"], **prompt, **facts, **orjson.loads(row["detail"]))
+    if with_tokens:
+        call.response_ids = array("i", row["response_ids"]).tolist()
+        call.logprobs = array("d", row["logprobs"]).tolist()
+    return call
 
 
 class Store(Database):

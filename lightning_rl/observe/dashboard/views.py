@@ -79,7 +79,7 @@ def _transcript(store: Store, episode: Episode, first: int, limit: int, pieces: 
     episode.rewards = store.rewards(episode.id)
     episode.reward = episode.score(weights)
     replies, calls = set(), []
-    for call, earlier in queries.conversation(store, episode.id, first, limit):
+    for call, earlier in queries.conversation(store, episode.id, first, limit, with_tokens=bool(pieces)):
         messages, reply = list(map(_message, call.messages)), call.response and _message(call.response)
         if earlier and messages and _gist(messages[0]) in replies:
             messages, earlier = messages[1:], earlier + 1
