@@ -119,7 +119,7 @@ class SftSettings(_Frozen):
     """The table [sft]: imitation."""
 
     data: Path | None = Field(None, description="a run directory, or a file of chat examples, to imitate")
-    min_reward: float | None = Field(None, description="of a run's episodes; by default each task's best, if above 0")
+    min_reward: float | None = Field(None, description="of episodes or rows; by default a task's best, if above 0")
     epochs: float = Field(1, gt=0, description="passes over the examples")
     batch_size: int = Field(4, ge=1, description="examples per step")
     learning_rate: float | None = Field(None, gt=0, description="by default it follows the model's width")

@@ -1,6 +1,7 @@
 """From episodes to samples, by calling the hooks."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 from lightning_rl.config import CreditSettings
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import Method
-from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Sample, Skip, Task, Totals
+from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Reward, Sample, Skip, Task, Totals
 
 
 @dataclass
@@ -25,6 +26,8 @@ class Credited:
 
 
 class Credit:
+    """Shows scored episodes to the selection and credit plugins, and makes the learner's samples of their answer."""
+
     def __init__(
         self,
         settings: CreditSettings,
@@ -35,6 +38,7 @@ class Credit:
         self._settings, self._recall, self.tasks = settings, recall, {task.id: task.fields for task in tasks}
         self._selectors = [Method("select", name, settings.methods) for name in settings.selection]
         self.method = Method("credit", settings.credit, settings.methods)
+        self._uses_call_rewards = bool(self.method.declares("USES_CALL_REWARDS"))
         loss = Method("loss", settings.loss, settings.methods)
         self._needs_all_calls = bool(settings.learner.kl or loss.declares("NEEDS_ALL_CALLS"))
         self._average = settings.average or loss.declares("AVERAGE") or self.method.declares("AVERAGE") or "episode"
@@ -46,17 +50,19 @@ class Credit:
         """`state` holds each plugin's own, and is changed in place."""
         result = Credited()
         everything = [episode for group in groups for episode in group]
-        trainable = {call.id: call for episode in everything for call in episode.calls if call.skipped is None}
-        result.skips = dict.fromkeys(trainable, Skip.NO_REWARD)
+        result.skips = {call.id: Skip.NO_REWARD for each in everything for call in each.calls if call.skipped is None}
+        choices = {turn[0].id: [call.id for call in turn] for episode in everything for turn in self._turns(episode)}
         earlier: dict[str, Episode] = {}
 
-        # Where rewards name agents, each agent is credited in a batch of its own.
-        named = {each.agent for episode in everything for each in episode.rewards if not each.response_id} - {None}
-        for agent in [None, *sorted(map(str, named))]:
-            batch, whose = self._view(groups, agent, named), f"@{agent}" if agent else ""
-            if not any(episode.calls for episode in batch.episodes):
+        named = named_agents(everything)
+        for agent in [None, *named]:  # each in a batch of its own
+            # An episode that never called the model says nothing about the policy, so it has no vote.
+            views = [[self._view(episode, agent, named) for episode in group if episode.turns] for group in groups]
+            batch = self._batch([episode for episode in group if episode.reward is not None] for group in views)
+            if not (shown := [call for episode in batch.episodes for call in episode.calls]):
                 continue
-            result.skips |= {call.id: Skip.NOT_SELECTED for episode in batch.episodes for call in episode.calls}
+            result.skips |= {choice: Skip.NOT_SELECTED for call in shown for choice in choices[call.id]}
+            whose = f"@{agent}" if agent else ""
             for select in self._selectors:
                 own = state.setdefault(f"select/{select.name}{whose}", {})
                 batch = select(batch=batch, state=own, step=step, size=self._settings.batch_size, round=round)
@@ -66,44 +72,52 @@ class Credit:
                 for episode_id, advantage in batch.recalled.items():
                     if episode := self._recall(episode_id):
                         earlier[episode_id] = episode
-                        result.recalled |= {call.id: advantage for call in _own(episode, agent, named)}
-                batch = Batch([group for group in batch.groups if group], self.tasks)
+                        calls = calls_of(episode, agent, named)
+                        result.recalled |= {call.id: advantage for call in calls if call.skipped is None}
+                batch = self._batch(batch.groups)
             given = self.method(batch=batch, state=state.setdefault(f"credit/{self.method.name}{whose}", {})) or {}
             for call in (call for episode in batch.episodes for call in episode.calls):
                 if not math.isfinite(given.get(call.id, math.nan)):
                     raise RunError(f"The credit method {self.method.name!r} gave no finite advantage for a call.")
-                result.advantages[call.id] = float(given[call.id])
-                del result.skips[call.id]
+                for choice in choices[call.id]:
+                    result.advantages[choice] = float(given[call.id])
+                    del result.skips[choice]
 
         for episode in [*everything, *earlier.values()]:
             if calls := [call for call in episode.calls if call.id in result.advantages or call.id in result.recalled]:
                 result.episodes.append(replace(episode, calls=calls))
-        if not self.method.declares("USES_CALL_REWARDS"):
-            # A shaping plugin's rewards are also in the episode's own.
-            rewards = (each for episode in everything for each in episode.rewards)
-            result.ignored_call_rewards = sum(
-                bool(each.response_id) and each.name not in self._settings.shaping for each in rewards
-            )
+        for episode in [] if self._uses_call_rewards else everything:
+            summed = {each.name for each in episode.rewards if _sums_call_rewards(each, episode)}
+            result.ignored_call_rewards += sum(each.name not in summed for each in episode.rewards if each.response_id)
         return result
 
-    def _view(self, groups: list[list[Episode]], agent: str | None, named: set[str | None]) -> Batch:
-        """The episodes that have a reward for this agent, with its trainable calls. None is all unnamed agents."""
+    def _batch(self, groups: Iterable[list[Episode]]) -> Batch:
+        return Batch([group for group in groups if group], self.tasks)
 
-        def view(episode: Episode) -> Episode:
-            reward, calls = episode.total(self._settings.reward_weights, agent), _own(episode, agent, named)
-            rewarded = [call for call in episode.calls if call.reward is not None]
-            if rewarded and not self.method.declares("USES_CALL_REWARDS"):
-                calls = [replace(call, reward=None) for call in calls]
-            elif rewarded:
-                calls = _passed_back(calls, [call for call in rewarded if call.skipped])
-                if reward is None:  # then nothing is known about the calls after the last rewarded one
-                    reward, calls = 0.0, [call for call in calls if call.index <= rewarded[-1].index]
-            return replace(episode, reward=reward, calls=calls)
+    def _turns(self, episode: Episode) -> list[list[Call]]:
+        """Each turn's calls. The choices of a request share its reward, so where that counts they are one turn."""
+        turns: dict[str | int, list[Call]] = defaultdict(list)
+        for call in episode.calls:
+            turns[call.response_id if self._uses_call_rewards else call.id].append(call)
+        return [[call for call in turn if call.skipped is None] or turn for turn in turns.values()]
 
-        # An episode that never called the model says nothing about the policy, so it has no vote.
-        views = [[view(episode) for episode in group if episode.turns] for group in groups]
-        scored = [[episode for episode in group if episode.reward is not None] for group in views]
-        return Batch([group for group in scored if group], self.tasks)
+    def _view(self, episode: Episode, agent: str | None, named: list[str]) -> Episode:
+        """The episode as plugins see it for this agent: its reward, and a trainable call for each of its turns."""
+        own, rated = {call.id for call in calls_of(episode, agent, named)}, None
+        calls: list[Call] = []
+        for call, *_ in self._turns(episode):
+            if call.skipped is None and call.id in own:
+                calls.append(replace(call, reward=call.reward if self._uses_call_rewards else None))
+            if call.reward is not None and self._uses_call_rewards:
+                rated = len(calls)
+                if call.skipped and calls:  # its reward goes to the last trained call before it
+                    calls[-1].reward = (calls[-1].reward or 0.0) + call.reward
+        if rated is None:
+            return replace(episode, reward=episode.total(self._settings.reward_weights, agent), calls=calls)
+        episode = replace(episode, rewards=[each for each in episode.rewards if not _sums_call_rewards(each, episode)])
+        reward = episode.total(self._settings.reward_weights, agent)
+        # With no reward for the whole, nothing is known about the calls after the last one that has its own.
+        return replace(episode, reward=reward or 0.0, calls=calls[:rated] if reward is None else calls)
 
     def samples(self, credited: Credited, version: int) -> tuple[list[Sample], Totals]:
         """The calls that the learner must compute, which are none if the batch has no signal."""
@@ -137,15 +151,19 @@ class Credit:
         )
 
 
-def _own(episode: Episode, agent: str | None, named: set[str | None]) -> list[Call]:
-    calls = (call for call in episode.calls if (call.agent == agent if agent else call.agent not in named))
-    return [call for call in calls if call.skipped is None]
+def named_agents(episodes: list[Episode]) -> list[str]:
+    """Those that have rewards of their own, and so are judged apart from the rest of the team."""
+    return sorted(
+        {each.agent for episode in episodes for each in episode.rewards if each.agent and not each.response_id}
+    )
 
 
-def _passed_back(calls: list[Call], untrained: list[Call]) -> list[Call]:
-    """A reward for a call that is not trained goes to the last trained call before it."""
-    calls = [replace(call) for call in calls]
-    for source in untrained:
-        if before := [call for call in calls if call.index < source.index]:
-            before[-1].reward = (before[-1].reward or 0.0) + (source.reward or 0.0)
-    return calls
+def calls_of(episode: Episode, agent: str | None, named: list[str]) -> list[Call]:
+    """None stands for all the agents that are not named."""
+    return [call for call in episode.calls if (call.agent if call.agent in named else None) == agent]
+
+
+def _sums_call_rewards(reward: Reward, episode: Episode) -> bool:
+    """Whether a shaping plugin gave it to repeat what it gave to calls, for the methods that ignore those."""
+    parts = (each.value for each in episode.rewards if each.name == reward.name and each.response_id)
+    return reward.shaped and not reward.response_id and math.isclose(reward.value, sum(parts), abs_tol=1e-12)

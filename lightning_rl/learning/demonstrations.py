@@ -4,29 +4,50 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from lightning_rl.engines.template import renderable
 from lightning_rl.episodes.tasks import read_tasks
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
+from lightning_rl.learning.credit import calls_of, named_agents
 from lightning_rl.records import Call, Episode, Json, Phase, Status
 from lightning_rl.store import Store, exists
 from lightning_rl.store.directory import whole_groups
 from lightning_rl.text import as_text, parse_json
 
 
-def _groups(store: Store) -> Iterator[list[Episode]]:
-    """The episodes that say something about the policy. A training run's held-out tasks stay held out."""
-    trained = store.state.progress is not None
+def _contests(store: Store, only_agent: str | None) -> Iterator[list[Episode]]:
+    """Each task's episodes, with their replies and their reward without shaping: once per agent that is judged apart.
+
+    A training run's held-out tasks stay held out.
+    """
+    trained, weights = store.state.progress is not None, store.state.reward_weights
     for group in whole_groups(store):
-        usable = [each for each in group if each.status not in (Status.OUTAGE, Status.INTERRUPTED)]
-        yield [each for each in usable if not (trained and each.phase == Phase.EVAL)]
+        usable = [
+            replace(episode, rewards=[each for each in episode.rewards if not each.shaped])
+            for episode in group
+            if episode.status not in (Status.OUTAGE, Status.INTERRUPTED)
+            and not (trained and episode.phase == Phase.EVAL)
+        ]
+        callers = {call.agent for episode in usable for call in episode.calls}
+        named = [agent for agent in named_agents(usable) if agent in callers]
+        for agent in [None, *named]:
+            yield [
+                replace(
+                    episode,
+                    reward=episode.total(weights, agent) if named else episode.score(weights),
+                    calls=[call for call in calls_of(episode, agent, named) if _is_reply(call, only_agent)],
+                )
+                for episode in usable
+            ]
 
 
-def _replies(episode: Episode, agent: str | None) -> list[Call]:
-    """The calls whose whole reply reached the agent."""
-    answered = (call for call in episode.calls if call.delivered and not call.replay_of)
-    return [call for call in answered if agent in (None, call.agent) and requests.is_text({"messages": call.messages})]
+def _is_reply(call: Call, agent: str | None) -> bool:
+    """Whether it is text that the model wrote for this episode, and all of it reached the agent."""
+    answered = call.delivered and not call.replay_of
+    return answered and agent in (None, call.agent) and requests.is_text({"messages": call.messages})
 
 
 def _row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -> Json:
@@ -41,7 +62,7 @@ def _row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -
 def best_calls(store: Store, min_reward: float | None, agent: str | None = None) -> Iterator[Json]:
     """By default, the calls of episodes that are their task's best and scored above 0, or all if none was scored."""
     rated = min_reward is None and any(store.rewards(episode.id) for group in store.groups() for episode in group)
-    for group in _groups(store):
+    for group in _contests(store, agent):
         best = max((episode.reward for episode in group if episode.reward is not None), default=None)
         for episode in group:
             if min_reward is not None:
@@ -49,17 +70,17 @@ def best_calls(store: Store, min_reward: float | None, agent: str | None = None)
             else:
                 good = not rated or (best is not None and episode.reward == best > 0)
             if good and not episode.error:
-                whole = (call for call in _replies(episode, agent) if call.finish_reason != "length")
-                yield from (_row(call.messages, call.tools, completion=call.response) for call in whole)
+                finished = (call for call in episode.calls if call.finish_reason != "length")
+                yield from (_row(call.messages, call.tools, completion=call.response) for call in finished)
 
 
 def preferences(store: Store, agent: str | None = None) -> Iterator[Json]:
     """For each task, the call at which its best and its worst episode saw the same prompt and parted."""
-    for group in _groups(store):
+    for group in _contests(store, agent):
         scored = sorted((each for each in group if each.reward is not None), key=lambda each: each.reward or 0)
         if not scored or scored[0].reward == scored[-1].reward:
             continue
-        for worse, better in zip(_replies(scored[0], agent), _replies(scored[-1], agent), strict=False):
+        for worse, better in zip(scored[0].calls, scored[-1].calls, strict=False):
             rejected, chosen = (_row(call.messages, call.tools, reply=call.response) for call in (worse, better))
             if _spoken(rejected["prompt"]) != _spoken(chosen["prompt"]) or worse.tools != better.tools:
                 break
@@ -82,17 +103,23 @@ def read(source: Path, min_reward: float | None) -> list[Json]:
         with closing(Store(source)) as store:
             rows = list(best_calls(store, min_reward))
     else:
-        rows = [row for number, task in enumerate(read_tasks(source), 1) for row in _turns(source, number, task.fields)]
+        chats = enumerate(read_tasks(source), 1)
+        rows = [row for number, chat in chats for row in _turns(f"{source}, example {number}", chat.fields, min_reward)]
     if not rows:
         raise InputError(
             f"{source} has no reply to imitate. A file needs assistant messages, and a run needs episodes "
-            "that scored above 0, or at least --min-reward."
+            "that scored above 0. With --min-reward, either needs rewards that reach it."
         )
     return rows
 
 
-def _turns(source: Path, number: int, fields: Json) -> list[Json]:
-    """One example for each of the assistant's turns."""
+def _turns(where: str, fields: Json, min_reward: float | None) -> list[Json]:
+    """One example for each of the assistant's turns, or none if the chat's reward is too low."""
+    try:
+        if min_reward is not None and not float(fields["reward"]) >= min_reward:
+            return []
+    except (KeyError, ValueError, TypeError, OverflowError):
+        raise InputError(f"{where}: --min-reward needs a number in `reward`. Add it, or leave the flag out.") from None
 
     def listed(name: str, role: str) -> list[Json]:
         value = fields.get(name) or []
@@ -109,6 +136,4 @@ def _turns(source: Path, number: int, fields: Json) -> list[Json]:
             if message["role"] == "assistant" and place >= max(1, len(prompt))
         ]
     except (ApiError, ValueError, TypeError) as error:
-        raise InputError(
-            f"{source}, example {number}: give chat `messages`, or a `prompt` and a `completion`. {error}"
-        ) from None
+        raise InputError(f"{where}: give chat `messages`, or a `prompt` and a `completion`. {error}") from None

@@ -1,6 +1,9 @@
 """The plugin that turns tool spans into rewards."""
 
+from itertools import pairwise
+
 import pytest
+from msgspec.structs import replace
 
 from lightning_rl import Call, Episode, Reward, Span
 from lightning_rl.config import Settings
@@ -16,6 +19,7 @@ def episode(*tools, phase=Phase.TRAIN, first_id=0):
     for i, name in enumerate(tools):
         response = {"tool_calls": [{"id": f"c{i}", "function": {"name": name}}]} if name else {"content": "code"}
         call = Call(episode_id=made.id, response_id=f"r{i}", messages=[], response=response, ended=i, id=first_id + i)
+        call.started = i - 0.1
         made.calls.append(call)
     return made
 
@@ -70,6 +74,68 @@ def test_it_ranks_equally_scored_episodes_under_the_default_credit():
     for made, failed in zip(group, (False, True), strict=True):
         made.rewards += shape(made, [use(1, failed)])
     assert Credit(Settings()).assign([group], {}).advantages == pytest.approx({0: 0.7071, 1: -0.7071}, abs=1e-3)
+
+
+def scored(made, spans, **settings):
+    """As the scorer and the store leave it."""
+    made.rewards += [replace(each, shaped=True) for each in shape(made, spans, **settings)]
+    for call in made.calls:
+        call.reward = made.total({}, None, call.response_id)
+    return made
+
+
+@pytest.mark.parametrize("in_episode_reward", [True, False])
+@pytest.mark.parametrize("method", ["discounted", "mars"])
+def test_a_method_that_uses_call_rewards_counts_a_use_once(method, in_episode_reward):
+    group = [scored(episode("sql", first_id=n), [use(1, n)], in_episode_reward=in_episode_reward) for n in (0, 1)]
+    assert Credit(Settings(credit=method)).assign([group], {}).advantages == pytest.approx({0: 0.1, 1: -0.1})
+
+
+def test_shaping_that_repeats_no_call_reward_still_counts():
+    group = [scored(episode("sql", first_id=n), [use(1, False)]) for n in (0, 1)]
+    group[1].rewards.append(Reward(-0.5, "overlong", shaped=True))
+    assert Credit(Settings(credit="discounted")).assign([group], {}).advantages == pytest.approx({0: 0.25, 1: -0.25})
+
+
+@pytest.mark.parametrize(("in_episode_reward", "ignored"), [(True, 0), (False, 1)])
+def test_the_default_credit_says_when_shaping_cannot_reach_it(in_episode_reward, ignored):
+    made = scored(episode("sql"), [use(1, True)], in_episode_reward=in_episode_reward)
+    assert Credit(Settings(shaping="tool-errors")).assign([[made]], {}).ignored_call_rewards == ignored
+
+
+def nested(*spans):
+    """Each is the child of the one before."""
+    return [spans[0], *(replace(inner, parent_id=outer.span_id) for outer, inner in pairwise(spans))]
+
+
+@pytest.mark.parametrize(
+    "failure",
+    [
+        nested(use(2, True, call_id="c0"), use(3, True)),
+        nested(use(2, True), use(3, True, call_id="c0")),
+        nested(use(2, False), use(3, True, operation="http"), use(4, True, name="server.sql")),
+    ],
+    ids=["the id outside", "the id inside", "no id, and a span between"],
+)
+def test_nested_spans_that_report_one_failure_count_once(failure):
+    assert values(shape(episode("sql"), [use(1, False), *failure])) == {"r0": 0, None: 0}
+
+
+def test_a_wrapper_adds_no_use_to_those_that_it_holds():
+    wrapper = use(1, True, name="batch")
+    inside = [nested(wrapper, use(2 + n, n, call_id=f"x{n}"))[1] for n in (0, 1)]
+    assert values(shape(episode("sql"), [wrapper, *inside])) == {"r0": 0, None: 0}
+
+
+def test_the_tools_of_a_sub_agent_are_its_own_uses():
+    spans = nested(use(0.5, False, name="helper", call_id="c0"), use(1.5, True))
+    assert values(shape(episode("helper", "sql"), spans)) == {"r0": 0.05, "r1": -0.05, None: 0}
+
+
+def test_spans_that_are_each_others_parents_still_end():
+    first, second = nested(use(1, True), use(2, True))
+    spans = [replace(first, parent_id=second.span_id), second, nested(second, use(3, True))[1]]
+    assert values(shape(episode("sql"), spans)) == {"r0": -0.1, None: -0.1}
 
 
 def test_an_agents_failed_span_rewards_its_call_and_leaves_an_evaluations_score(project, engine):

@@ -1,12 +1,15 @@
 import json
+from contextlib import closing
 
 import pytest
 from transformers import AutoTokenizer
 
-from lightning_rl import InputError
+from lightning_rl import Call, Episode, InputError, Reward
 from lightning_rl.engines.template import with_tools
 from lightning_rl.learning import demonstrations
 from lightning_rl.learning.learner.supervised import encoded
+from lightning_rl.records import Phase, Status
+from lightning_rl.store import Store
 from support.scripted import Say
 from support.scripts import in_turn
 from support.tiny import END, TEMPLATE
@@ -79,3 +82,62 @@ def test_a_file_gives_an_example_per_assistant_turn_and_only_replies_are_labels(
     assert json.loads(examples[0]["tools"]) == []
     with pytest.raises(InputError, match="example 2"):
         demonstrations.read(project.tasks([{"messages": turns}, {"text": "plain"}]), None)
+
+
+@pytest.fixture
+def store(tmp_path):
+    with closing(Store(tmp_path, True)) as opened:
+        yield opened
+
+
+def record(store, rewards, *replies, task="t"):
+    """An episode in which each of the (agent, text) replies answered the same question."""
+    episode = Episode(task_id=task, group_id=task, phase=Phase.TRAIN, status=Status.COMPLETED)
+    store.add_episode(episode)
+    for agent, text in replies:
+        asked, response = [{"role": "user", "content": "q"}], {"role": "assistant", "content": text}
+        call = Call(
+            episode_id=episode.id, response_id=episode.id + text, messages=asked, response=response, agent=agent
+        )
+        store.add_calls([call])
+    store.put_rewards(episode.id, rewards)
+
+
+def imitated(store, min_reward=None):
+    return [row["completion"][0]["content"] for row in demonstrations.best_calls(store, min_reward)]
+
+
+def pairs(store):
+    return [(row["chosen"][0]["content"], row["rejected"][0]["content"]) for row in demonstrations.preferences(store)]
+
+
+def test_shaping_makes_no_wrong_answer_worth_imitating_or_preferring(store):
+    for number, bonus in enumerate([0.1, 0.1, 0.1, -0.1]):
+        record(store, [Reward(0), Reward(bonus, "tool-errors", shaped=True)], (None, f"wrong {number}"))
+    assert imitated(store) == imitated(store, 0.05) == pairs(store) == []
+    record(store, [Reward(1), Reward(-1, "overlong", shaped=True)], (None, "right"))
+    assert imitated(store) == imitated(store, 1) == ["right"]
+    assert pairs(store) == [("right", "wrong 0")]
+
+
+@pytest.mark.parametrize("caller", ["writer", None])
+def test_a_reward_that_names_the_only_agent_gives_replies_to_imitate(store, caller):
+    for task in "ab":
+        record(store, [Reward(1, "right", agent="writer")], (caller, task), task=task)
+    assert imitated(store) == ["a", "b"]
+
+
+def test_each_agent_of_a_team_is_imitated_where_it_did_well(store):
+    for number, (writer, critic) in enumerate([(1, 0), (0, 1)]):
+        rewards = [Reward(writer, agent="writer"), Reward(critic, agent="critic")]
+        record(store, rewards, ("writer", f"w{number}"), ("critic", f"c{number}"), ("unrated", f"u{number}"))
+    assert imitated(store) == ["c1", "w0"]
+    assert pairs(store) == [("c1", "c0"), ("w0", "w1")]
+
+
+def test_min_reward_chooses_among_a_files_rows_and_needs_a_reward_in_each(project):
+    rows = [{"prompt": "q", "completion": str(n), "reward": value} for n, value in enumerate([1, "1", 0, 0])]
+    assert [row["completion"][0]["content"] for row in demonstrations.read(project.tasks(rows), 0.5)] == ["0", "1"]
+    for lacking in ({}, {"reward": None}, {"reward": "good"}):
+        with pytest.raises(InputError, match="example 5: --min-reward needs a number"):
+            demonstrations.read(project.tasks([*rows, {"prompt": "q", "completion": "a"} | lacking]), 0.5)

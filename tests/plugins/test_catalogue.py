@@ -9,13 +9,14 @@ from random import Random
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 from lightning_rl import Batch, Call, Episode, InputError, Plan, Reward, Tokens
 from lightning_rl.config import Settings
 from lightning_rl.hooks import Method, installed
 from lightning_rl.learning.credit import Credit
 from lightning_rl.loop.figures import of_batch
-from lightning_rl.records import Phase, Skip, Totals
+from lightning_rl.records import Phase, Skip, Task, Totals
 from lightning_rl_plugins.credit import critic
 
 ids = itertools.count(1)
@@ -82,13 +83,12 @@ def test_equal_rewards_give_exactly_nothing(name):
 
 
 def test_families_are_standardised_apart_and_must_be_named():
-    credit = Credit(Settings(credit="per-family"))
+    settings = Settings(credit="per-family")
     groups = [[episode(1, tokens=3), episode(0)], [episode(1, task_id="u"), episode(0, task_id="u")]]
-    credit.tasks = {"t": {"family": "sql"}, "u": {"family": "maths"}}
+    credit = Credit(settings, [Task("t", {"family": "sql"}), Task("u", {"family": "maths"})])
     assert list(credit.assign(groups, {}).advantages.values()) == pytest.approx([0.5, -1.5, 0.707, -0.707], abs=1e-3)
-    credit.tasks["u"] = {}
     with pytest.raises(InputError, match="Task u has no field 'family'"):
-        credit.assign(groups, {})
+        Credit(settings, [Task("u", {})]).assign(groups, {})
 
 
 def test_feedback_on_one_reply_credits_the_calls_up_to_it():
@@ -97,6 +97,37 @@ def test_feedback_on_one_reply_credits_the_calls_up_to_it():
     groups = [[episode(None, [0, None]), rewarded_late]]
     assert advantages(groups, "discounted") == [-0.5, None, 0.5, None, None]
     assert advantages(groups, "grpo") == [None] * 5
+
+
+def with_choices(made, count):
+    """Its last request gets this many choices, each of which the store gives the request's reward."""
+    last = made.calls[-1]
+    made.calls += [replace(last, id=next(ids), index=last.index + n, choice=n) for n in range(1, count)]
+    return made
+
+
+@pytest.mark.parametrize("name", ["discounted", "mars", "gigpo", "per-agent", "critic"])
+def test_the_choices_of_a_request_are_one_turn_and_share_its_advantage(name):
+    worse, better = advantages([[episode(None, [1]), episode(None, [1.5])]], name)
+    assert worse < better
+    assert advantages([[with_choices(episode(None, [1]), 4), episode(None, [1.5])]], name) == [worse] * 4 + [better]
+
+
+@pytest.mark.parametrize(
+    ("skipped", "expected"), [([1], [1, None, 1, 1]), ([1, 2, 3], [1, None, None, None])], ids=["one", "all"]
+)
+def test_a_reward_counts_once_when_choices_cannot_be_trained(skipped, expected):
+    made = with_choices(episode(0, [None, 3]), 3)
+    for place in skipped:
+        made.calls[place].skipped = Skip.BAD_LOGPROBS
+    other = episode(0, [None, 1] if len(skipped) == 1 else [1])
+    assert advantages([[made, other]], "mars")[:4] == expected
+
+
+def test_a_selection_counts_a_requests_reward_once_and_leaves_out_all_its_choices():
+    credit = Credit(Settings(credit="discounted", selection="informative"))
+    credited = credit.assign([[with_choices(episode(None, [1]), 4), episode(None, [1])]], {})
+    assert list(credited.skips.values()) == [Skip.NOT_SELECTED] * 5
 
 
 def test_generalised_advantage_estimation():

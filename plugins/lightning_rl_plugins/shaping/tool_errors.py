@@ -5,6 +5,7 @@ ignore call rewards, so a training episode gets their sum too. An evaluation's s
 """
 
 from collections import defaultdict
+from collections.abc import Iterator
 
 from pydantic import Field
 
@@ -13,21 +14,20 @@ from lightning_rl.config import Section
 from lightning_rl.records import Phase
 
 NAME = "tool-errors"
+_CALL_ID = "gen_ai.tool.call.id"
 
 
 class Settings(Section):
     weight: float = Field(0.1, ge=0, description="the most that an episode can gain or lose")
-    in_episode_reward: bool = Field(True, description="false for a credit method that adds up call rewards itself")
+    in_episode_reward: bool = Field(True, description="whether a training episode's reward gets their sum")
 
 
 @hookimpl(specname="shape")
 def tool_errors(episode: Episode, spans: list[Span], settings: Settings) -> list[Reward]:
-    # An adapter and its framework may each report the same use.
     failed: defaultdict[tuple[str, str], bool] = defaultdict(bool)
-    for span in spans:
-        if span.attributes.get("gen_ai.operation.name") == "execute_tool" and (call := _cause(episode, span)):
-            use = str(span.attributes.get("gen_ai.tool.call.id") or span.span_id)
-            failed[call.response_id, use] |= span.error is not None
+    for span, leader in _reports(episode, spans):
+        if call := _cause(episode, leader):
+            failed[call.response_id, str(leader.attributes.get(_CALL_ID) or leader.span_id)] |= span.error is not None
     values: defaultdict[str, float] = defaultdict(float)
     for (response_id, _), has_failed in failed.items():
         values[response_id] += (-1 if has_failed else 1) * settings.weight / len(failed)
@@ -37,9 +37,31 @@ def tool_errors(episode: Episode, spans: list[Span], settings: Settings) -> list
     return rewards
 
 
+def _reports(episode: Episode, spans: list[Span]) -> Iterator[tuple[Span, Span]]:
+    """Each tool span, with the one that stands for its use: an adapter and its framework may each report the same."""
+    by_id, nests = {span.span_id: span for span in spans}, defaultdict[str, list[Span]](list)
+    for span in filter(_is_tool, spans):
+        outermost = ancestor = span
+        for _ in spans:  # bounded, since the agent's parents may form a circle
+            ancestor = by_id.get(ancestor.parent_id or "", span)
+            # A tool that calls the model, as a sub-agent does, goes on to uses of its own.
+            if ancestor is span or any(ancestor.started < c.started and c.ended <= span.started for c in episode.calls):
+                break
+            outermost = ancestor if _is_tool(ancestor) else outermost
+        nests[outermost.span_id].append(span)
+    for outermost_id, nest in nests.items():
+        identified = [span for span in nest if span.attributes.get(_CALL_ID)]
+        leader = max(identified, key=lambda span: span.error is not None, default=by_id[outermost_id])
+        yield from ((span, span if span in identified else leader) for span in nest)
+
+
+def _is_tool(span: Span) -> bool:
+    return span.attributes.get("gen_ai.operation.name") == "execute_tool"
+
+
 def _cause(episode: Episode, span: Span) -> Call | None:
     """The call with the span's tool call id, else the latest before it that named the tool, else the latest before."""
-    call_id, name = span.attributes.get("gen_ai.tool.call.id"), span.attributes.get("gen_ai.tool.name")
+    call_id, name = span.attributes.get(_CALL_ID), span.attributes.get("gen_ai.tool.name")
     answered = [(call, call.response.get("tool_calls", [])) for call in episode.calls if call.response]
     before = [(call, asked) for call, asked in answered if call.ended <= span.started]
     causes = (
