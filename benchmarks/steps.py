@@ -49,7 +49,7 @@ def ours(options: Options, kept: Path, seed: int, *flags: object) -> dict[str, A
             raise RuntimeError("lightning-rl train failed.")
     with closing(Store(run_dir)) as store:
         episodes = [episode for group in store.groups() for episode in group]
-        records, versions = store.state.steps.read(), store.versions()
+        records, versions = store.state.steps.read(), store.state.versions.read()
         firsts = [
             store.with_details(each, {}).calls[0] for each in episodes if each.phase == Phase.TRAIN and not each.member
         ]

@@ -310,7 +310,15 @@ class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings
     engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
 
 
-class Settings(CreditSettings, EpisodeSettings, TaskSettings, EngineSettings, GatewaySettings):
+class PreflightSettings(EngineSettings, CallSettings):
+    """What the check of an engine against the learner reads."""
+
+
+class LiveLearningSettings(PolicySettings, PaceSettings, AgentSettings):
+    """What the source of live episodes and the gate read."""
+
+
+class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, TaskSettings, PreflightSettings, GatewaySettings):
     """All of them. Only commands see this type: each part is declared with the narrower one that it reads."""
 
     store: str | None = Field(None, description="a postgresql:// URL; by default SQLite in the run directory")

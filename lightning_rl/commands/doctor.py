@@ -1,32 +1,33 @@
 """Preflight on its own, with no agent and no tasks."""
 
-from lightning_rl.commands import run
+from lightning_rl.commands import parts
+from lightning_rl.commands.run import opened
 from lightning_rl.config import Settings
 from lightning_rl.errors import RunError
 from lightning_rl.learning.preflight import Preflight
-from lightning_rl.loop.steps import start_learning
 from lightning_rl.records import Json, PolicyVersion
-from lightning_rl.system.report import Report
+from lightning_rl.system.logs import BOLD, log
 
 
-async def doctor(settings: Settings, report: Report) -> Json:
-    async with run.opened(settings, report, runs_agents=False, learns=True) as current:
-        report.say(f"Memory: {current.memory or 'no estimate for this architecture'}")
-        learner, description = await start_learning(current, PolicyVersion(0), PolicyVersion(0))
+async def doctor(settings: Settings) -> Json:
+    async with opened(settings, runs_agents=False, learns=True) as run:
+        log.info(f"Memory: {run.memory or 'no estimate for this architecture'}")
+        learner, description = await parts.learner_and_engines(run, PolicyVersion(0), PolicyVersion(0))
         engines = []
-        for replica in current.fleet.replicas:
-            preflight, problem = Preflight(current, learner, description["vocabulary"], replica.client), replica.problem
+        for replica in run.fleet.replicas:
+            preflight = Preflight(run.settings, run.dir, run.fleet, replica.client, learner, description["vocabulary"])
+            problem = replica.problem
             try:
                 await preflight.check()
             except RunError as error:
                 problem = str(error)
             findings = preflight.findings
-            report.say(f"The engine at {replica.client.url}", "bold")
+            log.info(f"The engine at {replica.client.url}", extra=BOLD)
             for passed in findings.passed:
-                report.say(f"  ok    {passed}")
+                log.info(f"  ok    {passed}")
             for label, text in (("note", findings.tools_problem), ("FAIL", problem)):
                 if text:
-                    report.warn(f"  {label}  {text}")
+                    log.warning(f"  {label}  {text}")
             engines.append(
                 {
                     "url": replica.client.url,

@@ -1,57 +1,59 @@
 """Runs the agent on tasks and scores it, learning nothing."""
 
 import secrets
+from typing import Any
 
-from lightning_rl.commands import run
+from lightning_rl.commands import parts
+from lightning_rl.commands.run import CostReached, opened
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
-from lightning_rl.episodes.task_sets import both_sides, load_tasks
+from lightning_rl.episodes.task_sets import load_tasks, training_and_held_out
 from lightning_rl.records import Json, Task
 from lightning_rl.store import directory
-from lightning_rl.system.report import Report, score, spread
-from lightning_rl.versions.evaluation import Tally, measure, note_episode
+from lightning_rl.system.logs import BOLD, figure, log
+from lightning_rl.versions.evaluation import Tally, play_tasks, spread
 
 
-def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer, report: Report) -> list[Task]:
+def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer) -> list[Task]:
     assert settings.run_dir
-    if settings.tasks or settings.eval_tasks or not directory.stored_value(settings.run_dir, "training"):
+    remembered = directory.remembered(settings.run_dir)
+    if settings.tasks or settings.eval_tasks or not remembered.training:
         return load_tasks(settings.tasks or settings.eval_tasks, command, scorer)
-    report.say("Using the tasks that this run held out. --tasks names others.")
-    return both_sides(Settings.model_validate(directory.stored_value(settings.run_dir, "settings")), command, scorer)[1]
+    log.info("Using the tasks that this run held out. --tasks names others.")
+    return training_and_held_out(Settings.model_validate(remembered.settings), command, scorer)[1]
 
 
-async def evaluate(settings: Settings, report: Report) -> Json:
+async def evaluate(settings: Settings) -> Json:
     command, scorer = Command(settings), Scorer(settings)
-    tasks = _chosen_tasks(settings, command, scorer, report)
+    tasks = _chosen_tasks(settings, command, scorer)
     size, tally, stopped = settings.group_size or 1, Tally(), False
-    async with scorer.started(), run.opened(settings, report, runs_agents=True) as current:
-        version = directory.chosen_version(current.store, current.dir, settings.version)
-        runner = await current.runner(command, scorer, tasks)
-        runner.on_finished = lambda episode: note_episode(report, episode)
-        await current.fleet.start(version)
-        report.say(f"Evaluating {current.fleet.description}")
-        report.say(f"The dashboard: {current.dashboard}")
-        before, name, file = current.store.tallies(), secrets.token_hex(4), settings.tasks or settings.eval_tasks
-        current.store.put(f"tasks of {name}", file and str(file))  # for `replay`, since ids repeat from file to file
+    async with scorer.started(), opened(settings, runs_agents=True) as run:
+        version = run.versions.get(settings.version)
+        runner = parts.runner(run, await parts.environment(run, command, scorer, tasks), scorer)
+        await run.fleet.start(version)
+        log.info(f"Evaluating {run.fleet.description}")
+        log.info(f"The dashboard: {run.dashboard}")
+        before, name, file = run.store.tallies(), secrets.token_hex(4), settings.tasks or settings.eval_tasks
+        run.store.state.note_task_file(name, str(file) if file else None)
         try:
-            with report.bar("Evaluating", len(tasks) * size):
-                await current.supervised(measure(runner, settings, tasks, name, size, version.number, tally))
-        except run.CostReached as reached:
-            report.warn(str(reached))
+            await run.supervised(play_tasks(runner, tasks, name, size, version.number, tally))
+        except CostReached as reached:
+            log.warning(str(reached))
             stopped = True
-        after = current.store.tallies()
+        after = run.store.tallies()
         usage = {name: value - before["usage"][name] for name, value in after["usage"].items()}
-        result = tally.summary() | usage | {"policy_version": version.number, "stopped_at_max_cost": stopped}
-        if current.store.state.progress is None:
-            current.store.state.evaluations.append(result | {"step": 0})
+        result: Any = {**tally.summary(), **usage, "policy_version": version.number, "stopped_at_max_cost": stopped}
+        if run.store.state.progress is None:
+            run.store.state.evaluations.append(result | {"step": 0})
     for reason, count in after["calls"]["skipped"].items():
         if count := count - before["calls"]["skipped"].get(reason, 0):
-            report.say(f"{count} calls are recorded but could not be trained on: {reason}")
+            log.info(f"{count} calls are recorded but could not be trained on: {reason}")
+    interval = spread(result["interval"])
     cost = f", ${usage['cost']:.4f}" if usage["cost"] else ""
-    report.say(
-        f"Reward {score(result['reward'])} on {tally.episodes} episodes{spread(result)}{tally.troubles()}; "
+    log.info(
+        f"Reward {figure(result['reward'])} on {tally.episodes} episodes{interval}{tally.troubles()}; "
         f"{usage['input_tokens']:,} + {usage['output_tokens']:,} tokens{cost}. The record is in {settings.run_dir}",
-        "bold",
+        extra=BOLD,
     )
     return result | {"run_dir": str(settings.run_dir)}

@@ -18,7 +18,7 @@ from lightning_rl.errors import InputError, suggest
 from lightning_rl.observe.exports import LINES
 from lightning_rl.records import Json
 from lightning_rl.store import Store
-from lightning_rl.store.directory import chosen_version
+from lightning_rl.versions.catalogue import Versions
 
 
 def export(arguments: Namespace) -> int:
@@ -64,7 +64,7 @@ def _write_model(store: Store, settings: Settings, arguments: Namespace) -> None
     run_dir, out = arguments.run_dir, arguments.out
     if out is None or (out.exists() and (not out.is_dir() or any(out.iterdir()))):
         raise InputError(f"--format {arguments.format} needs --out, with a new or empty folder.")
-    version = chosen_version(store, run_dir, arguments.policy_version)
+    version = Versions(store, run_dir).get(arguments.policy_version)
     if not (version.adapters or version.weights):
         raise InputError(f"Version {version.number} of {run_dir} is the base model: no step has changed it.")
     if version.weights and arguments.format == "adapter":

@@ -25,7 +25,6 @@ from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import interruptible
-from lightning_rl.system.report import Report
 
 DEFAULT_FILE = Path("lightning-rl.toml")
 
@@ -81,42 +80,39 @@ def result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
 
 
 def train(arguments: Namespace) -> int:
-    settings, report = settings_from(arguments), Report()
+    settings = settings_from(arguments)
     with result_channel(arguments.json) as show:
-        show(interruptible(train_command.train(settings, report), "The same command resumes the run."))
+        show(interruptible(train_command.train(settings), "The same command resumes the run."))
     return 0
 
 
 def evaluate(arguments: Namespace) -> int:
-    settings, report = settings_from(arguments), Report()
+    settings = settings_from(arguments)
     with result_channel(arguments.json) as show:
-        show(result := interruptible(evaluate_command.evaluate(settings, report)))
+        show(result := interruptible(evaluate_command.evaluate(settings)))
     return 0 if result["completed"] else 1
 
 
 def serve(arguments: Namespace) -> int:
-    settings, report = settings_from(arguments), Report()
+    settings = settings_from(arguments)
     with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
-        interruptible(serve_command.serve(settings, report, show))
+        interruptible(serve_command.serve(settings, show))
     return 0
 
 
 def replay(arguments: Namespace) -> int:
     with contextlib.closing(Store(arguments.run_dir)) as store:
         stored = store.state.settings | {"run_dir": str(arguments.run_dir), "learn": False}
-    given, report = (
-        settings_files.anchored(settings_files.merged(*map(_assignment, arguments.set)), Path.cwd()),
-        Report(),
-    )
+    given = settings_files.anchored(settings_files.merged(*map(_assignment, arguments.set)), Path.cwd())
     settings = config.validated(config.Settings, settings_files.merged(stored, given))
     with result_channel(arguments.json) as show:
-        show(interruptible(replay_command.replay(settings, report, arguments.episode, arguments.point)))
+        show(interruptible(replay_command.replay(settings, arguments.episode, arguments.point)))
     return 0
 
 
 def doctor(arguments: Namespace) -> int:
     """Works beside where the run directory would be, since the servers must be able to see that place."""
-    settings, report = settings_from(arguments), Report()
+    settings = settings_from(arguments)
     assert settings.run_dir
     beside = settings.run_dir if settings.run_dir.is_dir() else settings.run_dir.parent
     beside.mkdir(parents=True, exist_ok=True)
@@ -124,7 +120,7 @@ def doctor(arguments: Namespace) -> int:
     settings = settings.model_copy(update={"run_dir": folder})
     try:
         with result_channel(arguments.json) as show:
-            show(result := interruptible(doctor_command.doctor(settings, report)))
+            show(result := interruptible(doctor_command.doctor(settings)))
     except InputError:
         shutil.rmtree(folder)
         raise

@@ -3,33 +3,31 @@
 import json
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Phase, Status
 from lightning_rl.store import Store, directory, erase
-from lightning_rl.system.report import decision, score
+from lightning_rl.system.logs import figure
 from lightning_rl.text import printable
 from lightning_rl.versions import releases
+from lightning_rl.versions.catalogue import Versions
 
 PATIENCE_SECONDS = 120
 
 
-def _on_disk(store: Store, run_dir: Path) -> list[int]:
-    present = {int(folder.name) for folder in (run_dir / "versions").glob("*") if folder.name.isdigit()}
-    return [version.number for version in store.versions() if version.number in present or not version.number]
-
-
 def versions(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        status, release, kept = store.status(), store.state.release, _on_disk(store, arguments.run_dir)
+        status, release, on_disk = store.status(), store.state.release, Versions(store, arguments.run_dir).on_disk()
+    kept = [number for number in on_disk if number <= status["policy_version"]]  # a crash may have left a later one
     held_out = {entry["policy_version"]: entry["reward"] for entry in status["evals"]}
-    roles = {
+    roles: dict[str, Sequence[int | None]] = {
         "served": [status["served_version"]],
         "promoted": release.promoted[:-1],
         "candidate": [release.candidate],
-        "best": [(status["best"] or {}).get("policy_version")],
+        "best": [status["best"]["policy_version"]] if status["best"] else [],
         "latest": [status["policy_version"]],
     }
     named = {number: [role for role in roles if number in roles[role]] for number in kept}
@@ -39,17 +37,17 @@ def versions(arguments: Namespace) -> int:
         return 0
     print("version  held out")
     for number in kept:
-        print(f"{number:7}  {score(held_out[number]) if number in held_out else '-':>8}  {', '.join(named[number])}")
+        print(f"{number:7}  {figure(held_out[number]) if number in held_out else '-':>8}  {', '.join(named[number])}")
     if status["decisions"]:
         print("\nLatest decisions")
     for entry in status["decisions"][-20:]:
-        print(f"  {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(entry['time']))}  {decision(entry)}")
+        print(f"  {time.strftime('%Y-%m-%d %H:%M:%S', time.localtime(entry['time']))}  {releases.describe(entry)}")
     return 0
 
 
 def promote(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        number = store.versions()[-1].number if arguments.number is None else arguments.number
+        number = store.state.latest_version if arguments.number is None else arguments.number
         _check(store, arguments.run_dir, number)
         releases.promote(store, number, "user", "by the command promote")
         return _await_service(store, arguments, number)
@@ -59,7 +57,7 @@ def rollback(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
         served, number = store.state.promoted[-1], arguments.number
         earlier = store.state.release.promoted[:-1] or [
-            each for each in _on_disk(store, arguments.run_dir) if each < served
+            each for each in Versions(store, arguments.run_dir).on_disk() if each < served
         ]
         if number is None and not earlier:
             raise InputError(f"Version {served} is in service, and there is none before it.")
@@ -70,8 +68,8 @@ def rollback(arguments: Namespace) -> int:
 
 
 def _check(store: Store, run_dir: Path, number: int) -> None:
-    version = directory.chosen_version(store, run_dir, number)
-    if store.versions()[-1].weights and not version.weights and directory.owner(run_dir):
+    version, latest = Versions(store, run_dir).get(number), store.state.versions.latest()
+    if latest and latest.weights and not version.weights and directory.owner(run_dir):
         raise InputError("A running engine cannot go from full weights back to the base model. Stop it first.")
 
 
@@ -79,7 +77,7 @@ def _await_service(store: Store, arguments: Namespace, number: int) -> int:
     """Waits until a running `serve` has carried the decision out."""
     deadline = time.monotonic() + PATIENCE_SECONDS
     while True:
-        live = directory.owner(arguments.run_dir) == (store.state.follower or "")
+        live = directory.owner(arguments.run_dir) == store.state.follower
         if not live or store.state.serving.version == number:
             break
         if time.monotonic() > deadline:

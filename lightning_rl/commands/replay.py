@@ -6,20 +6,22 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from lightning_rl.commands import run
+from lightning_rl.commands import parts
+from lightning_rl.commands.run import opened
 from lightning_rl.config import Settings
 from lightning_rl.episodes.branching import branch_of
 from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.narration import show_episode
 from lightning_rl.episodes.scoring import Scorer
-from lightning_rl.episodes.task_sets import both_sides, load_tasks
+from lightning_rl.episodes.task_sets import load_tasks, training_and_held_out
 from lightning_rl.errors import InputError
 from lightning_rl.records import Episode, Json, Phase
-from lightning_rl.store import Store, directory
-from lightning_rl.system.report import Report, brief, score, what_happened
+from lightning_rl.store import Store
+from lightning_rl.system.logs import brief, figure, log
 from lightning_rl.text import as_text
 
 
-async def replay(settings: Settings, report: Report, episode_id: str, point: int | None) -> Json:
+async def replay(settings: Settings, episode_id: str, point: int | None) -> Json:
     assert settings.run_dir
     with closing(Store(settings.run_dir)) as store:
         if (found := store.episode(episode_id)) is None:
@@ -27,7 +29,7 @@ async def replay(settings: Settings, report: Report, episode_id: str, point: int
                 f"{settings.run_dir} has no episode {episode_id!r}. `export --format episodes` lists them."
             )
         parent, trained = store.with_details(found, settings.reward_weights), bool(store.state.training)
-        file = store.get(f"tasks of {parent.group_id.split('/')[1]}") if parent.phase == Phase.EVAL else None
+        file = store.state.task_file(parent.group_id.split("/")[1]) if parent.phase == Phase.EVAL else None
     if parent.phase == Phase.LIVE:
         raise InputError("That episode's agent ran elsewhere and called `serve`, so there is no task to run it on.")
     point = len(parent.calls) if point is None else point
@@ -35,31 +37,29 @@ async def replay(settings: Settings, report: Report, episode_id: str, point: int
         raise InputError(f"--from must be from 0 to {len(parent.calls)}, the number of calls in that episode.")
     command, scorer = Command(settings), Scorer(settings)
     if trained and not file:
-        training, held_out = both_sides(settings, command, scorer)
+        training, held_out = training_and_held_out(settings, command, scorer)
         tasks = held_out if parent.phase == Phase.EVAL else training
     else:
         tasks = load_tasks(Path(file) if file else settings.tasks or settings.eval_tasks, command, scorer)
     if (task := next((task for task in tasks if task.id == parent.task_id), None)) is None:
         raise InputError(f"The run's task files no longer have the task {parent.task_id!r}.")
 
-    async with scorer.started(), run.opened(settings, report, runs_agents=True, remembers=False) as current:
+    async with scorer.started(), opened(settings, runs_agents=True, remembers=False) as run:
         try:
-            version = directory.chosen_version(current.store, current.dir, parent.policy_version)
+            version = run.versions.get(parent.policy_version)
         except InputError:
-            version = directory.chosen_version(current.store, current.dir, None)
-            report.warn(f"Version {parent.policy_version} is gone, so new replies come from version {version.number}.")
-        runner = await current.runner(command, scorer, [task])
-        await current.fleet.start(version)
+            version = run.versions.get()
+            log.warning(f"Version {parent.policy_version} is gone, so new replies come from version {version.number}.")
+        runner = parts.runner(run, await parts.environment(run, command, scorer, [task]), scorer)
+        await run.fleet.start(version)
         blank = replace(branch_of(parent, point), group_id=f"replay/{secrets.token_hex(4)}")
-        episode = await current.supervised(runner.alone(task, blank, version.number))
+        episode = await run.supervised(runner.alone(task, blank, version.number))
 
     replayed = sum(bool(call.replay_of) for call in episode.calls)
-    report.episode(episode, f"Episode {episode.id}, with {replayed} of {len(episode.calls)} calls replayed", None)
-    report.say(f"  The original answered {brief(parent.answer or '')!r}, for a reward of {score(parent.reward)}.")
-    if episode.error:
-        report.warn(what_happened(episode))
+    show_episode(episode, f"Episode {episode.id}, with {replayed} of {len(episode.calls)} calls replayed")
+    log.info(f"  The original answered {brief(parent.answer or '')!r}, for a reward of {figure(parent.reward)}.")
     if difference := _difference(episode, parent, point):
-        report.warn(difference)
+        log.warning(difference)
     return {
         "episode_id": episode.id,
         "calls": len(episode.calls),

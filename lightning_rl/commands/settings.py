@@ -9,8 +9,9 @@ from lightning_rl import config
 from lightning_rl.commands import settings_files
 from lightning_rl.hooks import check_configured
 from lightning_rl.records import Json
-from lightning_rl.store.directory import stored_value
+from lightning_rl.store.directory import remembered
 from lightning_rl.system.keys import PASSWORD_VARIABLE, without_password
+from lightning_rl.system.logs import log
 
 _DEFAULTS: dict[str, Json] = {
     "train": {"group_size": 8, "max_tokens": 1024, "max_calls": 100},
@@ -40,8 +41,8 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     usual = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
     run_dir = values.setdefault("run_dir", str(Path.cwd() / "runs" / usual))
 
-    stored = stored_value(Path(str(run_dir)), "settings")
-    if command == "eval" and "tasks" not in given and stored_value(Path(str(run_dir)), "training"):
+    stored, training = remembered(Path(str(run_dir)))
+    if command == "eval" and "tasks" not in given and training:
         values.pop("tasks", None)  # the run's own held-out tasks, and not those that it learnt from
     names_agent = bool(values.get("command") or values.get("agent"))
     if command != "train" or names_agent:
@@ -60,6 +61,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     )
     if settings.methods:
         check_configured(settings.methods, settings.plugins)
+    for name in sorted(values.get("methods", {}).keys() - {Path(name).stem for name in settings.plugins}):
+        keys = ", ".join(f"methods.{name}.{key}" for key in settings.methods[name])
+        log.warning(f"The plugin {name!r} is not in use, so its settings have no effect: {keys}.")
     unused: Json = {} if command == "serve" else {"learn": False}
     if command in ("doctor", "sft"):  # they have no episodes to keep
         unused["store"] = None

@@ -86,7 +86,7 @@ class Fleet:
         self.replicas = [Replica(EngineClient(session, url, key), []) for url in urls]
         self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
         # Servers cache by name, so a copy of a run directory must not share its original's names.
-        self.prefix = "lightning-" + digest(f"{store.get('run_id')} {run_dir}")[:10]
+        self.prefix = "lightning-" + digest(f"{store.state.run_id} {run_dir}")[:10]
         self.base = ""
         self._listing: Json = {}
         self._wanted: dict[int, PolicyVersion] = {}

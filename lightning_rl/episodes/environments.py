@@ -1,4 +1,4 @@
-"""Where the trainer has an episode played: on its own machine, or by whichever worker leases it."""
+"""The part of the loop that answers: where does one episode run, and who scores it?"""
 
 import asyncio
 import time
@@ -14,16 +14,26 @@ from lightning_rl.records import Episode, Result, Status, Task
 from lightning_rl.store import Store, StoreError, leases
 from lightning_rl.system import keys
 
-POLL_SECONDS, LONELY_SECONDS = 0.03, 60
+POLL_SECONDS, UNATTENDED_SECONDS = 0.03, 60
 
 
-class Backend(Protocol):
+class Environment(Protocol):
+    """Runs the agent once, against a gateway. The `Runner` above it owns groups, retries and the stored result.
+
+    `Local` starts it on this machine, and `Leased` has a worker do so.
+    """
+
     def play(self, task: Task, episode: Episode) -> AbstractAsyncContextManager[Played]:
-        """Stores the new episode, and has its agent run."""
+        """Stores the new episode, and has its agent run. Its working folder lasts as long as the block.
+
+        The runner scores it inside the block. Rewards that only the environment can give go in `result.rewards`.
+        """
 
 
 @dataclass
 class Local:
+    """Each episode is a process on this machine."""
+
     store: Store
     player: Player
     choose_gateway: Callable[[], Link]
@@ -36,7 +46,7 @@ class Local:
 
 
 class Leased:
-    """An episode's first result counts, and a lost lease is an outage, which is tried again as a new episode."""
+    """Workers take episodes from a queue. The first result counts, and a lost lease is an outage."""
 
     def __init__(self, store: Store, seconds: float, abandon: Callable[[str], Awaitable[None]]) -> None:
         """`abandon` ends the calls that a lost worker's agent has left at the gateways."""
@@ -59,18 +69,18 @@ class Leased:
             await self._abandon(episode.id)
         yield Played(self._store.reread(episode, {}), result)
 
-    async def watch(self, lonely: Callable[[], None]) -> NoReturn:
-        """Offers episodes and collects results, many to a transaction. `lonely` is called while no worker takes any."""
+    async def watch(self, warn: Callable[[], None]) -> NoReturn:
+        """Offers episodes and collects results, many to a transaction. `warn` is called while no worker takes any."""
         while True:
             try:
-                await self._exchange(lonely)
+                await self._exchange(warn)
             except StoreError as error:  # as with `Local`, it fails the episodes, and their caller decides
                 for waiting in self._waiting.values():
                     if not waiting.done():
                         waiting.set_exception(error)
                 await asyncio.sleep(1)
 
-    async def _exchange(self, lonely: Callable[[], None]) -> NoReturn:
+    async def _exchange(self, warn: Callable[[], None]) -> NoReturn:
         checked = attended = time.monotonic()
         while True:
             await asyncio.sleep(POLL_SECONDS)
@@ -84,8 +94,8 @@ class Leased:
             if (now := time.monotonic()) > checked + self._seconds / 8:
                 self._expire(checked := now)
                 attended = now if self._heard else attended
-                if now > attended + LONELY_SECONDS:
-                    lonely()
+                if now > attended + UNATTENDED_SECONDS:
+                    warn()
 
     def _write(self) -> None:
         if self._offers or self._finished:

@@ -26,6 +26,8 @@ class Link(Protocol):
 
 @dataclass
 class Played:
+    """An episode whose agent has ended, and which is yet to be scored."""
+
     episode: Episode  # with its calls
     result: Result
     workdir: Path | None = None
@@ -37,6 +39,8 @@ class Played:
 
 @dataclass
 class Player:
+    """Runs the agent, and decides whether its end was a result, the policy's failure or an outage."""
+
     settings: AgentSettings
     agent: Agent
     scores_crashes: bool
@@ -46,14 +50,14 @@ class Player:
         """The episode's folder lasts as long as the block."""
         async with self.agent.workspace() as folders:
             outcome = await self.agent.run(task, episode, link.url, key, folders, lambda: link.waited(episode.id))
-            whole, outage = await link.close(episode)
-            result = self._judge(whole, outcome, outage)
+            recorded, outage = await link.close(episode)
+            result = self._judge(recorded, outcome, outage)
             if self.settings.answer == "last-reply":
-                replies = [call.response for call in whole.calls if call.response is not None]
+                replies = [call.response for call in recorded.calls if call.response is not None]
                 outcome.answer = message_text(replies[-1]) if replies else ""
             result.exit_code, result.answer = outcome.exit_code, outcome.answer.replace(key, "[key]")
             result.stderr = without_keys(outcome.stderr.replace(key, "[key]"))
-            yield Played(whole, result, folders[1])
+            yield Played(recorded, result, folders[1])
 
     def _judge(self, episode: Episode, outcome: Outcome, outage: str | None) -> Result:
         answered = [call for call in episode.calls if call.response is not None]
@@ -67,17 +71,19 @@ class Player:
         if unmet or outage or outcome.exit_code is None:
             return Result(status=Status.OUTAGE, error=unmet[0] if unmet else outage or "its keeper process was killed")
 
-        overflow = next((call for call in episode.calls if call.skipped == Skip.CONTEXT_OVERFLOW), None)
         refusal = next((call.error for call in episode.calls if call.skipped == Skip.REFUSED), None)
         fault, error = outcome.fault, outcome.error
-        if episode.fault == Fault.TOO_MANY_CALLS and episode.call_limit and not fault:
-            error = None  # cut off by the schedule, and scored as it stands
-        elif episode.fault == Fault.TOO_MANY_CALLS:
-            fault, error = episode.fault, f"tried to make more than {self.settings.max_calls} calls"
-        elif overflow:
-            fault, error = Fault.CONTEXT_OVERFLOW, f"outgrew the model's context: {overflow.error}"
-        elif outcome.exit_code and not fault and not self.scores_crashes:
-            fault = Fault.CRASH if answered else Fault.NO_START
-            error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
+        if episode.fault == Fault.TOO_MANY_CALLS:
+            if not episode.call_limit or fault:  # one that a schedule cuts off is scored as it stands
+                fault, error = episode.fault, f"tried to make more than {self.settings.max_calls} calls"
+        elif outcome.exit_code and not fault:
+            if episode.calls and episode.calls[-1].skipped == Skip.CONTEXT_OVERFLOW:  # it did not get past the refusal
+                fault, error = Fault.CONTEXT_OVERFLOW, f"outgrew the model's context: {episode.calls[-1].error}"
+            elif not self.scores_crashes:
+                fault = Fault.CRASH if answered else Fault.NO_START
+                error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
+        if fault in (Fault.TOO_MANY_CALLS, Fault.TIMEOUT):
+            error = f"{error}. To score such episodes as they stand: --set score_unfinished=true"
+            fault = None if self.settings.score_unfinished else fault
         status = Status.TIMED_OUT if fault == Fault.TIMEOUT else Status.FAILED if fault else Status.COMPLETED
         return Result(status=status, fault=fault, error=error if fault else None)

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
 from operator import attrgetter
 from random import Random
@@ -14,47 +14,62 @@ from msgspec.structs import replace
 
 from lightning_rl.config import EpisodeSettings
 from lightning_rl.episodes import branching
-from lightning_rl.episodes.environments import Backend
+from lightning_rl.episodes.environments import Environment
+from lightning_rl.episodes.narration import NO_CALLS, what_happened
 from lightning_rl.episodes.play import Played
 from lightning_rl.episodes.reward_worker import Unscorable
-from lightning_rl.episodes.scoring import Scorer, Verdicts
+from lightning_rl.episodes.scoring import FAILURE, RewardNames, Scorer, Verdicts
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import episode_span
 from lightning_rl.records import Episode, Fault, Phase, Reward, Skip, Status, Task
 from lightning_rl.store import Store, StoreError
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.system.concurrency import gather_all
+from lightning_rl.system.logs import log, once
+from lightning_rl.system.progress import ProgressBar
 
 ATTEMPTS = 3
-FAILURE = "failure"
-"""The name of the failure reward."""
 
 
 class Runner:
+    """Runs groups of episodes in an environment, a limited number at once, and stores what became of each."""
+
     def __init__(
         self,
         settings: EpisodeSettings,
         store: Store,
-        backend: Backend,
+        environment: Environment,
         scorer: Scorer,
         ready: Callable[[], Awaitable[None]],
+        checks: Sequence[Callable[[Episode], None]] = (),
+        reusable_since: float = 0.0,
     ) -> None:
-        """`ready` waits until calls can be answered."""
-        self._settings, self._store, self._ready = settings, store, ready
-        self._backend, self._scorer = backend, scorer
-        self._slots = asyncio.Semaphore(settings.concurrency)
-        self.exporter = Exporter()
-        self._redact = Redactor(settings)
+        """`ready` waits until calls can be answered. `checks` see each finished episode, and may end the run.
+
+        Stored episodes that began before `reusable_since` were scored under other conditions, and are run again.
+        """
+        self._settings, self._store, self._environment, self._scorer = settings, store, environment, scorer
+        self._ready, self._checks, self._reusable_since = ready, checks, reusable_since
+        self.concurrency, self._slots = settings.concurrency, asyncio.Semaphore(settings.concurrency)
+        self._exporter, self._redact, self._reward_names = Exporter(), Redactor(settings), RewardNames(settings)
+        self._bar = ProgressBar("episodes")
         self._pins: dict[str, set[int]] = {}  # by group
         self._interrupted: list[str] = []
-        self.reusable_since = 0.0
-        self.on_finished: Callable[[Episode], None] = lambda _: None
-        self.warn: Callable[[str], None] = lambda _: None
+        self._has_negative_scores = self._has_unranked_failures = False
 
-    @property
-    def versions(self) -> set[int]:
+    def close(self) -> None:
+        self._exporter.close()
+
+    def versions_in_use(self) -> set[int]:
         """Those that groups under way have used, and may use again for branches."""
         return set().union(*self._pins.values())
+
+    @contextlib.contextmanager
+    def progress(self, description: str, episodes: int) -> Iterator[None]:
+        """Shows a bar while so many episodes run, and afterwards any weight that their rewards had no use for."""
+        with self._bar.shown(description, episodes):
+            yield
+        self._reward_names.warn_of_unused_weights()
 
     async def group(
         self,
@@ -65,7 +80,7 @@ class Runner:
         version: int | None = None,
         call_limit: int | None = None,
     ) -> list[Episode]:
-        """Whole episodes of one task, then their branches. Each uses `version`, or else the one served as it starts."""
+        """Episodes of one task, then their branches. Each uses `version`, or else the one served as it starts."""
         with self._pinning(group_id):
             blank = partial(Episode, task_id=task.id, phase=phase, group_id=group_id, call_limit=call_limit)
             episodes = await gather_all(self._member(task, blank(member=place), version) for place in range(size))
@@ -79,6 +94,7 @@ class Runner:
                 )
                 await self._rank([each for each in episodes if each.status == Status.COMPLETED and not each.error])
         self._reward_failures(episodes)
+        self._reward_names.note(episodes)
         return episodes
 
     async def alone(self, task: Task, blank: Episode, version: int | None = None) -> Episode:
@@ -110,14 +126,25 @@ class Runner:
                 episode = await self._attempt(task, replace(blank, **ids), version)
                 if episode.status != Status.OUTAGE:
                     break
-        self.on_finished(episode)
+        self._note(episode)
         return episode
+
+    def _note(self, episode: Episode) -> None:
+        """Shows the first episode that goes wrong in each way. The rest are counted, and are in the store."""
+        self._bar.advance()
+        log.debug(f"Episode {episode.id}, task {episode.task_id}: {episode.status}, reward {episode.reward}")
+        if episode.error:
+            log.warning(what_happened(episode), extra=once(f"{episode.status} {episode.fault}"))
+        elif not episode.calls:
+            log.warning(f"An episode made no model call. {NO_CALLS}", extra=once("no calls"))
+        for check in self._checks:
+            check(episode)
 
     async def _rank(self, group: list[Episode]) -> None:
         try:
             rankings = await self._scorer.rank(group, Verdicts(self._store, group, self._redact)) if group else []
         except Unscorable as error:
-            return self.warn(f"A group of task {group[0].task_id!r} could not be ranked: {error}")
+            return log.warning(f"A group of task {group[0].task_id!r} could not be ranked: {error}", extra=once("rank"))
         for episode in group:
             if rewards := [ranking[episode.id] for ranking in rankings if episode.id in ranking]:
                 self._put_rewards(episode, rewards)
@@ -131,19 +158,31 @@ class Runner:
     def _is_verdict(self, episode: Episode) -> bool:
         """Whether the episode says something about the policy. Others may go better now that the user has acted."""
         failed = episode.status in (Status.FAILED, Status.TIMED_OUT)
-        current = episode.started >= self.reusable_since
+        current = episode.started >= self._reusable_since
         return (
             current and bool(episode.turns) and (failed or (episode.status == Status.COMPLETED and not episode.error))
         )
 
+    def _warn_if_failing_pays(self, group: list[Episode]) -> None:
+        """A failure is ranked within its group only. In a mean over groups its 0 would beat negative scores."""
+        self._has_negative_scores |= any((each.reward or 0) < 0 and not each.fault for each in group)
+        self._has_unranked_failures |= all(each.fault not in (None, Fault.NO_START) for each in group)
+        if self._has_negative_scores and self._has_unranked_failures and self._settings.failure_reward is None:
+            message = "Some scores are below the 0 that a failed episode gets, so failures raise the mean reward."
+            log.warning(f"{message} Set failure_reward to the lowest score that is possible.", extra=once(message))
+
     def _reward_failures(self, group: list[Episode]) -> None:
         """By default a failure never ranks above an episode that finished, even where scores are negative."""
+        self._warn_if_failing_pays(group)
         failures = [episode for episode in group if episode.fault not in (None, Fault.NO_START)]
         if not failures or not self._settings.reward:
             return
         unseen = [episode for episode in failures if not episode.rewards]
         weights, agents = self._settings.reward_weights, {each.agent for episode in group for each in episode.rewards}
-        scores = [episode.total(weights, agent) for episode in group if not episode.fault for agent in agents]
+        finished = [episode for episode in group if not episode.fault]
+        scores = [each.reward for each in finished] + [
+            each.total(weights, agent) for each in finished for agent in agents
+        ]
         lowest = min([0.0, *(score for score in scores if score is not None)])
         value = lowest if self._settings.failure_reward is None else self._settings.failure_reward
         with self._store.transaction():
@@ -152,7 +191,7 @@ class Runner:
                 episode.reward = episode.score(weights)
                 self._store.put_rewards(episode.id, episode.rewards)
         for episode in unseen:  # only now does it have its reward
-            self.exporter.export(episode_span(episode))
+            self._exporter.export(episode_span(episode))
 
     async def _attempt(self, task: Task, episode: Episode, version: int | None) -> Episode:
         async with self._slots:
@@ -162,7 +201,7 @@ class Runner:
             episode.policy_version = self._store.state.serving.version if version is None else version
             self._pins[episode.group_id].add(episode.policy_version)
             try:
-                async with self._backend.play(task, episode) as played:
+                async with self._environment.play(task, episode) as played:
                     if played.result.status == Status.COMPLETED and not played.result.error:
                         await self._score(task, played)
                     return self._finish(played.episode)
@@ -199,5 +238,5 @@ class Runner:
                 self._put_rewards(episode, episode.rewards)
         episode = self._store.reread(episode, self._settings.reward_weights)
         if episode.fault in (None, Fault.NO_START) or not self._settings.reward:
-            self.exporter.export(episode_span(episode))
+            self._exporter.export(episode_span(episode))
         return episode

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,25 +16,30 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from lightning_rl.config import AgentSettings
+from lightning_rl.config import AgentSettings, RewardSettings
 from lightning_rl.episodes import reward_worker
 from lightning_rl.episodes.reward_worker import Unscorable, as_rewards, why_unscored
-from lightning_rl.errors import InputError
+from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Cache, Method
 from lightning_rl.records import Episode, Json, Reward, Span, Task
 from lightning_rl.store import Store
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process
+from lightning_rl.system.logs import log, once
 from lightning_rl.text import read_text, without_keys
 
 SERVER_VARIABLE = "LIGHTNING_RL_REWARD_SERVER"
 """The socket of a fork server that already holds the reward function."""
+FAILURE = "failure"
+"""The name of the failure reward."""
 MAX_WORKERS = 32
 SLOW_SECONDS = 0.5
 
 
 @dataclass(eq=False)
 class _Worker:
+    """A process that holds a reward function."""
+
     process: Process
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
@@ -129,6 +134,22 @@ class Verdicts:
     def put(self, key: str, value: Json) -> None:
         for episode in self.episodes:
             self.store.put_verdict(key, episode.id, self.redact(value))
+
+
+class RewardNames:
+    """Notices a name in `reward_weights` that no reward has, whose weight would do nothing."""
+
+    def __init__(self, settings: RewardSettings) -> None:
+        self._weighted = settings.reward_weights.keys() - {FAILURE, *(Path(name).stem for name in settings.shaping)}
+        self._seen: set[str] = set()
+
+    def note(self, episodes: Iterable[Episode]) -> None:
+        self._seen |= {reward.name for episode in episodes for reward in episode.rewards} - {FAILURE}
+
+    def warn_of_unused_weights(self) -> None:
+        for name in sorted(self._weighted - self._seen) if self._seen else []:
+            message = f"reward_weights.{name} has no effect, since no reward so far has that name."
+            log.warning(f"{message} {suggest(name, self._seen)}", extra=once(message))
 
 
 class Scorer:

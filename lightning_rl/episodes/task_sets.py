@@ -1,13 +1,14 @@
 """A run's training and held-out tasks, checked against its command and its rewards."""
 
+import random
+from collections import defaultdict
 from pathlib import Path
 
-from lightning_rl.config import Settings
+from lightning_rl.config import TaskSettings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.tasks import read_tasks
 from lightning_rl.errors import InputError
-from lightning_rl.loop.task_source import split
 from lightning_rl.records import Task
 
 
@@ -20,7 +21,19 @@ def load_tasks(path: Path | None, command: Command, scorer: Scorer) -> list[Task
     return tasks
 
 
-def both_sides(settings: Settings, command: Command, scorer: Scorer) -> tuple[list[Task], list[Task]]:
-    """A training run's tasks, and its held-out tasks."""
+def training_and_held_out(settings: TaskSettings, command: Command, scorer: Scorer) -> tuple[list[Task], list[Task]]:
     tasks = load_tasks(settings.tasks, command, scorer)
     return (tasks, load_tasks(settings.eval_tasks, command, scorer)) if settings.eval_tasks else split(tasks, settings)
+
+
+def split(tasks: list[Task], settings: TaskSettings) -> tuple[list[Task], list[Task]]:
+    """Training and held-out tasks. Tasks that differ only in their id stay on one side."""
+    alike: dict[str, list[Task]] = defaultdict(list)
+    for task in tasks:
+        alike[task.content].append(task)
+    kinds = list(alike.values())
+    random.Random(f"split {settings.seed}").shuffle(kinds)
+    count = min(
+        max(1, round(len(kinds) * settings.evaluation.holdout)), settings.evaluation.max_holdout, len(kinds) - 1
+    )
+    return [task for kind in kinds[count:] for task in kind], [kind[0] for kind in kinds[:count]]

@@ -3,18 +3,20 @@
 import secrets
 import shutil
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 
 import msgspec
 
-from lightning_rl.commands.run import Run
+from lightning_rl.config import PreflightSettings
 from lightning_rl.engines.client import EngineClient, EngineRefused
+from lightning_rl.engines.fleet import Fleet
 from lightning_rl.engines.template import TEMPLATE_FILE, parsers
 from lightning_rl.errors import RunError
 from lightning_rl.gateway.requests import NEUTRAL
 from lightning_rl.learning.learner.calls import LearnerCalls
+from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.records import Json, Sample
-from lightning_rl.system.processes import Service
 
 QUESTION = "Invent a strange story about a lighthouse."
 TOOL = {
@@ -33,6 +35,8 @@ MISSING_IDS = (
 
 @dataclass
 class Findings:
+    """What the probes showed about one engine."""
+
     passed: list[str]
     gap: float = 0.0
     tools_problem: str | None = None  # only a fault if the agent uses tools
@@ -46,26 +50,33 @@ class Findings:
 class Preflight:
     """Each failure is a RunError that names the flag which mends it."""
 
-    def __init__(self, run: Run, learner: Service, vocabulary: int, client: EngineClient) -> None:
-        self._run, self._learner, self._vocabulary, self._client = run, learner, vocabulary, client
+    def __init__(
+        self,
+        settings: PreflightSettings,
+        run_dir: Path,
+        fleet: Fleet,
+        client: EngineClient,
+        learner: LearnerProcess,
+        vocabulary: int,
+    ) -> None:
+        self._settings, self._run_dir, self._fleet = settings, run_dir, fleet
+        self._client, self._learner, self._vocabulary = client, learner, vocabulary
         self._engine = f"The engine at {client.url}"
         self._temperature = TEMPERATURE
         self.findings = Findings([])
 
     async def check(self) -> Findings:
-        sample = await self._sample(self._run.fleet.base)
+        sample = await self._sample(self._fleet.base)
         self.findings.passed.append("returns token ids and log-probabilities")
         known = max(sample.prompt_ids + sample.response_ids) < self._vocabulary
-        if not known or QUESTION not in await self._learner.call(
-            self._run.settings.learner.timeout, LearnerCalls.decode, ids=sample.prompt_ids
-        ):
+        if not known or QUESTION not in await self._learner.call(LearnerCalls.decode, ids=sample.prompt_ids):
             raise RunError(
-                f"{self._engine} has another tokenizer than {self._run.settings.model}. Give --model the one it serves."
+                f"{self._engine} has another tokenizer than {self._settings.model}. Give --model the one it serves."
             )
         self.findings.passed.append("has the learner's tokenizer")
         await self._check_logprobs(sample)
         await self._check_tools()
-        if self._run.settings.learner.weights == "full":
+        if self._settings.learner.weights == "full":
             self.findings.passed.append("offers the routes that replace its weights")  # or it would not be ready
         else:
             await self._check_adapters(sample)
@@ -99,16 +110,14 @@ class Preflight:
         )
 
     async def _gap(self, sample: Sample, adapter: str | None = None) -> float:
-        ours = await self._learner.call(
-            self._run.settings.learner.timeout, LearnerCalls.score, sample=sample, adapter=adapter
-        )
+        ours = await self._learner.call(LearnerCalls.score, sample=sample, adapter=adapter)
         return fmean(abs(a - b) for a, b in zip(ours, sample.logprobs, strict=True))
 
     async def _check_logprobs(self, sample: Sample) -> None:
         gap = await self._gap(sample)
         unscaled = await self._gap(msgspec.structs.replace(sample, temperature=1.0)) if gap > 1e-3 else gap
         if unscaled < min(gap, LARGEST_HEALTHY_GAP):
-            if self._run.settings.temperature != 1:
+            if self._settings.temperature != 1:
                 raise RunError(
                     f"{self._engine} reports log-probabilities before temperature. "
                     "Start it with --logprobs-mode processed_logprobs."
@@ -124,18 +133,16 @@ class Preflight:
         self.findings.passed.append(f"agrees with the learner on log-probabilities, within {gap:.0e} per token")
 
     async def _check_tools(self) -> None:
-        file = self._run.dir / TEMPLATE_FILE
+        file = self._run_dir / TEMPLATE_FILE
         parser = parsers(file.read_text())[0] or "NAME"
-        how = "Start it with" if self._run.settings.attached else "Add to vllm.args:"
+        how = "Start it with" if self._settings.attached else "Add to vllm.args:"
         fix = f"{how} --chat-template {file} --enable-auto-tool-choice --tool-call-parser {parser}"
         try:
-            reply = await self._ask(self._run.fleet.base, tools=[TOOL], max_tokens=1)
+            reply = await self._ask(self._fleet.base, tools=[TOOL], max_tokens=1)
         except EngineRefused:
             self.findings.tools_problem = f"{self._engine} refuses requests with tools. {fix}"
             return
-        if "ring_the_bell" in await self._learner.call(
-            self._run.settings.learner.timeout, LearnerCalls.decode, ids=reply["prompt_token_ids"]
-        ):
+        if "ring_the_bell" in await self._learner.call(LearnerCalls.decode, ids=reply["prompt_token_ids"]):
             self.findings.passed.append("shows tools to the model")
         else:
             self.findings.tools_problem = (
@@ -144,17 +151,15 @@ class Preflight:
 
     async def _check_adapters(self, plain: Sample) -> None:
         nonce = secrets.token_hex(4)
-        name, path = f"{self._run.fleet.prefix}-v-probe-{nonce}", f"versions/probe-{nonce}"
+        name, path = f"{self._fleet.prefix}-v-probe-{nonce}", f"versions/probe-{nonce}"
         try:
-            await self._learner.call(
-                self._run.settings.learner.timeout, LearnerCalls.write_probe, sample=plain, adapter=path
-            )
-            await self._client.load_adapter(name, self._run.fleet.remote_path(path))
+            await self._learner.call(LearnerCalls.write_probe, sample=plain, adapter=path)
+            await self._client.load_adapter(name, self._fleet.remote_path(path))
             sample = await self._sample(name)
             await self._client.unload_adapter(name)
             adapted, ignored = await self._gap(sample, path), await self._gap(sample)
         finally:
-            shutil.rmtree(self._run.dir / path, ignore_errors=True)
+            shutil.rmtree(self._run_dir / path, ignore_errors=True)
         if adapted > ignored / 2:
             how = "ignores it" if ignored < LARGEST_HEALTHY_GAP else "applies only part of it"
             raise RunError(
@@ -163,7 +168,3 @@ class Preflight:
                 "If it has no LoRA for this model, use --set learner.weights=full."
             )
         self.findings.passed.append("applies adapters")
-
-
-async def check_engines(run: Run, learner: Service, vocabulary: int) -> list[Findings]:
-    return [await Preflight(run, learner, vocabulary, replica.client).check() for replica in run.fleet.ready]

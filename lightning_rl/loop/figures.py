@@ -4,45 +4,44 @@ from collections import Counter
 from contextlib import suppress
 from statistics import StatisticsError, correlation, fmean, median
 
-from lightning_rl.learning.credit import Credited
-from lightning_rl.records import Batch, Episode, Json
+from lightning_rl.records import Advantages, Batch, Episode, Skip
+from lightning_rl.store.history import BatchFigures
 from lightning_rl.versions.evaluation import Tally
 
 
-def of_batch(groups: list[list[Episode]], credited: Credited) -> Json:
+def of_batch(groups: list[list[Episode]], advantages: Advantages, skips: dict[int, Skip]) -> BatchFigures:
     episodes = [episode for group in groups for episode in group]
     calls = [call for episode in episodes for call in episode.calls]
     sampled = [call for call in calls if call.response_ids and not call.replay_of]
     logprobs = [value for call in sampled for value in call.logprobs]
-    skipped = Counter(str(reason) for call in calls if (reason := call.skipped or credited.skips.get(call.id)))
+    skipped = Counter(str(reason) for call in calls if (reason := call.skipped or skips.get(call.id)))
     flat = [values[0] for values in map(Batch.returns, groups) if len(set(values)) == 1]
     seconds = [episode.ended - episode.started for episode in episodes if episode.ended] or [0.0]
     return {
         # Branches begin where they were chosen to, so only roots say how good the policy is.
         **Tally().add([episode for episode in episodes if not episode.parent_id]).summary(),
         "groups": len(groups),
-        "groups_with_signal": sum(_has_signal(group, credited) for group in groups),
+        "groups_with_signal": sum(_has_signal(group, advantages) for group in groups),
         "all_low": sum(value <= 0 for value in flat),
         "all_high": sum(value > 0 for value in flat),
         "branches": sum(bool(episode.parent_id) for episode in episodes),
         "diverged": sum(episode.diverged for episode in episodes),
-        "calls": {"recorded": len(calls), "trainable": len(credited.advantages), "skipped": skipped},
+        "calls": {"recorded": len(calls), "trainable": len(advantages), "skipped": skipped},
         "sampled_calls": len(sampled),
         "cut_off": sum(call.finish_reason == "length" for call in sampled),
         "reply_tokens": fmean(len(call.response_ids) for call in sampled) if sampled else None,
         # Estimated from the sampled tokens, since the learner never sees the groups that have collapsed.
         "entropy": -fmean(logprobs) if logprobs else None,
         "length_correlation": _length_correlation(groups),
-        "tokens_flat": sum(len(c.prompt_ids) + len(c.response_ids) for e in credited.episodes for c in e.calls),
         "tokens_sampled": sum(len(call.response_ids) for call in sampled),
         "episode_seconds": {"median": median(seconds), "longest": max(seconds)},
     }
 
 
-def _has_signal(group: list[Episode], credited: Credited) -> bool:
+def _has_signal(group: list[Episode], advantages: Advantages) -> bool:
     """Some methods give advantages even where all the rewards are equal, but those prefer no episode to another."""
     outcomes = {frozenset((each.name, each.agent, each.value) for each in episode.rewards) for episode in group}
-    moved = any(credited.advantages.get(call.id) for episode in group for call in episode.calls)
+    moved = any(advantages.get(call.id) for episode in group for call in episode.calls)
     return moved and (len(outcomes) > 1 or len(group) == 1)
 
 

@@ -1,186 +1,104 @@
-"""Which tasks run when, and which finished groups make the next batch."""
+"""The source of `train`: it runs the agent on tasks, and stops a run that would go on while learning nothing."""
 
-import asyncio
-import random
-import time
-from collections import defaultdict, deque
-from dataclasses import dataclass, field
-from statistics import median
-
-import msgspec
+from collections import deque
+from statistics import fmean
 
 from lightning_rl.config import TaskSettings
+from lightning_rl.episodes.narration import NO_CALLS, show_episode, what_happened
+from lightning_rl.episodes.reward_worker import RAISED
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.errors import RunError
-from lightning_rl.hooks import Method
-from lightning_rl.records import Batch, Episode, Phase, Plan, Skip, Status, Task
+from lightning_rl.learning.improver import Groups
+from lightning_rl.loop.schedule import Schedule
+from lightning_rl.records import Episode, Fault, Skip, Status, Task
 from lightning_rl.store import Store
-from lightning_rl.system.concurrency import cancel_all
+from lightning_rl.store.history import Step
+from lightning_rl.store.state import Progress
+from lightning_rl.system.logs import duration, figure, log, once
+from lightning_rl.versions.evaluation import Tally
 
-PATIENCE = 4
-"""A group at the staleness bound is waited for until it has taken this many times as long as the typical group."""
-
-
-def split(tasks: list[Task], settings: TaskSettings) -> tuple[list[Task], list[Task]]:
-    """Training and held-out tasks. Tasks that differ only in their id stay on one side."""
-    alike: dict[str, list[Task]] = defaultdict(list)
-    for task in tasks:
-        alike[task.content].append(task)
-    kinds = list(alike.values())
-    random.Random(f"split {settings.seed}").shuffle(kinds)
-    count = min(
-        max(1, round(len(kinds) * settings.evaluation.holdout)), settings.evaluation.max_holdout, len(kinds) - 1
-    )
-    return [task for kind in kinds[count:] for task in kind], [kind[0] for kind in kinds[:count]]
+BARREN_STEPS = 3
+"""This many steps in a row without a trainable call end the run."""
+BROKEN_REWARDS = 8
 
 
-class Progress(msgspec.Struct):
-    """Committed with each step. A position is a place in the endless order of tasks."""
+class TaskSource:
+    """Batches of groups of episodes, each group on one task, for `steps` steps."""
 
-    step: int = 0
-    next_position: int = 0
-    open: dict[int, int] = {}  # positions that were begun and not trained, each with its number of restarts
-    plugins: dict[str, dict[str, object]] = {}
-    plans: dict[int, Plan] = {}  # of the open positions
-    scores: dict[str, list[float]] = {}  # each task's latest rewards, kept only for schedule plugins
+    def __init__(self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task]) -> None:
+        self._settings, self._state, self._runner = settings, store.state, runner
+        self._progress = store.state.progress or Progress()
+        self._schedule = Schedule(settings, store, runner, tasks, self._progress)
+        self._seconds: deque[float] = deque(maxlen=5)
+        self._barren_steps = 0
 
+    @property
+    def is_exhausted(self) -> bool:
+        return self._progress.step >= self._settings.steps
 
-@dataclass
-class _Group:
-    id: str
-    result: asyncio.Task[list[Episode]]
-    began: float = field(default_factory=time.monotonic)
-
-
-class Schedule:
-    """Keeps up to `staleness + 1` batches of groups under way, so that episodes go on while the learner steps.
-
-    A batch is the oldest groups that have finished, so a slow group is overtaken. Once it would become too stale it is
-    waited for, briefly. After that the steps go on, and its task is run again and waited for however long it takes. So
-    one slow episode holds up no step for long, and a task that is always slow is still trained.
-    """
-
-    def __init__(
-        self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], progress: Progress
-    ) -> None:
-        self._settings, self._store, self._runner, self._tasks, self.progress = settings, store, runner, tasks, progress
-        self._groups: dict[int, _Group] = {}
-        self._durations: deque[float] = deque(maxlen=64)
-        self._order: tuple[int, list[Task]] = (-1, [])
-        self._by_id = {task.id: task for task in tasks}
-        self._plugins = [Method("schedule", name, settings.methods) for name in settings.schedule]
-
-    def _task(self, position: int) -> Task:
-        epoch, place = divmod(position, len(self._tasks))
-        if epoch != self._order[0]:
-            self._order = (
-                epoch,
-                random.Random(f"order {self._settings.seed} {epoch}").sample(self._tasks, len(self._tasks)),
+    async def try_first_episode(self) -> None:
+        """Runs one alone and shows it, so that an agent which never reaches us is found before many have run."""
+        episode = await self._schedule.first_episode()
+        if not episode.calls:
+            crashed = episode.fault == Fault.NO_START or episode.status == Status.OUTAGE
+            causes = "" if crashed and "API" not in episode.stderr else f"\n{NO_CALLS}"
+            raise RunError(
+                f"The first episode made no model call that reached us, so the run stops here.\n"
+                f"{what_happened(episode)}{causes}"
             )
-        return self._order[1][place]
+        show_episode(episode, "A first episode", most_calls=6)
 
-    def _plan(self, position: int) -> tuple[Task, int | None]:
-        """The task and its cap on calls. They are decided once, so that a resumed run keeps them."""
-        settings, progress = self._settings, self.progress
-        if position not in progress.plans:
-            plan, seeded = Plan(self._task(position).id), random.Random(f"plan {settings.seed} {position}")
-            for plugin in self._plugins:
-                scores = {task.id: progress.scores.get(task.id, []) for task in self._tasks}
-                plan = plugin(plan=plan, scores=scores, step=progress.step, random=seeded)
-                if not (isinstance(plan, Plan) and plan.task_id in self._by_id):
-                    raise RunError(f"The schedule plugin {plugin.name!r} must return a Plan with a training task's id.")
-            progress.plans[position] = plan
-        plan = progress.plans[position]
-        return self._by_id[plan.task_id], plan.call_limit and min(
-            plan.call_limit, settings.max_calls or plan.call_limit
-        )
-
-    def _group_id(self, position: int) -> str:
-        restarts = self.progress.open.get(position)
-        return f"train/{position}" + (f"/{restarts}" if restarts else "")
-
-    async def first_episode(self) -> Episode:
-        """One episode of the next group, which that group then keeps."""
-        position = min(self.progress.open, default=self.progress.next_position)
-        task, limit = self._plan(position)
-        blank = Episode(task_id=task.id, phase=Phase.TRAIN, group_id=self._group_id(position), call_limit=limit)
-        return await self._runner.alone(task, blank)
-
-    def _begin(self, position: int) -> None:
-        async def run() -> list[Episode]:
-            episodes = await self._runner.group(
-                task, group.id, Phase.TRAIN, self._settings.group_size or 1, None, limit
-            )
-            self._durations.append(time.monotonic() - group.began)
-            return episodes
-
-        self.progress.open.setdefault(position, 0)
-        task, limit = self._plan(position)
-        group = self._groups[position] = _Group(self._group_id(position), asyncio.create_task(run()))
-
-    def _fill(self) -> None:
-        settings, progress = self._settings, self.progress
-        wanted = settings.batch_size * min(settings.staleness + 1, settings.steps - progress.step)
-        for position in sorted(progress.open.keys() - self._groups.keys()):
-            self._begin(position)
-        while len(self._groups) < wanted:
-            self._begin(progress.next_position)
-            progress.next_position += 1
-
-    def _lag(self, group: _Group, version: int) -> int:
-        """How many versions behind the group's oldest usable episode is."""
-        episodes = self._store.group(group.id)
-        last_attempts = {
-            episode.member: episode for episode in episodes if episode.status not in (Status.INTERRUPTED, Status.OUTAGE)
-        }
-        return max((version - episode.policy_version for episode in last_attempts.values()), default=0)
-
-    async def _restart(self, position: int) -> None:
-        group = self._groups.pop(position)
-        await cancel_all([group.result])
-        with self._store.transaction():
-            for episode in self._store.group(group.id):
-                self._store.skip_episode(episode.id, Skip.STALE)
-        self.progress.open[position] += 1
-        self._begin(position)
-
-    def _may_overtake(self, position: int) -> bool:
-        """Only once for each group, and only when it is slow."""
-        slow = time.monotonic() - self._groups[position].began > PATIENCE * median(self._durations)
-        return bool(self._settings.staleness) and slow and not self.progress.open[position]
-
-    async def next_batch(self, version: int) -> list[list[Episode]]:
-        """Groups whose episodes are all at most `staleness` versions behind `version`."""
-        self._fill()
-        bound, size = self._settings.staleness, self._settings.batch_size
-        lags = {position: self._lag(group, version) for position, group in self._groups.items()}
-        for position, lag in lags.items():
-            if lag > bound:  # the bound was lowered for a resume
-                await self._restart(position)
-        due = {position for position, lag in lags.items() if lag == bound}
-        while True:
-            finished = sorted(position for position, group in self._groups.items() if group.result.done())
-            for position in finished:
-                self._groups[position].result.result()
-            late = due - set(finished)
-            if len(finished) >= size and all(map(self._may_overtake, late)):
-                break
-            running = [group.result for group in self._groups.values() if not group.result.done()]
-            await asyncio.wait(running, timeout=0.25, return_when=asyncio.FIRST_COMPLETED)
-        for position in late:
-            await self._restart(position)
-        finished.sort(key=lambda position: position not in due)
-        chosen = sorted(finished[: max(size, len(due - late))])
-        for position in chosen:
-            del self.progress.open[position], self.progress.plans[position]
-        groups = [self._groups.pop(position).result.result() for position in chosen]
-        if not self._plugins:
-            return groups
-        for group in groups:
-            rewards = Batch.returns([episode for episode in group if not episode.parent_id])
-            known = self.progress.scores.get(group[0].task_id, [])
-            self.progress.scores[group[0].task_id] = (known + rewards)[-2 * (self._settings.group_size or 1) :]
+    async def next_batch(self, version: int) -> Groups:
+        settings = self._settings
+        episodes = settings.batch_size * ((settings.group_size or 1) + settings.branches)
+        with self._runner.progress(f"Step {self._progress.step + 1}/{settings.steps}", episodes):
+            groups = await self._schedule.next_batch(version)
+        if not any(episode.calls for group in groups for episode in group):
+            raise RunError(f"No episode of this batch made a model call.\n{what_happened(groups[0][0])}\n{NO_CALLS}")
         return groups
 
-    async def close(self) -> None:
-        await cancel_all(group.result for group in self._groups.values())
+    extend_batch = next_batch
+
+    def commit(self, step: int, groups: Groups) -> None:
+        self._progress.step = step
+        self._state.progress = self._progress
+
+    def note_step(self, record: Step, groups: Groups) -> None:
+        episodes, steps, calls = [each for group in groups for each in group], self._settings.steps, record["calls"]
+        self._seconds.append(record["seconds"])
+        left = fmean(self._seconds) * (steps - record["step"])
+        log.info(
+            f"Step {record['step']}/{steps}: reward {figure(record['reward'])}, "
+            f"{record['groups_with_signal']}/{len(groups)} groups with signal{Tally().add(episodes).troubles()}, "
+            f"{duration(record['seconds'])}" + (f", about {duration(left)} left" if left else "")
+        )
+        if self._settings.branches and not record["branches"]:
+            log.warning("  No episode had a trainable call after its first, so none branched.", extra=once("branches"))
+        self._barren_steps = (
+            0 if calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] else self._barren_steps + 1
+        )
+        if self._barren_steps >= min(BARREN_STEPS, steps):
+            reasons = ", ".join(f"{count} {reason}" for reason, count in calls["skipped"].items())
+            example = next((f"\n{what_happened(episode)}" for episode in episodes if episode.error), "")
+            raise RunError(
+                f"No call could be trained on for {self._barren_steps} steps. In the last, skipped: {reasons}.{example}"
+            )
+
+    def note_failure(self, groups: Groups) -> None:
+        """The run ends, and a resumed one finds these episodes in the store."""
+
+    async def aclose(self) -> None:
+        await self._schedule.close()
+
+
+class BrokenRewardCheck:
+    """Ends a run whose reward function raises on each of its first episodes."""
+
+    def __init__(self) -> None:
+        self._seen = self._raised = 0
+
+    def __call__(self, episode: Episode) -> None:
+        self._seen += 1
+        self._raised += (episode.error or "").startswith(RAISED)
+        if self._seen == self._raised == BROKEN_REWARDS:
+            raise RunError(f"In each of the first {BROKEN_REWARDS} episodes, {episode.error}")

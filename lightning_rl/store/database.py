@@ -4,11 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-import msgspec
-import orjson
-
 from lightning_rl.errors import InputError
-from lightning_rl.records import Json, PolicyVersion
 from lightning_rl.store.connection import FILE, Connection, Row, exists, pointer, transaction
 from lightning_rl.store.history import RunStatus, Tallies
 from lightning_rl.store.sqlite import Sqlite
@@ -46,32 +42,6 @@ class Database:
 
     def query(self, statement: str, *values: Any) -> list[Row]:
         return self.db.execute(statement, values)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        rows = self.query("SELECT value FROM state WHERE key = ?", key)
-        return orjson.loads(rows[0][0]) if rows else default
-
-    def put(self, key: str, value: Any) -> None:
-        put = "INSERT INTO state VALUES (?, ?) ON CONFLICT (key) DO UPDATE SET value = excluded.value"
-        self.query(put, key, msgspec.json.encode(value))
-
-    def append(self, kind: str, entry: Any) -> None:
-        """Adds to the run's history of a kind: step, eval, version or decision."""
-        self.db.execute("INSERT INTO history (kind, body) VALUES (?, ?)", (kind, msgspec.json.encode(entry)))
-
-    def clear(self, *kinds: str) -> None:
-        self.db.executemany("DELETE FROM history WHERE kind = ?", [(kind,) for kind in kinds])
-
-    def history(self, kind: str, recent: int = 2**62) -> list[Json]:
-        rows = self.query("SELECT body FROM history WHERE kind = ? ORDER BY seq DESC LIMIT ?", kind, recent)
-        return [orjson.loads(body) for (body,) in reversed(rows)]
-
-    def latest(self, kind: str) -> Json:
-        return next(iter(self.history(kind, 1)), {})
-
-    def versions(self) -> list[PolicyVersion]:
-        """Every version so far. A version's number is its place."""
-        return msgspec.convert(self.history("version"), list[PolicyVersion]) or [PolicyVersion(0)]
 
     def tallies(self) -> Tallies:
         rows = self.query("SELECT * FROM tallies")

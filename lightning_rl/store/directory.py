@@ -4,14 +4,14 @@ import fcntl
 import json
 import os
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
-from lightning_rl.records import Episode, Json, Phase, PolicyVersion, Serving, Status
+from lightning_rl.records import Episode, Json, Phase, Serving, Status
 from lightning_rl.store import Store, exists, leases
 from lightning_rl.store.connection import point, pointer
 
@@ -88,23 +88,30 @@ def owner(run_dir: Path) -> str | None:
     return None
 
 
-def stored_value(run_dir: Path, key: str) -> Json:
-    """One of the things that `remember` saved. Empty for a new directory."""
+class Remembered(NamedTuple):
+    """What `remember` saved."""
+
+    settings: Json
+    training: Json | None
+
+
+def remembered(run_dir: Path) -> Remembered:
     if not exists(run_dir):
-        return {}
+        return Remembered({}, None)
     with closing(Store(run_dir)) as store:
-        return store.get(key) or {}
+        return Remembered(store.state.settings, store.state.training)
 
 
 def remember(store: Store, run_dir: Path, settings: Settings, training: Json | None) -> None:
     """Saves the settings, unless they contradict what the run has done.
 
-    `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be.
+    `training` holds whatever else a training run must keep the same. `eval` and `serve` leave such a run's settings be,
+    and so does a `train` that has no step left to take.
     """
     values = settings.model_dump(mode="json", exclude={"version", "run_dir", "store"})
     if training and store.state.learnt_live:
         raise InputError(f"{run_dir} has learnt from live traffic. Export its adapter, and train --start-from that.")
-    if store.state.progress is not None:
+    if (progress := store.state.progress) is not None:
         before, now = (
             _identity(store.state.settings) | (store.state.training or {}),
             _identity(values) | (training or {}),
@@ -114,11 +121,13 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
                 f"{run_dir} was trained with {changed} = {before.get(changed)}, and now it is {now[changed]}. "
                 "Put it back to resume, or choose another --run-dir."
             )
-        if training is None:  # but what must not be stored is never forgotten
+        is_finished = bool(training and progress.step) and progress.step >= settings.steps
+        if training is None or is_finished:  # but what must not be stored is never forgotten
             kept = store.state.settings
             tables = {Path(name).stem for name in settings.redaction} & settings.methods.keys()
             methods = kept["methods"] | {name: values["methods"][name] for name in tables}
-            return store.put("settings", kept | {"redaction": settings.redaction, "methods": methods})
+            store.state.settings = kept | {"redaction": settings.redaction, "methods": methods}
+            return
     with store.transaction():
         store.state.settings = values
         store.state.training = training
@@ -135,27 +144,3 @@ def _identity(values: Json) -> Json:
 def whole_groups(store: Store) -> Iterator[list[Episode]]:
     weights = store.state.reward_weights
     return ([store.with_details(episode, weights) for episode in group] for group in store.groups())
-
-
-def chosen_version(store: Store, run_dir: Path, number: int | None) -> PolicyVersion:
-    """Without a number, the promoted version, or else the latest."""
-    versions = store.versions()
-    number = store.state.promoted[-1] if number is None else number
-    if not 0 <= number < len(versions):
-        raise InputError(f"There is no version {number}: the latest in {run_dir} is {len(versions) - 1}.")
-    version = versions[number]
-    if missing := [
-        path for path in (*version.adapters.values(), version.weights) if path and not (run_dir / path).is_dir()
-    ]:
-        raise InputError(f"Version {version.number} is no longer at {run_dir / missing[0]}. See learner.keep_versions.")
-    return version
-
-
-def prune(run_dir: Path, latest: int, kept: set[int], resumable: set[int]) -> None:
-    """Removes the other old versions, and the optimiser's state of those merely kept. Version 0 always stays."""
-    for folder in (run_dir / "versions").glob("[1-9]*"):
-        if folder.name.isdigit() and int(folder.name) < latest and int(folder.name) not in resumable:
-            if int(folder.name) in kept:
-                (folder / "optimiser.safetensors").unlink(missing_ok=True)
-            else:
-                shutil.rmtree(folder)

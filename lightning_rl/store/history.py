@@ -63,6 +63,7 @@ class ImproverFigures(TypedDict):
     logprob_gap: float | None
     drift: float | None
     gap_alarm: float
+    learner_seconds: float
 
 
 class Step(BatchFigures, ImproverFigures):
@@ -71,12 +72,12 @@ class Step(BatchFigures, ImproverFigures):
     step: int
     policy_version: int
     staleness: int
-    learner_seconds: float
     seconds: float
     time: float
 
 
 Action = Literal["candidate", "promoted", "rejected", "undecided", "rolled_back"]
+Decider = Literal["gate", "user"]
 
 
 class Decision(TypedDict):
@@ -86,7 +87,7 @@ class Decision(TypedDict):
     action: Action
     version: int
     served: int  # the one in service afterwards
-    by: Literal["gate", "user"]
+    by: Decider
     reason: str
 
 

@@ -1,6 +1,6 @@
 """What learning from live traffic asks of the store."""
 
-from lightning_rl.records import Episode
+from lightning_rl.records import Episode, Skip
 from lightning_rl.store import Store
 
 
@@ -41,3 +41,20 @@ def live_versions(store: Store) -> set[int]:
         "WHERE status = 'running' AND phase = 'live'"
     )
     return {version for (version,) in rows}
+
+
+def scored_and_ended(store: Store, version: int, since: float) -> tuple[int, int]:
+    """How many of a version's live episodes that began since then `outcomes` would count, and how many have ended."""
+    ((scored, ended),) = store.query(
+        """SELECT count(CASE WHEN error IS NULL AND EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id)
+            THEN 1 END), count(*) FROM episodes INDEXED BY episodes_by_time
+        WHERE phase = 'live' AND started >= ? AND policy_version = ? AND status != 'running'""",
+        *(since, version),
+    )
+    return scored, ended
+
+
+def skip_later_calls(store: Store, episode: Episode) -> None:
+    """Those that came after the episode was read for its step. Nothing will train them."""
+    later = "episode_id = ? AND place >= ? AND skipped IS NULL"
+    store.query(f"UPDATE calls SET skipped = ? WHERE {later}", Skip.REOPENED, episode.id, len(episode.calls))

@@ -6,7 +6,7 @@ import os
 import resource
 import signal
 import sys
-from collections.abc import Awaitable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -29,6 +29,17 @@ async def gather_all(jobs: Iterable[Awaitable[T]]) -> list[T]:
     except BaseException:
         await cancel_all(tasks)
         raise
+
+
+async def for_each(items: Sequence[T], job: Callable[[T], Awaitable[Any]], at_once: int) -> None:
+    """Does the job for every item, in order, with a limited number under way."""
+    remaining = iter(items)
+
+    async def work() -> None:
+        for item in remaining:
+            await job(item)
+
+    await gather_all(work() for _ in range(min(len(items), at_once)))
 
 
 async def watched(job: Awaitable[T], watchers: Iterable[Awaitable[Any]]) -> T:

@@ -8,35 +8,23 @@ import msgspec
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
-from lightning_rl.records import Json, Task
-from lightning_rl.store import Store
+from lightning_rl.records import Task
+from lightning_rl.store.state import Conditions, RunState
 
 _DECIDING = {"command", "answer", "expected_field", "reward_weights", "failure_reward", "max_tokens", "max_calls"}
-_DECIDING |= {"timeout", "route", "chat_template_kwargs"}
+_DECIDING |= {"timeout", "route", "chat_template_kwargs", "score_unfinished"}
 
 
 def fingerprint(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:12]
 
 
-class Conditions(msgspec.Struct):
-    """Everything but the policy that is known to decide a score. Paths do not count, since a project may move."""
-
-    name: str = ""
-    since: float = 0.0
-
-
-def note(store: Store, settings: Settings, command: Command, scorer: Scorer, held_out: list[Task]) -> Conditions:
+def note(state: RunState, settings: Settings, command: Command, scorer: Scorer, held_out: list[Task]) -> Conditions:
+    """The present conditions. Paths do not count, since a project may move."""
     functions = [(target or "").rpartition(":")[2] for target in (settings.agent, *(settings.rewards or [""]))]
     values = settings.model_dump(include=_DECIDING, exclude_defaults=True)
     values |= {name: settings.methods[name] for name in settings.rewards if name in settings.methods}
     name = fingerprint([values, settings.evaluation.temperature, functions, command.source, scorer.source, held_out])
-    conditions = msgspec.convert(store.get("conditions", {}), Conditions)
-    if conditions.name != name:
-        store.put("conditions", conditions := Conditions(name, time.time()))
-    return conditions
-
-
-def comparable(evals: list[Json], name: str) -> list[Json]:
-    """The evaluations that were made under these conditions."""
-    return [entry for entry in evals if entry.get("conditions") == name]
+    if state.conditions.name != name:
+        state.conditions = Conditions(name, time.time())
+    return state.conditions

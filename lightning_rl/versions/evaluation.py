@@ -1,20 +1,23 @@
-"""Runs episodes for their scores, and counts what became of them."""
+"""Runs a version on tasks for its scores, and counts what became of the episodes."""
 
-from collections.abc import Iterator
+import secrets
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any, Literal
 
-from lightning_rl.config import Settings
 from lightning_rl.episodes.runner import Runner
-from lightning_rl.records import Episode, Json, Phase, Status, Task
-from lightning_rl.system.concurrency import gather_all
-from lightning_rl.system.report import Report, what_happened
+from lightning_rl.records import Episode, Phase, Status, Task
+from lightning_rl.store import Store
+from lightning_rl.store.history import Evaluation, Outcomes
+from lightning_rl.store.state import Progress, Scores
+from lightning_rl.system.concurrency import for_each
 from lightning_rl.versions import intervals
+from lightning_rl.versions.deployment import Deployment
 
-NO_CALLS = """The likely causes:
-  - The agent does not read OPENAI_BASE_URL or ANTHROPIC_BASE_URL, and so it called a hosted provider, at your cost.
-  - It caches replies on disk, and answered from that cache.
-  - It failed, or finished, before it needed the model."""
+ReportProgress = Callable[[Literal["train", "eval"], Mapping[str, Any]], None]
+"""Passes a step or an evaluation on to whoever observes the run."""
 
 
 @dataclass
@@ -22,69 +25,94 @@ class Tally:
     """What became of some episodes."""
 
     by_task: dict[str, list[float]] = field(default_factory=dict)  # the rewards
-    episodes: int = 0
-    completed: int = 0
-    failed: int = 0
-    timed_out: int = 0
-    outages: int = 0
+    scores: Scores = field(default_factory=dict)  # of each task's last episode
+    statuses: Counter[Status] = field(default_factory=Counter)
     without_calls: int = 0
 
     def add(self, episodes: list[Episode]) -> "Tally":
         for episode in episodes:
             if episode.reward is not None:
                 self.by_task.setdefault(episode.task_id, []).append(episode.reward)
-            self.episodes += 1
-            self.completed += episode.status == Status.COMPLETED
-            self.failed += episode.status == Status.FAILED
-            self.timed_out += episode.status == Status.TIMED_OUT
-            self.outages += episode.status == Status.OUTAGE
+                self.scores[episode.task_id] = None if episode.fault else episode.reward
+            self.statuses[episode.status] += 1
             self.without_calls += not episode.calls
         return self
 
     @property
-    def rewards(self) -> list[float]:
-        return [reward for own in self.by_task.values() for reward in own]
+    def episodes(self) -> int:
+        return self.statuses.total()
 
-    @property
-    def scores(self) -> dict[str, float]:
-        return {task: fmean(rewards) for task, rewards in self.by_task.items()}
-
-    def summary(self) -> Json:
-        counts = {
-            name: getattr(self, name)
-            for name in ("episodes", "completed", "failed", "timed_out", "outages", "without_calls")
+    def summary(self) -> Outcomes:
+        rewards = [reward for own in self.by_task.values() for reward in own]
+        return {
+            "reward": fmean(rewards) if rewards else None,
+            "interval": intervals.of_mean(list(map(fmean, self.by_task.values())), rewards),
+            "scored": len(rewards),
+            "episodes": self.episodes,
+            "completed": self.statuses[Status.COMPLETED],
+            "failed": self.statuses[Status.FAILED],
+            "timed_out": self.statuses[Status.TIMED_OUT],
+            "outages": self.statuses[Status.OUTAGE],
+            "without_calls": self.without_calls,
         }
-        rewards, interval = self.rewards, intervals.of_mean(list(self.scores.values()), self.rewards)
-        return {"reward": fmean(rewards) if rewards else None, "interval": interval, "scored": len(rewards), **counts}
 
     def troubles(self) -> str:
         counts = {
-            "failed": self.failed,
-            "timed out": self.timed_out,
-            "lost to outages": self.outages,
-            "unscored": self.episodes - len(self.rewards),
+            "failed": self.statuses[Status.FAILED],
+            "timed out": self.statuses[Status.TIMED_OUT],
+            "lost to outages": self.statuses[Status.OUTAGE],
+            "unscored": self.episodes - sum(map(len, self.by_task.values())),
             "made no model call": self.without_calls,
         }
         return "".join(f", {count} {what}" for what, count in counts.items() if count)
 
 
-def note_episode(report: Report, episode: Episode) -> None:
-    """Shows the first episode that goes wrong in each way. The rest are counted, and are in the store."""
-    report.advance()
-    if episode.error:
-        report.warn(what_happened(episode), once=f"{episode.status} {episode.fault}")
-    elif not episode.calls:
-        report.warn(f"An episode made no model call. {NO_CALLS}", once="no calls")
+def spread(interval: list[float] | None) -> str:
+    return " (95% interval {:.3f} to {:.3f})".format(*interval) if interval else ""
 
 
-async def measure(
-    runner: Runner, settings: Settings, tasks: list[Task], name: str, size: int, version: int, tally: Tally
-) -> None:
+async def play_tasks(runner: Runner, tasks: list[Task], name: str, size: int, version: int, tally: Tally) -> None:
     """Adds `size` episodes of each task to the tally, holding only those that are running."""
 
-    async def work(remaining: Iterator[Task]) -> None:
-        for task in remaining:
-            tally.add(await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version))
+    async def play(task: Task) -> None:
+        tally.add(await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version))
 
-    remaining = iter(tasks)
-    await gather_all(work(remaining) for _ in range(settings.concurrency))
+    with runner.progress("Evaluating", len(tasks) * size):
+        await for_each(tasks, play, runner.concurrency)
+
+
+@dataclass
+class Evaluator:
+    """Measures a run's versions on its held-out tasks, and keeps the results, for either chooser."""
+
+    runner: Runner
+    tasks: list[Task]
+    conditions: str  # their name
+    failure_reward: float | None
+    store: Store
+    deployment: Deployment
+    report_progress: ReportProgress
+
+    def comparable_results(self) -> list[Evaluation]:
+        """Those from the present conditions."""
+        return [entry for entry in self.store.state.evaluations.read() if entry.get("conditions") == self.conditions]
+
+    def known_scores(self) -> dict[int, Scores]:
+        """Those from the present conditions, of the versions that others may still be compared with."""
+        return self.store.state.held_out_scores.get(self.conditions, {})
+
+    async def measure(self, version: int, step: int, resumable: bool = False) -> tuple[Evaluation, Tally]:
+        """If it is `resumable`, episodes that this version has already played are not played again."""
+        tally, name = Tally(), f"{self.conditions}-" + (f"v{version}" if resumable else secrets.token_hex(4))
+        async with self.deployment.holding(version):
+            await play_tasks(self.runner, self.tasks, name, 1, version, tally)
+        entry: Evaluation = {"step": step, "policy_version": version, **tally.summary(), "conditions": self.conditions}
+        state = self.store.state
+        with self.store.transaction():
+            rivals = {*state.release.promoted, best["policy_version"] if (best := state.best_version) else None}
+            kept = {number: scores for number, scores in self.known_scores().items() if number in rivals}
+            state.held_out_scores = {self.conditions: kept | {version: tally.scores}}
+            state.evaluations.append(entry)
+            state.progress = state.progress or Progress()  # from here on, the run keeps its model and its tasks
+        self.report_progress("eval", entry)
+        return entry, tally

@@ -1,208 +1,169 @@
-"""Decides whether a new version goes into service, and whether the one in service has collapsed."""
+"""The chooser of `serve --learn`: whether a new version goes into service, and whether the served one has collapsed."""
 
 import math
-import secrets
 import time
-from dataclasses import dataclass
 from statistics import fmean
 
-from lightning_rl.commands import run
-from lightning_rl.config import GateSettings
-from lightning_rl.episodes.runner import Runner
-from lightning_rl.loop.steps import Steps
-from lightning_rl.records import Json, Release, Task
-from lightning_rl.store import directory, live
-from lightning_rl.versions import intervals, releases
-from lightning_rl.versions.evaluation import Tally, measure
+from lightning_rl.config import LiveLearningSettings
+from lightning_rl.records import Release
+from lightning_rl.store import Store, live
+from lightning_rl.store.state import Progress, Scores
+from lightning_rl.system.logs import log, once
+from lightning_rl.versions import comparison, intervals, releases
+from lightning_rl.versions.catalogue import Versions
+from lightning_rl.versions.chooser import Choice
+from lightning_rl.versions.comparison import LOOKS, Verdict
+from lightning_rl.versions.evaluation import Evaluator
 
-LOOKS = [32 * 2**doubling for doubling in range(7)]
-"""A trial is judged when each side has this many rewarded episodes."""
 COLLAPSE_WINDOW, COLLAPSE_RISK = 200, 1e-5
 
 
-@dataclass(frozen=True)
-class Verdict:
-    difference: float
-    low: float
-    high: float
-    promote: bool
-    worse: bool
-    behind: float  # how far below the best it may be; by the bound, since a passing estimate is a lucky one
-
-    def __str__(self) -> str:
-        return f"{self.difference:+.3f} ({self.low:+.3f} to {self.high:+.3f})"
-
-
-def verdict(
-    new: list[float], old: list[float], settings: GateSettings, tries: int, paired: bool, behind: float = 0.0
-) -> Verdict:
-    """The j-th candidate since a promotion spends 1 / (j (j + 1)) of the risk, which sums to all of it.
-
-    A live trial divides that among its looks. `behind` is how far `old` is already below the best.
-    """
-    risk = settings.risk / (tries * (tries + 1)) / (1 if paired else len(LOOKS))
-    difference, low, high = intervals.of_difference(new, old, risk, paired)
-    promote = low - behind >= -settings.margin
-    return Verdict(difference, low, high, promote, not promote and high < 0, max(0.0, behind - low))
-
-
-@dataclass
-class HeldOut:
-    runner: Runner
-    tasks: list[Task]
-    conditions: str
-
-
 class Gate:
-    def __init__(self, current: run.Run, steps: Steps, held_out: HeldOut | None) -> None:
-        self._run, self._steps, self._held_out = current, steps, held_out
-        self._settings, self._store = current.settings, current.store
-        self.measuring: int | None = None
+    """Promotes a candidate once held-out tasks, or else a trial on live episodes, show it to be within the margin."""
+
+    def __init__(
+        self, settings: LiveLearningSettings, store: Store, versions: Versions, evaluator: Evaluator | None
+    ) -> None:
+        self._settings, self._store, self._state = settings, store, store.state
+        self._versions, self._evaluator = versions, evaluator
         self._doubted = self._resting_until = 0.0
 
-    async def consider(self, stuck: bool) -> None:
-        """`stuck` means that the learner is too far ahead of the served version to use its episodes."""
-        release, head = self._store.state.release, self._steps.version.number
-        served = release.promoted[-1]
-        rested = time.monotonic() > self._resting_until
+    def choice(self) -> Choice:
+        release = self._state.release
+        return Choice(release.promoted[-1], release.head or 0, release.candidate)
+
+    def offer(self, version: int, parent: int) -> None:
+        release = self._state.release
+        if release.head == parent:
+            release.head = version
+        else:  # its parent was rolled back during the step
+            release.judged = version
+        # Only the latest few promotions and the best can be returned to.
+        kept = {
+            self._best(release.promoted),
+            release.fallback,
+            *release.promoted[-self._settings.learner.keep_versions :],
+        }
+        release.promoted = [each for each in release.promoted if each in kept]
+        self._state.release = release
+
+    async def consider(self) -> None:
+        release, (served, head, _) = self._state.release, self.choice()
+        # Further ahead than this, the learner cannot use the served version's episodes, so no step will come.
+        is_stuck = self._versions.distance(served, head) > self._settings.staleness
+        has_rested = time.monotonic() > self._resting_until
         if release.candidate is not None:
-            if rested:
-                self._look(release, overtaken=stuck and head != release.candidate)
-        elif head != served and head - max(release.judged, served) >= (1 if stuck else self._settings.gate.every):
-            await (self._compare(release, head) if self._held_out else self._try(head))
-        elif stuck and head == release.head:
+            if has_rested:
+                self._look_at_trial(release, release.candidate, is_overtaken=is_stuck and head != release.candidate)
+            if is_stuck and self._state.release.candidate is not None:
+                waiting = f"Learning waits for enough rewards to judge version {release.candidate}. See --staleness."
+                log.warning(waiting, extra=once(waiting))
+        elif head != served and head - max(release.judged, served) >= (1 if is_stuck else self._settings.gate.every):
+            if self._evaluator:
+                await self._compare_on_tasks(self._evaluator, release, head)
+            else:
+                releases.begin_trial(self._store, head, f"it gets {self._settings.gate.share:.0%} of new episodes")
+        elif is_stuck:
             reason = "the learner is as far ahead as `staleness` allows, and nothing was promoted"
             releases.pass_over(self._store, head, reason, abandon=True)
-        if rested:
+        if has_rested:
             await self._watch_served()
+
+    def _decide(self, candidate: int, verdict: Verdict, reason: str, abandon: bool, behind: float = 0.0) -> None:
+        """The one place where a verdict becomes a promotion."""
+        if verdict.promote:
+            releases.promote(self._store, candidate, "gate", reason, behind)
+        else:
+            releases.pass_over(self._store, candidate, reason, abandon)
 
     # On held-out tasks
 
-    async def _compare(self, before: Release, candidate: int) -> None:
-        known = {version: await self._scores(version) for version in before.promoted}
+    async def _compare_on_tasks(self, evaluator: Evaluator, before: Release, candidate: int) -> None:
+        known = {version: await self._scores(evaluator, version) for version in before.promoted}
         best = self._best(before.promoted)
-        new, old = _paired(await self._scores(candidate), known[best])
+        new, old = await self._scores(evaluator, candidate), known[best]
         with self._store.transaction(durable=True):
-            release = self._store.state.release
+            release = self._state.release
             if release.since != before.since:  # the user has acted meanwhile
                 return
             release.judged, release.tries = candidate, release.tries + 1
-            self._store.put("release", release)
-            if len(new) < 0.8 * len(self._tasks):
+            self._state.release = release
+            if (shared := len(new.keys() & old.keys())) < 0.8 * len(evaluator.tasks):
                 reason = (
-                    f"only {len(new)} of {len(self._tasks)} held-out tasks could be scored for it and version {best}"
+                    f"only {shared} of {len(evaluator.tasks)} held-out tasks could be scored for it and version {best}"
                 )
                 return releases.pass_over(self._store, candidate, reason, abandon=False)
-            result = verdict(new, old, self._settings.gate, release.tries, paired=True)
-            reason = f"held-out reward {fmean(new):.3f} on {len(new)} tasks, {result} against version {best}"
-            if result.promote:
-                releases.promote(self._store, candidate, "gate", reason)
-            else:  # learning passes through dips, and no user meets this one, so only a deep one is thrown away
-                releases.pass_over(self._store, candidate, reason, abandon=result.high < -self._settings.gate.margin)
-
-    @property
-    def _tasks(self) -> list[Task]:
-        return self._held_out.tasks if self._held_out else []
-
-    def _known(self) -> dict[str, dict[str, float]]:
-        """Each task's score, for the versions that were measured under the present conditions."""
-        return self._store.get("held_out_scores", {}).get(self._held_out and self._held_out.conditions, {})
+            verdict = comparison.on_tasks(new, old, self._settings.gate, release.tries, evaluator.failure_reward)
+            reason = f"held-out reward {verdict.reward:.3f} on {len(old)} tasks, {verdict} against version {best}"
+            # Learning passes through dips, and no user meets this one, so only a deep one is thrown away.
+            self._decide(candidate, verdict, reason, abandon=verdict.high < -self._settings.gate.margin)
 
     def _best(self, versions: list[int]) -> int:
-        means = {int(name): fmean(scores.values()) for name, scores in self._known().items() if scores}
-        return max(versions, key=lambda version: (means.get(version, -math.inf), version))
+        """Of those that have been measured. Without any, the latest."""
+        known = self._evaluator.known_scores() if self._evaluator else {}
+        measured = {version: known[version] for version in versions if known.get(version)}
+        floor = comparison.floor(self._settings.failure_reward, *measured.values())
+        tasks = list({task for scores in measured.values() for task in scores})
+        ranked = ((comparison.standing(scores, tasks, floor), version) for version, scores in measured.items())
+        return max(ranked)[1] if measured else max(versions)
 
-    async def _scores(self, version: int, again: bool = False) -> dict[str, float]:
-        assert self._held_out
-        if not again and len(known := self._known().get(str(version), {})) >= 0.9 * len(self._tasks):
+    async def _scores(self, evaluator: Evaluator, version: int, again: bool = False) -> Scores:
+        if not again and len(known := evaluator.known_scores().get(version, {})) >= 0.9 * len(evaluator.tasks):
             return known
-        self.measuring, tally, name = version, Tally(), f"{self._held_out.conditions}-{secrets.token_hex(4)}"
-        try:
-            await self._run.fleet.load(directory.chosen_version(self._store, self._run.dir, version))
-            await measure(self._held_out.runner, self._settings, self._tasks, name, 1, version, tally)
-        finally:
-            self.measuring = None
-        entry: Json = {"step": self._steps.progress.step, "policy_version": version, **tally.summary()}
-        if not version:
-            entry["step"] = 0
-        with self._store.transaction():
-            standing = set(map(str, self._store.state.release.promoted))
-            kept = {name: scores for name, scores in self._known().items() if name in standing}
-            self._store.put("held_out_scores", {self._held_out.conditions: kept | {str(version): tally.scores}})
-            self._store.state.evaluations.append(entry | {"conditions": self._held_out.conditions})
-        self._steps.tell("eval", entry)
-        return tally.scores
-
-    def forget_old_promotions(self) -> None:
-        """Only the latest few and the best can be returned to."""
-        with self._store.transaction():
-            release = self._store.state.release
-            best = self._best(release.promoted)
-            kept = {best, release.fallback, *release.promoted[-self._settings.learner.keep_versions :]}
-            if not kept >= set(release.promoted):
-                release.promoted = [version for version in release.promoted if version in kept]
-                self._store.put("release", release)
+        step = (self._state.progress or Progress()).step if version else 0
+        return (await evaluator.measure(version, step))[1].scores
 
     # On live episodes
 
-    async def _try(self, candidate: int) -> None:
-        reason = f"it gets {self._settings.gate.share:.0%} of new episodes"
-        with releases.deciding(self._store, "candidate", candidate, "gate", reason) as release:
-            release.candidate = release.judged = candidate
-            release.trial_since, release.looks, release.tries = time.time(), 0, release.tries + 1
-
-    def _outcomes(self, version: int, start: float, end: float, limit: int) -> list[float]:
+    def _rewards(self, version: int, start: float, end: float, limit: int) -> list[float]:
         """Where few episodes have rewards this reads many, so the next look waits in proportion."""
         began = time.monotonic()
         found = live.outcomes(self._store, version, self._settings.reward_weights, start, end, limit)
         self._resting_until = max(self._resting_until, began) + 50 * (time.monotonic() - began)
         return found
 
-    def _look(self, release: Release, overtaken: bool) -> None:
-        assert release.candidate is not None
-        candidate, served = release.candidate, release.promoted[-1]
-        new, old = (self._outcomes(each, release.trial_since, math.inf, 4 * LOOKS[-1]) for each in (candidate, served))
-        looks = sum(min(len(new), len(old)) >= size for size in LOOKS)
+    def _look_at_trial(self, release: Release, candidate: int, is_overtaken: bool) -> None:
+        sides, since = (candidate, served := release.promoted[-1]), release.trial_since
+        new, old = (self._rewards(each, since, math.inf, 4 * LOOKS[-1]) for each in sides)
+        lost = comparison.shortfall(*(live.scored_and_ended(self._store, each, since) for each in sides))
+        looks = sum(min(len(new) + lost, len(old)) >= size for size in LOOKS)
         with self._store.transaction():
-            if self._store.state.release != release:
+            if self._state.release != release:
                 return
             if looks > release.looks:
-                result = verdict(new, old, self._settings.gate, release.tries, False, release.behind)
-                reason = f"live reward {fmean(new):.3f} on {len(new)} episodes, {result} against version {served}"
-                if result.promote:
-                    return releases.promote(self._store, candidate, "gate", reason, result.behind)
-                if result.worse or looks == len(LOOKS):
-                    return releases.pass_over(self._store, candidate, reason, abandon=result.worse)
+                verdict = comparison.on_traffic(new, old, lost, self._settings.gate, release.tries, release.behind)
+                if verdict.promote or verdict.is_worse or looks == len(LOOKS):
+                    evidence = f"live reward {verdict.reward:.3f} on {len(new) + lost} episodes, {verdict}"
+                    reason = f"{evidence} against version {served}"
+                    return self._decide(candidate, verdict, reason, verdict.is_worse, verdict.behind)
                 release.looks = looks
-                self._store.put("release", release)
-            if overtaken and looks:
+                self._state.release = release
+            if is_overtaken and looks:
                 releases.pass_over(self._store, candidate, "a later version is ready to be tried", abandon=False)
 
     async def _watch_served(self) -> None:
         """Compares its latest live rewards with the last that the version before it earned."""
-        release = self._store.state.release
+        release = self._state.release
         served, fallback = release.promoted[-1], release.fallback
         if fallback is None or self._doubted == release.since:
             return
-        new = self._outcomes(served, release.since, math.inf, COLLAPSE_WINDOW)
-        old = self._outcomes(fallback, 0, release.since, COLLAPSE_WINDOW)
+        new = self._rewards(served, release.since, math.inf, COLLAPSE_WINDOW)
+        old = self._rewards(fallback, 0, release.since, COLLAPSE_WINDOW)
         if min(len(new), len(old)) < LOOKS[0]:
             return
         if intervals.of_difference(new, old, COLLAPSE_RISK, paired=False)[2] >= -self._settings.gate.collapse:
             return
         reason = f"live reward fell from {fmean(old):.3f} to {fmean(new):.3f} after version {served} was promoted"
-        if self._held_out:  # the feedback may be what broke
-            new, old = _paired(await self._scores(served, again=True), await self._scores(fallback, again=True))
-            if not new or not verdict(new, old, self._settings.gate, 1, paired=True).worse:
-                self._doubted = release.since
-                return self._run.report.warn(
-                    f"The {reason}, but held-out reward holds, so it stays. Check the feedback."
-                )
+        if self._evaluator and not await self._is_worse_on_tasks(self._evaluator, served, fallback):
+            self._doubted = release.since
+            return log.warning(f"The {reason}, but held-out reward holds, so it stays. Check the feedback.")
         with self._store.transaction():
-            if self._store.state.release.since == release.since:
+            if self._state.release.since == release.since:
                 releases.roll_back(self._store, fallback, "gate", reason)
 
-
-def _paired(new: dict[str, float], old: dict[str, float]) -> tuple[list[float], list[float]]:
-    both = [task for task in new if task in old]
-    return [new[task] for task in both], [old[task] for task in both]
+    async def _is_worse_on_tasks(self, evaluator: Evaluator, served: int, fallback: int) -> bool:
+        new, old = [await self._scores(evaluator, version, again=True) for version in (served, fallback)]
+        if not new.keys() & old.keys():
+            return False
+        verdict = comparison.on_tasks(new, old, self._settings.gate, 1, evaluator.failure_reward)
+        return verdict.is_worse or (bool(verdict.lost) and not verdict.promote)

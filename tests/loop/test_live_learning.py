@@ -5,12 +5,15 @@ import sqlite3
 import time
 from contextlib import closing
 
+import pytest
+
 from lightning_rl.store import Store
 from lightning_rl.system.keys import PASSWORD_VARIABLE
 from support.command import eventually, http
 from support.gateway import episode_of, stored
 from support.postgres import PASSWORD
 from support.scripted import Say
+from support.scripts import question
 
 
 def version_of(body):
@@ -64,7 +67,7 @@ def test_the_gate_on_held_out_tasks_a_crash_a_restart_and_the_users_hand(project
         assert "lightning_rl_learning_failures 1.0" in http(f"{served.url}/metrics").text
         assert "The learner was killed" in served.process.log.read_text()
     with closing(Store(project.run_dir)) as store:
-        assert [version.parent for version in store.versions()] == [None, None, None, 1]
+        assert [version.parent for version in store.state.versions.read()] == [None, None, None, 1]
     assert not {line["policy_version"] for line in project.export() if line["phase"] == "live"} & {2}
 
     with project.serve(*flags) as served:
@@ -95,6 +98,29 @@ def test_the_gate_on_held_out_tasks_a_crash_a_restart_and_the_users_hand(project
         "live traffic"
         in project.run("train", "--model", tiny_model(), "--tasks", "tasks.jsonl", *flags[-6:], code=2).stderr
     )
+
+
+@pytest.mark.parametrize(
+    ("served_says", "candidate_says", "reason"),
+    [
+        (lambda task: "-0.5", lambda task: "crash", "-0.500 on 50 tasks, +0.000"),
+        (lambda task: str(int(task < 45)), lambda task: "words" if task < 9 else str(int(task < 45)), "0.720 on 50"),
+    ],
+    ids=["crashes", "unscored"],
+)
+def test_a_candidate_gains_nothing_by_crashing_or_by_going_unscored(
+    project, engine, tiny_model, served_says, candidate_says, reason
+):
+    engine.script = lambda body: (candidate_says if version_of(body) else served_says)(int(question(body).split()[-1]))
+    project.tasks([{"question": f"task {number}"} for number in range(50)])
+    project.write("reward.py", "def score(answer): return float(answer)")
+    agent = project.agent("assert (reply := ask(sys.argv[1])) != 'crash'; print(reply)")
+    with project.serve(
+        *learning(engine, tiny_model), "--eval-tasks", "tasks.jsonl", "--reward", "reward.py:score", *agent
+    ) as served:
+        batch(served, "first")
+        assert eventually(lambda: decisions(project), 120) == [("undecided", 1)]
+    assert reason in state(project)["decisions"][0]["reason"] and state(project)["served_version"] == 0
 
 
 def test_a_trial_on_live_episodes_then_a_collapse(project, engine, tiny_model):

@@ -28,14 +28,14 @@ def test_a_killed_run_goes_on_as_a_straight_one_does(project, engine, scripted_t
     trainer = project.start(*command)
     eventually(lambda: "-v2-" in engine.requests[-1]["model"] and engine.running, 120)
     refused = project.run(*command, code=2)
-    assert f"in use by process {trainer.pid}" in refused.stderr  # row 39
+    assert f"in use by process {trainer.pid}" in refused.stderr
     trainer.kill()
     eventually(lambda: not project.processes())
     for torn in ("3", "3.draft"):
         project.write(f"killed/versions/{torn}/adapter/adapter_model.safetensors", "torn")
 
     other = project.run(*command[:-4], "--model", tiny_model("qwen"), *command[-4:], code=2)
-    assert "was trained with model" in other.stderr  # row 39
+    assert "was trained with model" in other.stderr
     engine.script, engine.requests = script, []
     project.run(*command)
     assert "-v2-" in engine.requests[0]["model"]
@@ -121,6 +121,28 @@ def test_a_mended_agent_is_measured_again_and_never_passes_for_learning(project,
     assert project.run("eval", "--json").json["episodes"] == 2
     assert {body["messages"][0]["content"] for body in engine.requests} == held_out
     assert engine.requests[0]["chat_template_kwargs"] == {"mood": "calm"}
+
+
+def test_a_finished_run_says_that_nothing_is_left_and_keeps_its_settings(project, engine, scripted_training):
+    engine.script = in_turn("42", "no")
+    project.tasks(5)
+    first = project.run(*scripted_training, "--set", "learner.learning_rate=0.001", "--json", *project.agent())
+    engine.requests.clear()
+    again = project.run(*scripted_training, "--set", "learner.learning_rate=0.05", "--json", *project.agent())
+    assert "Nothing is left to train" in again.stderr and "Nothing is left" not in first.stderr
+    assert (again.json, engine.requests) == (first.json, [])
+    assert json.loads((project.run_dir / "settings.json").read_text())["learner"]["learning_rate"] == 0.001
+
+
+def test_a_version_that_crashes_the_agent_is_not_the_best_where_scores_are_negative(project, engine, scripted_training):
+    training = in_turn("-1", "-2")
+    engine.script = lambda body: training(body) if body["temperature"] else "[" if "-v1-" in body["model"] else "-0.5"
+    project.tasks(20)
+    project.write("reward.py", "def score(answer): return float(answer)")
+    agent = project.agent("print(json.loads(ask(sys.argv[1])))")
+    result = project.run(*scripted_training, "--reward", "reward.py:score", "--json", *agent)
+    assert (result.json["best"]["policy_version"], result.json["evals"][1]["failed"]) == (0, 4)
+    assert "Set failure_reward" in result.stderr
 
 
 def test_the_best_version_is_kept_and_chosen_on_other_tasks_than_report_it(project, engine, scripted_training):

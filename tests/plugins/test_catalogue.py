@@ -205,7 +205,8 @@ def test_rewards_for_calls_are_signal_and_equal_rewards_are_not():
     credit = Credit(Settings(credit="discounted", selection="informative"))
     assert list(credit.assign([[episode(None, [1]), episode(None, [0])]], {}).advantages.values()) == [0.5, -0.5]
     groups = [[episode(1, [None] * 3), episode(1, [None] * 3)]]
-    figures = of_batch(groups, Credit(Settings(credit="discounted")).assign(groups, {}))
+    credited = Credit(Settings(credit="discounted")).assign(groups, {})
+    figures = of_batch(groups, credited.advantages, credited.skips)
     assert (figures["groups_with_signal"], figures["all_high"], figures["entropy"]) == (0, 1, 1)
 
 

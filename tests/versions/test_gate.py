@@ -6,7 +6,7 @@ import pytest
 from benchmarks import gate as simulation
 from lightning_rl.config import GateSettings
 from lightning_rl.versions import intervals
-from lightning_rl.versions.gate import verdict
+from lightning_rl.versions.comparison import on_tasks, on_traffic, shortfall
 
 SETTINGS = GateSettings()
 
@@ -17,20 +17,60 @@ def test_an_interval_for_a_share_is_agresti_and_coulls():
     assert intervals.of_mean([1.0]) is None
 
 
+def judged(new, old, tries=1, failure_reward=None):
+    """In the lists, None is a crash and "?" a task without a score."""
+    sides = ({task: score for task, score in enumerate(side) if score != "?"} for side in (new, old))
+    return on_tasks(*sides, SETTINGS, tries, failure_reward)
+
+
 def test_a_few_equal_scores_prove_nothing_and_many_do():
-    assert not verdict([1.0] * 10, [1.0] * 10, SETTINGS, 1, paired=True).promote
-    assert verdict([1.0] * 100, [1.0] * 100, SETTINGS, 1, paired=True).promote
+    assert not judged([1.0] * 10, [1.0] * 10).promote
+    assert judged([1.0] * 100, [1.0] * 100).promote
 
 
 def test_each_try_needs_more_evidence_and_earlier_losses_count():
     old, new = [1.0] * 700 + [0.0] * 300, [0.0] * 35 + [1.0] * 665 + [0.0] * 300
-    assert [verdict(new, old, SETTINGS, tries, paired=True).promote for tries in (1, 10)] == [True, False]
-    assert not verdict(new, old, SETTINGS, 1, paired=True, behind=0.02).promote
+    assert [judged(new, old, tries).promote for tries in (1, 10)] == [True, False]
+    assert [on_traffic(old * 4, old * 4, 0, SETTINGS, 1, behind).promote for behind in (0, 0.04)] == [True, False]
 
 
-def test_false_promotions_stay_near_the_stated_risk():
+@pytest.mark.parametrize("score", [-0.5, 0.0, 1.0])
+@pytest.mark.parametrize("failure_reward", [None, 0.0, -2.0])
+def test_a_candidate_that_always_crashes_is_never_promoted_and_one_that_stops_crashing_is(score, failure_reward):
+    crashing, finishing = [None] * 500, [score] * 500
+    verdict = judged(crashing, finishing, 1, failure_reward)
+    assert (verdict.promote, verdict.difference <= 0, verdict.lost) == (False, True, 500)
+    assert judged(finishing, crashing, 1, failure_reward).promote
+    assert not on_traffic([], finishing, shortfall((0, 500), (500, 500)), SETTINGS, 1).promote
+
+
+def test_tasks_that_only_the_candidate_leaves_unscored_count_against_it_but_do_not_end_learning():
+    old = [1.0] * 45 + [0.0] * 5
+    verdict = judged(["?"] * 9 + [1.0] * 36 + [0.0] * 4 + ["?"], old)
+    assert (verdict.promote, verdict.reward, verdict.is_worse) == (False, pytest.approx(0.72), False)
+    assert judged((["?"] * 5 + old) * 4, (["?"] * 5 + old) * 4).promote  # nobody can score those
+
+
+def test_live_episodes_without_a_reward_count_only_where_the_candidate_has_clearly_more():
+    assert [shortfall((scored, 1000), (400, 4000)) for scored in (110, 95, 50)] == [0, 0, 50]
+
+
+@pytest.mark.parametrize("loss", simulation.LOSSES)
+@pytest.mark.parametrize("rewards", simulation.RANGES)
+def test_false_promotions_stay_within_the_stated_risk(rewards, loss):
+    rng, world = np.random.default_rng(0), simulation.World(*rewards, loss)
+    assert sum(simulation.live(rng, world, -simulation.MARGIN, 1) for _ in range(60)) <= SETTINGS.risk * 60
+    assert (
+        sum(simulation.held_out(rng, world, 200, -1.5 * simulation.MARGIN, 5) for _ in range(60)) <= SETTINGS.risk * 60
+    )
+
+
+@pytest.mark.parametrize("rewards", simulation.RANGES)
+def test_better_candidates_are_promoted(rewards):
     rng = np.random.default_rng(0)
-    assert sum(simulation.live(rng, -SETTINGS.margin, 2) for _ in range(300)) <= 0.05 * 300
+    assert sum(simulation.held_out(rng, simulation.World(*rewards), 200, 0.1, 1) for _ in range(100)) > 90
+
+
+def test_small_losses_in_live_trials_do_not_add_up():
+    rng = np.random.default_rng(0)
     assert not any(simulation.slide(rng) for _ in range(5))
-    assert sum(simulation.held_out(rng, 200, -2 * SETTINGS.margin, 10) for _ in range(200)) <= 10
-    assert sum(simulation.held_out(rng, 200, 0.1, 1) for _ in range(100)) > 90

@@ -51,7 +51,6 @@ def _run(command: str, agent: Any, values: Json) -> Json:
     from lightning_rl.commands.settings import resolve
     from lightning_rl.system.concurrency import interruptible
     from lightning_rl.system.logs import log_to_terminal
-    from lightning_rl.system.report import Report
 
     if refused := values.keys() & {"command", "python", "fork"}:
         raise InputError(f"The setting {refused.pop()} is for agents that the command line starts.")
@@ -77,8 +76,8 @@ def _run(command: str, agent: Any, values: Json) -> Json:
 
         def job() -> Json:
             log_to_terminal()
-            report, start = Report(), train.train if command == "train" else evaluate.evaluate
-            return interruptible(start(settings, report))
+            start = train.train if command == "train" else evaluate.evaluate
+            return interruptible(start(settings))
 
         return in_snapshot(job, _HELD, held, folder / "outcome.json")
 

@@ -6,9 +6,11 @@ from contextlib import closing
 import pytest
 
 from lightning_rl.config import Settings
-from lightning_rl.loop.task_source import Progress, Schedule, split
+from lightning_rl.episodes.task_sets import split
+from lightning_rl.loop.schedule import Schedule
 from lightning_rl.records import Episode, Phase, Status, Task
 from lightning_rl.store import Store
+from lightning_rl.store.state import Progress
 
 TASKS = [Task(str(n), {"n": n}) for n in range(12)]
 

@@ -1,0 +1,75 @@
+"""A run's policy versions: their record in the store, and their files in the run directory."""
+
+import shutil
+from pathlib import Path
+
+from lightning_rl.errors import InputError
+from lightning_rl.records import PolicyVersion
+from lightning_rl.store import Store
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+class Versions:
+    """Finds versions by number. They never change, so each is read once."""
+
+    def __init__(self, store: Store, run_dir: Path) -> None:
+        self._store, self._state, self._run_dir = store, store.state, run_dir
+        self._known: list[PolicyVersion] = []
+
+    def begin(self, start_from: Path | None, roles: list[str]) -> None:
+        """Records version 0 of a run that has not begun: the base model, or a copy of the adapter to start from."""
+        if self._state.progress is not None:
+            return
+        path = "versions/0/adapter"
+        if start_from:
+            shutil.rmtree(self._run_dir / "versions/0", ignore_errors=True)
+            (self._run_dir / path).mkdir(parents=True)
+            for name in ADAPTER_FILES:
+                shutil.copyfile(start_from / name, self._run_dir / path / name)
+        with self._store.transaction():
+            self._state.versions.clear()
+            self._state.evaluations.clear()
+            self._state.held_out_scores, self._known = {}, []
+            self._state.versions.append(PolicyVersion(0, dict.fromkeys(roles if start_from else [], path)))
+
+    def recorded(self, number: int) -> PolicyVersion:
+        """Its files may have been pruned."""
+        if number >= len(self._known):
+            self._known = self._state.versions.read() or [PolicyVersion(0)]
+        if not 0 <= number < len(self._known):
+            raise InputError(
+                f"There is no version {number}: the latest in {self._run_dir} is {self._state.latest_version}."
+            )
+        return self._known[number]
+
+    def get(self, number: int | None = None) -> PolicyVersion:
+        """A version whose files are there. Without a number, the promoted one, or else the latest."""
+        version = self.recorded(self._state.promoted[-1] if number is None else number)
+        for path in filter(None, (*version.adapters.values(), version.weights)):
+            if not (folder := self._run_dir / path).is_dir():
+                raise InputError(f"Version {version.number} is no longer at {folder}. See learner.keep_versions.")
+        return version
+
+    def distance(self, one: int, other: int) -> int:
+        """The updates that lie between two versions, through their common ancestor."""
+        updates = 0
+        while one != other:
+            one, newer = sorted((one, other))
+            parent = self.recorded(newer).parent
+            other, updates = newer - 1 if parent is None else parent, updates + 1
+        return updates
+
+    def on_disk(self) -> dict[int, Path]:
+        """The folders by number, oldest first. Version 0 counts even where it needs none."""
+        folders = {int(each.name): each for each in (self._run_dir / "versions").glob("*") if each.name.isdigit()}
+        return {0: self._run_dir / "versions/0"} | dict(sorted(folders.items()))
+
+    def prune(self, latest: int, kept: set[int], resumable: set[int | None]) -> None:
+        """Removes the other old versions, and the optimiser's state of those merely kept. Version 0 always stays."""
+        for number, folder in self.on_disk().items():
+            if 0 < number < latest and number not in resumable:
+                if number in kept:
+                    (folder / "optimiser.safetensors").unlink(missing_ok=True)
+                else:
+                    shutil.rmtree(folder)
