@@ -1,3 +1,3 @@
-from lightning_rl.commands import main
+from lightning_rl.commands.main import main
 
 main()
