@@ -66,7 +66,7 @@ class Agents:
 
 async def play(session, agents, urls):
     worker, settings = Worker(Client(session, urls), PER_WORKER), Settings()
-    work = (await worker.lease("", 0))[1]["work"]
+    work = (await worker.lease("", 0))[1].work
     await worker.serve(work, Player(settings, agents, False), Scorer(settings))
 
 

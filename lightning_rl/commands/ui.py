@@ -3,24 +3,20 @@
 import asyncio
 import secrets
 import signal
-import sys
 from argparse import Namespace
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
-import msgspec
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
-from lightning_rl.errors import InputError
-from lightning_rl.gateway.access import Access
-from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.server import PostedReward
+from lightning_rl.gateway.access import Access, Guard
+from lightning_rl.gateway.bodies import Bodies
+from lightning_rl.gateway.rewards import read_reward
 from lightning_rl.observe.dashboard.site import Site, chosen_run
-from lightning_rl.records import Reward
-from lightning_rl.store import Store, StoreError
+from lightning_rl.records import Json
+from lightning_rl.store import Store
 from lightning_rl.system.keys import users_key
+from lightning_rl.system.logs import log
 from lightning_rl.system.wire import json_response, listen, url_of
 
 
@@ -35,38 +31,21 @@ def ui(arguments: Namespace) -> int:
 
 
 def _application(runs: list[Path], access: Access) -> web.Application:
-    @web.middleware
-    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
-        try:
-            access.caller(request, for_agents=False)
-            return await handler(request)
-        except ApiError as error:
-            challenge = {"WWW-Authenticate": 'Basic realm="lightning-rl"'} if error.status == 401 else {}
-            return json_response({"error": {"message": error.message}}, error.status, challenge)
+    async def reward(request: web.Request) -> web.Response:
+        run, body = chosen_run(runs, request.query), await bodies.json(request)
+        return json_response(await asyncio.to_thread(_put_reward, run, body))
 
-    app = web.Application(middlewares=[guard])
-    app.add_routes(web.get(path, handler) for path, handler in Site(runs).routes())
-    app.router.add_post("/v1/rewards", partial(_reward, runs))
+    guard = Guard(access, bodies := Bodies())
+    app = web.Application(middlewares=[guard.unknown_routes])
+    app.add_routes(web.get(path, guard.for_browsers(page)) for path, page in Site(runs).routes())
+    app.router.add_post("/v1/rewards", guard.for_browsers(reward))
     return app
 
 
-async def _reward(runs: list[Path], request: web.Request) -> web.Response:
-    def write(run: Path, posted: PostedReward) -> None:
-        with closing(Store(run)) as store, store.transaction():
-            if not posted.episode_id or posted.response_id:
-                raise ApiError(400, "`ui` takes rewards for whole episodes: give an `episode_id`, or post to `serve`.")
-            if store.episode(posted.episode_id) is None:
-                raise ApiError(404, f"There is no episode with the id {posted.episode_id!r}.")
-            store.put_rewards(posted.episode_id, [Reward(posted.value, posted.name or "reward", agent=posted.agent)])
-
-    try:
-        posted = msgspec.json.decode(await request.read(), type=PostedReward)
-        await asyncio.to_thread(write, chosen_run(runs, request.query), posted)
-    except StoreError as error:
-        raise ApiError(503, f"The run's store cannot be written just now: {error}.") from None
-    except (InputError, msgspec.DecodeError, UnicodeError) as error:
-        raise ApiError(400, f"The reward cannot be stored: {error}") from None
-    return json_response(msgspec.to_builtins(posted))
+def _put_reward(run: Path, body: Json) -> Json:
+    with closing(Store(run)) as store, store.transaction():
+        posted, episode = read_reward(body, None, store, store.episode)
+        return posted.put(store, episode)
 
 
 async def _serve(app: web.Application, host: str, port: int) -> None:
@@ -74,6 +53,6 @@ async def _serve(app: web.Application, host: str, port: int) -> None:
     for stop in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(stop, stopped.set)
     print(f"{url_of(host, runner.addresses[0][1])}/", flush=True)
-    print("The dashboard is at that address. Ctrl-C stops it.", file=sys.stderr)
+    log.info("The dashboard is at that address. Ctrl-C stops it.")
     await stopped.wait()
     await runner.cleanup()

@@ -5,7 +5,7 @@ import contextlib
 import socket
 import time
 from collections.abc import Awaitable, Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import aiohttp
@@ -28,7 +28,7 @@ RESTARTS = 3
 """Of an engine that we started, within ten minutes."""
 
 
-class Load(msgspec.Struct, kw_only=True):
+class Load(msgspec.Struct):
     """What gateways have at the engines, and what they have met at hosted providers."""
 
     calls: int
@@ -37,6 +37,14 @@ class Load(msgspec.Struct, kw_only=True):
     exhausted: bool  # the cost has reached --max-cost
     refusal: str | None  # why a provider turns every call away
     id: str | None = None  # of the gateway that says so, if it joined from elsewhere
+
+
+class EmbeddedSpec(msgspec.Struct):
+    """What the embedded engine's process is started with."""
+
+    settings: EngineSettings
+    template: str
+    key: str
 
 
 @dataclass
@@ -48,21 +56,17 @@ class Replica:
     child: Child | None = None
     problem: str | None = "it has not started"
     took_weights: bool = False
-
-    def __post_init__(self) -> None:
-        self.lock = asyncio.Lock()
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 def base_model(url: str, models: list[Json], wanted: str | None) -> Json:
     """The server's entry for the model that the run is about."""
     bases = [model for model in models if not model.get("parent")] or models
-    named = [model for model in models if wanted and model["id"] == wanted] or [
-        m for m in bases if wanted and m.get("root") == wanted
-    ]
+    named = [model for model in models if model["id"] == wanted]
+    named += [model for model in bases if wanted and model.get("root") == wanted]
     if not named and wanted and len({model.get("root") or model["id"] for model in bases}) > 1:
-        raise InputError(
-            f"The engine at {url} does not serve {wanted}. It has: {', '.join(model['id'] for model in models)}."
-        )
+        served = ", ".join(model["id"] for model in models)
+        raise InputError(f"The engine at {url} does not serve {wanted}. It has: {served}.")
     return (named or bases)[0]
 
 
@@ -132,6 +136,7 @@ class Fleet:
         if serving != self._announced:
             self._store.state.serving = serving
             self._announced = serving
+            log.debug(f"Gateways may now use {serving}")
 
     async def wait_until_ready(self) -> None:
         """An engine that we started is waited for as long as it takes: if it cannot start, the run ends anyway."""
@@ -246,6 +251,7 @@ class Fleet:
             if name.startswith(f"{self.prefix}-v"):
                 await client.unload_adapter(name)
         for name in wanted.keys() - present:
+            log.debug(f"Loading {name} at {client.url}")
             await client.load_adapter(name, self.remote_path(wanted[name]))
         if self._settings.learner.weights != "full":
             return
@@ -279,27 +285,21 @@ class Fleet:
         name = "engine" if len(self.replicas) == 1 else f"engine {self.replicas.index(replica)}"
         env, template = launch.gpu_environment(replica.gpus), self._run_dir / TEMPLATE_FILE
         if self._placement.kind == "embedded":
-            spec = {
-                "settings": self._settings.model_dump(mode="json"),
-                "template": template.read_text(),
-                "key": self._key,
-            }
-            replica.child = service = await self._children.service(
-                name, "lightning_rl.engines.embedded.server", spec, env
-            )
+            module = "lightning_rl.engines.embedded.server"
+            spec = EmbeddedSpec(self._settings, template.read_text(), str(self._key))
+            replica.child = service = await self._children.service(name, module, spec, env)
             replica.client.url = await service.receive(str)
             return
         with socket.create_server(("127.0.0.1", 0)) as reserved:
             port = reserved.getsockname()[1]
         command = launch.vllm_command(self._settings, self._placement, template, port)
-        replica.child = await self._children.program(
-            name, command, env | launch.vllm_environment(self._settings, str(self._key))
-        )
+        env |= launch.vllm_environment(self._settings, str(self._key))
+        replica.child = await self._children.program(name, command, env)
         replica.client.url = f"http://127.0.0.1:{port}"
         log.info(f"Starting vLLM, which can take minutes. Its log is {replica.child.log}")
-        await watched(self._answering(replica.client), [replica.child.watch()])
+        await watched(self._wait_for_answer(replica.client), [replica.child.watch()])
 
-    async def _answering(self, client: EngineClient) -> None:
+    async def _wait_for_answer(self, client: EngineClient) -> None:
         while True:
             with contextlib.suppress(EngineDown):
                 await client.models()

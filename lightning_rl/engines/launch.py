@@ -26,20 +26,24 @@ def gpus() -> dict[str, float]:
     rows = [line.split(", ") for line in listing.stdout.splitlines() if listing.returncode == 0]
     sizes = {name: float(size) / 1024 if size.isdigit() else 0.0 for *names, size in rows for name in names}
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
-    return {
-        name: sizes.get(name, 0.0) for name in visible.replace(" ", "").split(",") if rows and name not in ("", "-1")
-    }
+    names = visible.replace(" ", "").split(",") if rows else []
+    return {name: sizes.get(name, 0.0) for name in names if name not in ("", "-1")}
+
+
+def _search_path(program: str) -> str:
+    """PATH, with the program's own folder first."""
+    return os.pathsep.join([str(Path(program).parent), *os.get_exec_path()])
 
 
 def vllm_program(settings: EngineSettings) -> str | None:
-    return shutil.which(
-        settings.vllm.command, path=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
-    )
+    return shutil.which(settings.vllm.command, path=_search_path(sys.executable))
 
 
 @dataclass(frozen=True)
 class Placement:
-    kind: str  # embedded, vllm or attached
+    """Which engines a run has, and which GPUs they and the learner use."""
+
+    kind: str  # embedded, vllm, attached, or none
     replicas: list[list[str]]  # the GPUs of each server that we start; none on a CPU
     learner: list[str]
 
@@ -60,9 +64,8 @@ def chosen_gpus(settings: EngineSettings, available: list[str]) -> list[str]:
         chosen = available[: int(settings.gpus)] if settings.gpus else available
         enough = int(settings.gpus or 0) <= len(available)
     if not enough:
-        raise InputError(
-            f"--gpus {settings.gpus} asks for more than this machine has: {', '.join(available) or 'none'}."
-        )
+        present = ", ".join(available) or "none"
+        raise InputError(f"--gpus {settings.gpus} asks for more than this machine has: {present}.")
     return chosen
 
 
@@ -138,6 +141,5 @@ def vllm_environment(settings: EngineSettings, key: str) -> dict[str, str]:
         **LOOPBACK_COLLECTIVES,
         "VLLM_NO_USAGE_STATS": "1",
         "DO_NOT_TRACK": "1",
-        # vLLM runs tools from its own environment, such as ninja.
-        "PATH": os.pathsep.join([str(Path(str(vllm_program(settings))).parent), *os.get_exec_path()]),
+        "PATH": _search_path(str(vllm_program(settings))),  # vLLM runs tools from its own environment, such as ninja
     }

@@ -12,7 +12,7 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Estimate:
-    """In GiB."""
+    """What the engine and the learner need of a device, in GiB."""
 
     parameters: float
     engine: float
@@ -45,9 +45,8 @@ def estimate(
         head = text.get("head_dim") or width // heads
         keys = (text.get("num_key_value_heads") or heads) * head
         experts = text.get("num_experts") or text.get("num_local_experts") or text.get("n_routed_experts") or 1
-        per_layer = (
-            2 * width * (heads * head + keys) + 3 * width * (text.get("moe_intermediate_size") or inner) * experts
-        )
+        feed_forward = 3 * width * (text.get("moe_intermediate_size") or inner) * experts
+        per_layer = 2 * width * (heads * head + keys) + feed_forward
     except (KeyError, TypeError):
         return None
     parameters = layers * per_layer + vocabulary * width * (1 if text.get("tie_word_embeddings", True) else 2)

@@ -1,18 +1,32 @@
 """Who may do what: the run's key can do anything, and an episode's key can call models and send spans."""
 
+import asyncio
 import hmac
 import re
 from base64 import b64decode
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
-from lightning_rl.gateway.errors import ApiError
+from lightning_rl.errors import InputError, StoreError
+from lightning_rl.gateway.attribution import MAX_NAME
+from lightning_rl.gateway.bodies import Bodies, busy
+from lightning_rl.gateway.errors import ApiError, store_failure
+from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.records import Episode, Phase, Status
 from lightning_rl.store import Store
 from lightning_rl.system.keys import digest, episode_of, is_loopback
+from lightning_rl.system.logs import log
+from lightning_rl.system.wire import json_response
 from lightning_rl.text import well_formed
+
+MAX_REQUESTS = 10_000
+
+AgentRoute = Callable[[web.Request, Episode | None], Awaitable[web.StreamResponse]]
+"""It is also given the episode that its caller's key is confined to, if any."""
 
 
 def offered_keys(request: web.Request) -> list[str]:
@@ -35,7 +49,7 @@ def _cookie(request: web.Request) -> str:
     return f"lightning-rl-{digest(request.host)[:8]}"
 
 
-def let_in(request: web.Request) -> web.Response:
+def _let_in(request: web.Request) -> web.Response:
     """Moves the key of a link into a cookie, and so out of the address bar. The next request checks it."""
     response = web.Response(status=303, headers={"Location": "/", "Referrer-Policy": "no-referrer"})
     if re.fullmatch("[0-9a-f]{1,128}", key := request.query["key"]):
@@ -44,6 +58,8 @@ def let_in(request: web.Request) -> web.Response:
 
 
 class Access:
+    """Tells who a request comes from, by its key."""
+
     def __init__(self, store: Store, run_key: str, private: bool, runs_agents: bool) -> None:
         """`private` means that the user set a key. Otherwise we are on loopback, and `run_key` is the trainer's."""
         self._store, self._run_key, self.private = store, digest(run_key), private
@@ -82,3 +98,68 @@ class Access:
             raise ApiError(403, "Requests from other sites' pages are refused.")
         if not (self.private or is_loopback(host) or host == "host.docker.internal"):
             raise ApiError(403, "To be reached under another name, the gateway needs LIGHTNING_RL_API_KEY to be set.")
+
+
+class Guard:
+    """Stands before each route: checks the caller, and turns a failure into a reply in the route's own shape."""
+
+    def __init__(self, access: Access, bodies: Bodies, note_lost_call: Callable[[str], None] | None = None) -> None:
+        self._access, self._bodies, self._note_lost_call = access, bodies, note_lost_call
+        self._requests = 0
+
+    def wrap(self, route: AgentRoute, shape: type[Protocol] = Protocol, for_agents: bool = True) -> Handler:
+        async def handler(request: web.Request) -> web.StreamResponse:
+            self._requests += 1
+            try:
+                if self._requests > MAX_REQUESTS and for_agents:
+                    raise busy()
+                return await route(request, self._access.caller(request, for_agents))
+            except (ApiError, InputError, StoreError) as failure:
+                return self._refuse(request, failure, shape)
+            except ConnectionError:  # the client has gone, and aiohttp has yet to notice
+                raise asyncio.CancelledError from None
+            finally:
+                self._requests -= 1
+                self._bodies.release(request)
+
+        return handler
+
+    def _refuse(self, request: web.Request, failure: Exception, shape: type[Protocol]) -> web.Response:
+        """An agent that a failing store or a full gateway turns away must not be blamed for what it does next."""
+        error = failure if isinstance(failure, ApiError) else ApiError(400, str(failure))
+        if isinstance(failure, StoreError):
+            error = store_failure(failure)
+        is_our_fault = isinstance(failure, StoreError) or error.code == "overloaded"
+        if is_our_fault and shape is not Protocol and self._note_lost_call:
+            for name in filter(None, [request.match_info.get("episode"), *map(episode_of, offered_keys(request))]):
+                self._note_lost_call(name[:MAX_NAME])
+        log.debug("Refused %s %a: %s %s", request.method, request.path, error.status, error.code or "")
+        retry = {"retry-after": "1"} if error.status == 503 else {}
+        return json_response(shape.error(error), error.status, request.get("reply_headers", {}) | retry)
+
+    def for_owner(self, route: Handler) -> Handler:
+        return self.wrap(lambda request, _: route(request), for_agents=False)
+
+    def for_browsers(self, page: Handler) -> Handler:
+        guarded = self.for_owner(page)
+
+        async def handler(request: web.Request) -> web.StreamResponse:
+            response = await guarded(request)
+            if response.status == 401 and "key" in request.query and not self._access.private:
+                return _let_in(request)
+            if response.status == 401:
+                response.headers["WWW-Authenticate"] = 'Basic realm="lightning-rl: the password is the key"'
+            return response
+
+        return handler
+
+    @web.middleware
+    async def unknown_routes(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if (missing := request.match_info.http_exception) is None:
+            return await handler(request)
+
+        async def refuse(request: web.Request, _: Episode | None) -> web.StreamResponse:
+            route = f"{request.method} {request.raw_path!a}"
+            raise ApiError(missing.status, f"There is no route {route}. A base URL ends in /v1.")
+
+        return await self.wrap(refuse)(request)

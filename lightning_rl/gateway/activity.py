@@ -1,6 +1,7 @@
 """Which episodes have calls under way, and how long each has waited for the model."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,16 +15,21 @@ from lightning_rl.store import Store
 
 @dataclass
 class _Entry:
+    """One episode's calls at this gateway."""
+
     episode: Episode
     handlers: set[asyncio.Task[Any] | None] = field(default_factory=set)
-    begun: int = 0
+    calls_begun: int = 0
     waited: float = 0.0
     since: float = 0.0  # when its calls last began, or all ended
     replay: Replay | None = None
 
 
 class Activity:
+    """What only this process knows of episodes. By its `id` a worker can tell that it was started again since."""
+
     def __init__(self) -> None:
+        self.id = secrets.token_hex(8)
         self._entries: dict[str, _Entry] = {}
         self._lost: dict[str, float] = {}  # episodes that met an outage here, and when
 
@@ -59,9 +65,9 @@ class Activity:
         if not entry.handlers:
             entry.since = time.monotonic()
         entry.handlers.add(handler := asyncio.current_task())
-        entry.begun = max(entry.begun, episode.turns) + 1  # another gateway may have answered some
+        entry.calls_begun = max(entry.calls_begun, episode.turns) + 1  # another gateway may have answered some
         try:
-            yield entry.begun - 1
+            yield entry.calls_begun - 1
         finally:
             entry.handlers.remove(handler)
             if not entry.handlers:

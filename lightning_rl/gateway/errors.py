@@ -1,5 +1,6 @@
 """A refusal, which each protocol writes in its own shape."""
 
+from lightning_rl.errors import StoreError
 from lightning_rl.records import Skip
 
 BAD_REQUEST_STATUSES = (400, 413, 422)
@@ -18,6 +19,10 @@ class ApiError(Exception):
 def outage(message: str) -> ApiError:
     """An error that is nobody's request's fault, and that clients try again."""
     return ApiError(503, message, "engine_unavailable", Skip.ENGINE_ERROR)
+
+
+def store_failure(error: StoreError) -> ApiError:
+    return outage(f"The run's store cannot be used ({error}), so nothing was recorded. Perhaps its disk is full.")
 
 
 def context_overflow(message: str) -> ApiError:

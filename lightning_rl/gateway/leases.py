@@ -2,53 +2,77 @@
 
 import asyncio
 import contextlib
-import secrets
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from lightning_rl.gateway.activity import Activity
 from lightning_rl.gateway.bodies import Bodies
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Episode, Result
 from lightning_rl.store import Store, leases
+from lightning_rl.store.state import Work
 from lightning_rl.store.writer import Writer
 
+T = TypeVar("T")
+WorkerName = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
 WAIT_SECONDS, POLL_SECONDS = 5, 0.03
 
 
-class _Request(msgspec.Struct):
-    worker: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
-    work: str = ""  # the name of the settings that the worker is set up for
-    count: Annotated[int, msgspec.Meta(ge=0, le=1000)] = 0
-    episodes: list[str] = []
-    result: Result | None = None
+class Take(msgspec.Struct):
+    """Asks for episodes. Workers of every release begin with it, and read the `work` in its answer."""
+
+    worker: WorkerName
+    work: str  # the name of the work that it is set up for
+    count: Annotated[int, msgspec.Meta(ge=0, le=1000)]
 
 
-def _reply(**body: Any) -> web.Response:
+class Taken(msgspec.Struct):
+    """The episodes, each with its task and its key. A worker that is set up for other work gets the run's instead."""
+
+    process: str = ""
+    episodes: list[tuple[Episode, msgspec.Raw, str]] = []
+    work: Work | None = None
+
+
+class Renew(msgspec.Struct):
+    """Keeps the leases of these episodes. The answer lists those that are lost."""
+
+    worker: WorkerName
+    episodes: list[str]
+
+
+class Settle(msgspec.Struct):
+    """Gives an episode's result. The answer is whether it counts."""
+
+    worker: WorkerName
+    result: Result
+
+
+def struct_response(body: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(body), content_type="application/json")
 
 
 class Leases:
-    def __init__(self, store: Store, writer: Writer, bodies: Bodies, activity: Activity) -> None:
-        self._store, self._writer, self._bodies, self._activity = store, writer, bodies, activity
-        self._id = secrets.token_hex(8)  # by which a worker can tell that the gateway was started again
+    """Stands between workers and the store's queue of episodes."""
+
+    def __init__(self, store: Store, writer: Writer, bodies: Bodies, process_id: str) -> None:
+        self._store, self._writer, self._bodies, self._process_id = store, writer, bodies, process_id
         self._turn = asyncio.Lock()  # waiting workers are served in turn, and only the first asks the store
 
-    async def _read(self, request: web.Request) -> _Request:
+    async def _read(self, request: web.Request, kind: type[T]) -> T:
         try:
-            return msgspec.convert(await self._bodies.json(request), _Request)
+            return msgspec.convert(await self._bodies.json(request), kind)
         except msgspec.ValidationError as error:
             raise ApiError(400, f"This is not a worker's request: {error}. Is it of another version?") from None
 
-    async def take(self, request: web.Request, _: Episode | None) -> web.Response:
-        """Waits a while for episodes. A worker that is not set up for the run's work is told that instead."""
-        asked, taken = await self._read(request), []
+    async def take(self, request: web.Request) -> web.Response:
+        """Waits a while for episodes."""
+        asked, taken = await self._read(request, Take), []
         if not (work := self._store.state.work):
             raise ApiError(409, 'The run has no work for workers yet. It needs runner.backend = "workers".')
         if work.name != asked.work:
-            return _reply(work=work)
+            return struct_response(Taken(work=work))
 
         def take(store: Store) -> list[tuple[Episode, bytes, str]]:
             return leases.take(store, asked.worker, asked.count) if store.state.work == work else []
@@ -60,22 +84,13 @@ class Leases:
                     await asyncio.sleep(POLL_SECONDS)
                 patience.reschedule(None)
                 taken = await self._writer.write(take)
-        episodes = [{"episode": episode, "task": msgspec.Raw(job), "key": key} for episode, job, key in taken]
-        return _reply(gateway=self._id, episodes=episodes)
+        return struct_response(Taken(self._process_id, [(each, msgspec.Raw(job), key) for each, job, key in taken]))
 
-    async def renew(self, request: web.Request, _: Episode | None) -> web.Response:
-        asked = await self._read(request)
-        return _reply(lost=await self._writer.write(lambda store: leases.renew(store, asked.worker, asked.episodes)))
+    async def renew(self, request: web.Request) -> web.Response:
+        asked = await self._read(request, Renew)
+        return struct_response(await self._writer.write(lambda s: leases.renew(s, asked.worker, asked.episodes)))
 
-    async def close(self, request: web.Request, _: Episode | None) -> web.Response:
-        """The agent has ended. Gives the episode's record, for the worker to judge."""
-        recorded = await self._activity.close(request.match_info["id"])
-        episode = self._store.episode(request.match_info["id"])
-        return _reply(gateway=self._id, recorded=recorded, episode=episode and self._store.with_details(episode, {}))
-
-    async def settle(self, request: web.Request, _: Episode | None) -> web.Response:
-        asked, episode_id = await self._read(request), request.match_info["id"]
-        if asked.result is None:
-            raise ApiError(400, "The request lacks a `result`.")
+    async def settle(self, request: web.Request) -> web.Response:
+        asked, episode_id = await self._read(request, Settle), request.match_info["id"]
         result = msgspec.json.encode(asked.result)
-        return _reply(counted=await self._writer.write(lambda s: leases.settle(s, episode_id, asked.worker, result)))
+        return struct_response(await self._writer.write(lambda s: leases.settle(s, episode_id, asked.worker, result)))

@@ -14,12 +14,14 @@ _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
 
 class Metrics:
+    """One gateway's registry, and the collector of its gauges."""
+
     def __init__(self, store: Store, engines: Engines) -> None:
         self._store, self._engines, self._registry = store, engines, CollectorRegistry()
-        ours = {"namespace": "lightning_rl", "registry": self._registry}
-        self._calls = Counter("calls", "Recorded requests, as trainable or by the reason why not", ["outcome"], **ours)  # type: ignore[arg-type]
-        self._seconds = Histogram("call_seconds", "From a request to the end of its reply", buckets=_SECONDS, **ours)  # type: ignore[arg-type]
-        self.rewards = Counter("rewards", "Rewards that were posted and stored", **ours)  # type: ignore[arg-type]
+        ours: dict[str, Any] = {"namespace": "lightning_rl", "registry": self._registry}
+        self._calls = Counter("calls", "Recorded requests, as trainable or by the reason why not", ["outcome"], **ours)
+        self._seconds = Histogram("call_seconds", "From a request to the end of its reply", buckets=_SECONDS, **ours)
+        self.rewards = Counter("rewards", "Rewards that were posted and stored", **ours)
         self._registry.register(self)
 
     def observe(self, call: Call) -> None:

@@ -47,8 +47,8 @@ class GatewaySpec(msgspec.Struct, kw_only=True):
 class Closed(msgspec.Struct):
     """A gateway's word that an episode has no more calls under way there."""
 
-    process: str  # changes when the gateway is started again
     recorded: bool  # whether all its calls were
+    process: str = ""  # changes when the gateway is started again
     episode: Episode | None = None  # with its calls, for a caller that has no store
 
 
@@ -177,7 +177,7 @@ class _Link:
     store: Store
 
     async def waited(self, episode_id: str) -> float:
-        return await self.gateways.ask(self.gateway, "GET", f"episodes/{episode_id}/waited", float) or 0.0
+        return await self.gateways.ask(self.gateway, "POST", f"episodes/{episode_id}/waited", float) or 0.0
 
     async def close(self, episode: Episode) -> tuple[Episode, str | None]:
         """If the last gateway has died this raises, so what the agent did without it is never scored."""

@@ -15,7 +15,7 @@ from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway import attribution, requests
 from lightning_rl.gateway.activity import Activity
 from lightning_rl.gateway.engines import Engines
-from lightning_rl.gateway.errors import ApiError, outage
+from lightning_rl.gateway.errors import ApiError, outage, store_failure
 from lightning_rl.gateway.metrics import Metrics
 from lightning_rl.gateway.protocols import Protocol
 from lightning_rl.gateway.providers import Providers
@@ -24,16 +24,13 @@ from lightning_rl.gateway.replies import Cleaner, transitions
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import call_span
 from lightning_rl.records import Call, Episode, Fault, Json, Phase, Serving, Skip, Status
-from lightning_rl.store import Store, StoreError
+from lightning_rl.store import Store, StoreError, live
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.store.writer import Writer
+from lightning_rl.system.logs import log
 from lightning_rl.system.wire import Assembler, json_response
 
 MAX_PROMPTS = 1000
-
-
-def store_failure(error: StoreError) -> ApiError:
-    return outage(f"The run's store cannot be used ({error}), so nothing was recorded. Perhaps its disk is full.")
 
 
 class Stream:
@@ -59,6 +56,8 @@ class Stream:
 
 
 class Relay:
+    """Takes agents' calls to an engine, a hosted provider or a recorded reply, and records each."""
+
     def __init__(
         self, settings: GatewaySettings, store: Store, writer: Writer, exporter: Exporter, engine_key: str | None
     ) -> None:
@@ -68,7 +67,7 @@ class Relay:
         self.activity = Activity()
         self.redact = Redactor(settings)
         self.metrics = Metrics(store, self.engines)
-        self.versions: Counter[int | None] = Counter()  # of the calls at the engines
+        self.calls_by_version: Counter[int | None] = Counter()  # of those under way
         self._run_id = store.state.run_id
         self._agents: dict[str, str | None] = store.state.agents_by_prompt
 
@@ -152,8 +151,8 @@ class Relay:
             raise ApiError(400, f"The episode {episode_id} has ended.")
         if known:
             return known
-        tried = serving.candidate is not None and requests.lottery(episode_id, "trial") < self._settings.gate.share
-        version = serving.candidate if tried else serving.version
+        on_trial = serving.candidate is not None and requests.lottery(episode_id, "trial") < self._settings.gate.share
+        version = serving.candidate if on_trial else serving.version
         return attribution.with_first_call(self.live_episode(episode_id), request, chat["messages"], version or 0)
 
     async def _agent(self, request: web.Request, messages: list[Json], episode: Episode) -> str | None:
@@ -199,7 +198,7 @@ class Relay:
         else:
             parts = self._sample(call, chat, episode, turn, serving)
         calls: list[Call] = []
-        self.versions[call.policy_version] += 1
+        self.calls_by_version[call.policy_version] += 1
         try:
             try:
                 async with aclosing(parts):
@@ -222,7 +221,7 @@ class Relay:
                 await self._record(episode, [msgspec.structs.replace(call, skipped=Skip.HUNG_UP)])
             raise asyncio.CancelledError from None
         finally:
-            self.versions -= Counter([call.policy_version])
+            self.calls_by_version -= Counter([call.policy_version])
 
     def _sample(self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving) -> AsyncGenerator[Json]:
         """Sends the call to the policy, and notes on it what will answer and how."""
@@ -239,8 +238,6 @@ class Relay:
         call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
         if self._settings.learn and episode.phase == Phase.LIVE and not requests.is_fair_draw(call.sampling):
             call.skipped = call.skipped or Skip.NOT_SAMPLED
-        if episode.trained_step is not None:  # it has been opened again, and an episode is used once
-            call.skipped = call.skipped or Skip.REOPENED
         model = serving.adapters.get(version, {}).get(role or "", serving.base)
         body = requests.for_engine(chat, model, call.sampling)
         return self.engines.send("/v1/chat/completions", body, episode, serving)
@@ -249,16 +246,16 @@ class Relay:
         cleaner = Cleaner(call)
         try:
             if stream is None:
-                (whole,) = [part async for part in parts]
-                return cleaner.completion(whole)
+                (reply,) = [part async for part in parts]
+                return cleaner.completion(reply)
             assembler = Assembler()
             async for part in parts:
                 chunk = cleaner.chunk(part)
                 assembler.add(part)
                 await stream.chunk(chunk)
-            whole = assembler.completion()
-            completion = cleaner.completion(whole)
-            await stream.chunk(cleaner.missing_arguments(whole))
+            reply = assembler.completion()
+            completion = cleaner.completion(reply)
+            await stream.chunk(cleaner.missing_arguments(reply))
             return completion
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise outage(f"The engine's reply is malformed: {type(error).__name__}: {error}") from None
@@ -266,8 +263,8 @@ class Relay:
     async def _record(self, episode: Episode, calls: list[Call]) -> None:
         for call in calls:
             call.ended = time.time()
-        live = episode.phase == Phase.LIVE
-        marks = attribution.reply_marks(calls) if live else []
+        is_live = episode.phase == Phase.LIVE
+        marks = attribution.reply_marks(calls) if is_live else []
         try:
             for call in calls:
                 self.redact.call(call)
@@ -276,21 +273,16 @@ class Relay:
             raise outage(f"The call could not be redacted, so it was not recorded: {type(error).__name__}") from None
 
         def write(store: Store) -> None:
-            if live:
-                if not episode.turns:
-                    store.add_episode(episode)
-                elif store.episode(episode.id) is None:  # it was deleted during the call, through another gateway
-                    return
-                if episode.status != Status.RUNNING:
-                    store.update_episode(episode.id, status=Status.RUNNING, ended=None)
-            store.add_calls(calls, marks)
+            if not is_live or live.admit_calls(store, episode, calls):
+                store.add_calls(calls, marks)
 
         try:
             await self._writer.write(write)
         except StoreError as error:
             self.activity.note_lost_call(episode.id)
             raise store_failure(error) from None
-        self.metrics.observe(calls[0])
+        self.metrics.observe(first := calls[0])
+        log.debug("Call %s of %a, version %s: %s", first.index, episode.id, first.policy_version, first.skipped or "ok")
         if self._exporter.enabled:
             for call in calls:
                 self._exporter.export(call_span(call, episode))

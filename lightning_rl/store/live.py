@@ -1,6 +1,8 @@
 """What learning from live traffic asks of the store."""
 
-from lightning_rl.records import Episode, Skip
+import time
+
+from lightning_rl.records import Call, Episode, Skip, Status
 from lightning_rl.store import Store
 
 
@@ -58,3 +60,27 @@ def skip_later_calls(store: Store, episode: Episode) -> None:
     """Those that came after the episode was read for its step. Nothing will train them."""
     later = "episode_id = ? AND place >= ? AND skipped IS NULL"
     store.query(f"UPDATE calls SET skipped = ? WHERE {later}", Skip.REOPENED, episode.id, len(episode.calls))
+
+
+def admit_calls(store: Store, episode: Episode, calls: list[Call]) -> bool:
+    """Readies a live episode for one request's calls. False if it is gone, and they are not to be stored.
+
+    `episode` is as it was when the request came. Since then it may have been ended, judged, trained or deleted.
+    """
+    verdict = "FROM rewards WHERE episode_id = ?1 AND judge IS NOT NULL"
+    query = f"SELECT trained_step, error IS NOT NULL OR EXISTS (SELECT 1 {verdict}) FROM episodes WHERE id = ?1"
+    if not (rows := store.query(query, episode.id)):
+        if not episode.turns:
+            store.add_episode(episode)
+        return not episode.turns
+    trained_step, was_judged = rows[0]
+    if trained_step is not None:  # an episode is used once
+        for call in calls:
+            call.skipped = call.skipped or Skip.REOPENED
+    elif was_judged:  # without these calls, so it is judged again. Posted rewards stay.
+        store.query(f"DELETE {verdict}", episode.id)
+        store.query("UPDATE calls SET skipped = NULL WHERE episode_id = ? AND skipped = ?", episode.id, Skip.NO_REWARD)
+        store.update_episode(episode.id, error=None, due=time.time())
+    if episode.status != Status.RUNNING:
+        store.update_episode(episode.id, status=Status.RUNNING, ended=None)
+    return True

@@ -4,8 +4,6 @@ import logging
 import re
 import sys
 
-import rich
-
 from lightning_rl.text import printable
 
 log = logging.getLogger("lightning_rl")
@@ -22,20 +20,26 @@ class _Terminal(logging.Handler):
     """Writes through rich's console, so that lines appear above a progress bar."""
 
     def __init__(self) -> None:
+        import rich
+
         super().__init__()
+        rich.reconfigure(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._console = rich.get_console()
         self._shown: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         if (name := getattr(record, "once", "")) not in self._shown:
             self._shown |= {name} - {""}
             usual = {logging.DEBUG: "dim", logging.INFO: None}.get(record.levelno, "yellow")
-            rich.get_console().print(printable(self.format(record)), style=getattr(record, "style", usual))
+            self._console.print(printable(self.format(record)), style=getattr(record, "style", usual))
 
 
 def log_to_terminal(verbose: bool = False) -> None:
     """For a command. With `verbose`, each line has its time and source, and there are more of them."""
-    rich.reconfigure(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    _use(_Terminal(), verbose, stamped=verbose)
+    try:
+        _use(_Terminal(), verbose, stamped=verbose)
+    except ImportError:  # a worker can be installed without rich
+        _use(logging.StreamHandler(sys.stderr), verbose, stamped=verbose)
 
 
 def log_to_file(verbose: bool) -> None:

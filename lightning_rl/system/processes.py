@@ -15,7 +15,7 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process, describe_exit
-from lightning_rl.system.logs import is_verbose
+from lightning_rl.system.logs import is_verbose, log
 from lightning_rl.system.service import Reply, decode, encode
 
 P = ParamSpec("P")
@@ -104,11 +104,12 @@ class Children:
     async def _start(
         self, name: str, argv: list[str], env: dict[str, str], stdin: int, stdout: int | None
     ) -> tuple[Process, Path]:
-        log = self._logs / f"{name.lower().replace(' ', '-')}.log"
-        inherited = without_secrets(os.environ)
-        with log.open("ab") as file:
+        path = self._logs / f"{name.lower().replace(' ', '-')}.log"
+        log.debug(f"Starting the {name}, with its log in {path}")
+        with path.open("ab") as file:
             streams = (stdin, file.fileno() if stdout is None else stdout, file.fileno())
-            return await self._launcher.start(argv, inherited | env, Path.cwd(), streams, grace=3), log
+            process = await self._launcher.start(argv, without_secrets(os.environ) | env, Path.cwd(), streams, grace=3)
+        return process, path
 
     async def program(self, name: str, argv: list[str], env: dict[str, str]) -> Child:
         with open(os.devnull, "rb") as nothing:
@@ -142,9 +143,8 @@ class Children:
             os.close(their_input)
             os.close(their_output)
         loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(limit=2**28)
-        reading, _ = await loop.connect_read_pipe(
-            lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(our_input, "rb")
-        )
+        protocol = asyncio.StreamReaderProtocol(reader)
+        reading, _ = await loop.connect_read_pipe(lambda: protocol, os.fdopen(our_input, "rb"))
         writer, _ = await loop.connect_write_pipe(asyncio.Protocol, os.fdopen(our_output, "wb"))
         self._pipes.callback(reading.close)
         self._pipes.callback(writer.close)

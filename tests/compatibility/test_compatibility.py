@@ -22,6 +22,7 @@ from lightning_rl.commands.arguments import build
 from lightning_rl.config import Settings, setting_names
 from lightning_rl.gateway.pool import GatewaySpec
 from lightning_rl.gateway.server import Gateway
+from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.hooks import Hooks
 from lightning_rl.observe.dashboard import PAGES
 from lightning_rl.store import Store
@@ -83,7 +84,8 @@ def command_surface():
 async def routes(folder):
     Store(folder, create=True).close()
     keys = {"key": "k", "private": False, "engine_key": None}
-    gateway = Gateway(GatewaySpec(settings=Settings(), run_dir=folder, runs_agents=False, pages=PAGES, **keys))
+    spec = GatewaySpec(settings=Settings(), run_dir=folder, runs_agents=False, pages=PAGES, **keys)
+    gateway = Gateway(spec, Exporter())
     await gateway._relay.engines._session.close()
     found = gateway.application().router.routes()
     public = (

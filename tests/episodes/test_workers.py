@@ -5,10 +5,17 @@ import shutil
 import signal
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from urllib.request import Request, urlopen
 
 import pytest
 
+from lightning_rl.config import Settings
+from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.remote.worker import describe_work
+from lightning_rl.episodes.scoring import Scorer
+from lightning_rl.store import Store
+from lightning_rl.store.state import Work
 from support.command import eventually, free_port
 from support.gateway import stored
 from support.scripted import Say
@@ -124,6 +131,18 @@ def test_what_workers_cannot_go_with(project, engine):
     assert "redaction" in project.run("eval", *flags, "--set", "redaction=patterns", *project.agent(), code=2).stderr
     assert "http://" in project.run("worker", "--url", "trainer:8765", code=2).stderr
     assert "not a gateway" in project.run("worker", "--url", engine.url, env=KEY, code=2).stderr
+
+
+def test_a_worker_and_a_run_of_different_releases_name_the_version_to_install(project, engine):
+    project.env |= KEY
+    with project.serve("--engine", engine.url) as served, closing(Store(project.run_dir)) as store:
+        store.state.work = Work({"a_later_setting": 1}, "99.0", False, False, 30, {}, name="theirs")
+        assert "has lightning-rl 99.0. Install" in project.run("worker", "--url", served.url, code=2).stderr
+
+        store.state.work = describe_work(settings := Settings(command=["true"]), Command(settings), Scorer(settings))
+        first_request = {"worker": "of the first release", "work": "", "count": 0}
+        work = served.post("/v1/leases", first_request, {"x-api-key": KEY["LIGHTNING_RL_API_KEY"]}).json["work"]
+        assert work["version"] != "0.1.0" and "score_unfinished" not in work["settings"]  # it would stop at that
 
 
 def test_a_worker_on_which_the_agent_cannot_start_costs_no_episode_and_says_why(project, engine, remote):

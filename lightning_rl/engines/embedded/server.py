@@ -6,7 +6,6 @@ import secrets
 import time
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
 
 import orjson
 import uvloop
@@ -19,10 +18,11 @@ from lightning_rl.config import EngineSettings
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import Adapter, CachedModel
 from lightning_rl.engines.embedded.scheduler import Scheduler
+from lightning_rl.engines.fleet import EmbeddedSpec
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype
 from lightning_rl.records import Json
 from lightning_rl.system.service import Channel
-from lightning_rl.system.wire import MAX_BODY_BYTES, Assembler, event, json_response, token_usage
+from lightning_rl.system.wire import MAX_BODY_BYTES, Assembler, event, json_response, listen, token_usage
 
 
 def _error(status: int, message: str) -> web.Response:
@@ -189,12 +189,10 @@ class Engine:
         return json_response({"weight_version": self._weight_version})
 
 
-def main(channel: Channel, spec: dict[str, Any]) -> None:
+def main(channel: Channel, spec: EmbeddedSpec) -> None:
     async def serve() -> None:
-        engine = Engine(EngineSettings.model_validate(spec["settings"], extra="ignore"), spec["template"], spec["key"])
-        runner = web.AppRunner(engine.application(), access_log=None, handler_cancellation=True)
-        await runner.setup()
-        await web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start()
+        app = Engine(spec.settings, spec.template, spec.key).application()
+        runner = await listen(app, "127.0.0.1", 0, handler_cancellation=True)
         channel.send(f"http://127.0.0.1:{runner.addresses[0][1]}")
         await asyncio.Event().wait()
 

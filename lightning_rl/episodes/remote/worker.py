@@ -5,14 +5,13 @@ import contextlib
 import os
 import secrets
 import socket
-import sys
 import tempfile
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import aiohttp
 import msgspec
@@ -25,14 +24,20 @@ from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.gateway.pool import LOST_CALL, LOST_GATEWAY
+from lightning_rl.gateway.leases import Renew, Settle, Take, Taken
+from lightning_rl.gateway.pool import LOST_CALL, LOST_GATEWAY, Closed
 from lightning_rl.records import Episode, Fault, Json, Result, Status, Task
 from lightning_rl.store.state import Work
 from lightning_rl.system.concurrency import cancel_all, watched
 from lightning_rl.system.keys import KEY_VARIABLE, digest
+from lightning_rl.system.logs import log
 from lightning_rl.text import printable
 
-BITE = 8
+T = TypeVar("T")
+
+VERSION = f"{version('lightning-rl')} (worker protocol 2)"
+"""A run and its workers must have the same. Raise the number when their messages change."""
+MAX_TAKEN = 8
 """The most episodes taken at once, so that workers share them."""
 _SHARED = {"command", "agent", "python", "directory", "workspace", "fork", "answer", "expected_field", "timeout"}
 _SHARED |= {"max_calls", "route"}
@@ -42,7 +47,7 @@ def describe_work(settings: AgentSettings, command: Command, scorer: Scorer) -> 
     """Reward plugins stay with the trainer, and so do their settings."""
     work = Work(
         settings=settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
-        version=version("lightning-rl"),
+        version=VERSION,
         several_rewards=scorer.several,
         scores_crashes=scorer.scores_crashes,
         lease_seconds=settings.runner.lease_seconds,
@@ -58,9 +63,9 @@ def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
     return {name: digest(repr(text.splitlines())) for name, text in texts.items() if text}
 
 
-def _settings_here(values: Json, directory: Path | None, python: str | None) -> AgentSettings:
+def _settings_here(work: Work, directory: Path | None, python: str | None) -> AgentSettings:
     """Paths inside the agent's folder follow it to where it is on this machine."""
-    theirs = values["directory"]
+    theirs = work.settings["directory"]
     ours = (directory or Path(theirs if os.path.isdir(theirs) else ".")).absolute()
 
     def moved(value: Any) -> Any:
@@ -69,9 +74,8 @@ def _settings_here(values: Json, directory: Path | None, python: str | None) -> 
         inside = isinstance(value, str) and f"{value}/".startswith(f"{theirs}/")
         return str(ours) + value.removeprefix(theirs) if inside else value
 
-    return validated(
-        AgentSettings, {name: moved(value) for name, value in values.items()} | ({"python": python} if python else {})
-    )
+    values = {name: moved(value) for name, value in work.settings.items()} | ({"python": python} if python else {})
+    return validated(AgentSettings, values | {"score_unfinished": work.score_unfinished})
 
 
 class Unreachable(Exception):
@@ -86,14 +90,13 @@ class Client:
         self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
         self._failed = dict.fromkeys(urls, 0.0)  # when each last did, in the order of their turns
 
-    async def ask(self, url: str, path: str, seconds: float = 60, **body: Any) -> Json:
-        data, timeout = (
-            msgspec.json.encode({"worker": self.name, **body}),
-            aiohttp.ClientTimeout(seconds, sock_connect=5),
-        )
+    async def ask(self, url: str, path: str, kind: type[T], body: object = None, seconds: float = 60) -> T:
+        data, timeout = msgspec.json.encode(body), aiohttp.ClientTimeout(seconds, sock_connect=5)
         try:
-            async with self._session.post(f"{url}/v1/leases{path}", data=data, timeout=timeout) as response:
-                reply = msgspec.json.decode(await response.read())
+            async with self._session.post(url + path, data=data, timeout=timeout) as response:
+                if response.status == 200:
+                    return msgspec.json.decode(await response.read(), type=kind)
+                refusal = msgspec.json.decode(await response.read(), type=Json)
         except (aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
             self._failed[url] = time.monotonic()
             raise Unreachable(f"{url} does not answer as a gateway ({type(error).__name__}).") from None
@@ -101,16 +104,14 @@ class Client:
             raise InputError(f"{url} refuses this worker. Give it and the run the same {KEY_VARIABLE}.")
         if response.status == 404:
             raise InputError(f"{url} is not a gateway of lightning-rl. Give the address that the run printed.")
-        if response.status != 200:
-            raise Unreachable(f"{url} says: {reply.get('error', {}).get('message')}")
-        return reply
+        raise Unreachable(f"{url} says: {refusal.get('error', {}).get('message')}")
 
-    async def ask_any(self, path: str, seconds: float = 60, **body: Any) -> tuple[str, Json]:
+    async def ask_any(self, path: str, kind: type[T], body: object, seconds: float = 60) -> tuple[str, T]:
         """They take turns, but those that have just failed come last."""
         for url in sorted(self._failed, key=lambda url: self._failed[url] > time.monotonic() - 10):
             self._failed[url] = self._failed.pop(url)
             try:
-                return url, await self.ask(url, path, seconds, **body)
+                return url, await self.ask(url, path, kind, body, seconds)
             except Unreachable as error:
                 failure = error
         raise failure
@@ -118,77 +119,78 @@ class Client:
 
 @dataclass
 class _Link:
+    """The gateway that gave an episode's lease."""
+
     client: Client
     url: str
-    gateway: str  # the id of the process that gave the lease
+    process: str  # if it is another at the end, it has forgotten what befell the episode
     seconds: float = 0.0
 
     async def waited(self, episode_id: str) -> float:
         with contextlib.suppress(Unreachable):
-            self.seconds = await self.client.ask(self.url, f"/{episode_id}/waited")
+            self.seconds = await self.client.ask(self.url, f"/control/episodes/{episode_id}/waited", float)
         return self.seconds
 
     async def close(self, episode: Episode) -> tuple[Episode, str | None]:
         with contextlib.suppress(Unreachable):
-            reply = await self.client.ask(self.url, f"/{episode.id}/close")
-            if reply["gateway"] == self.gateway and reply["episode"]:
-                return msgspec.convert(reply["episode"], Episode), None if reply["recorded"] else LOST_CALL
+            closed = await self.client.ask(self.url, f"/control/episodes/{episode.id}/close?record", Closed)
+            if closed.process == self.process and closed.episode:
+                return closed.episode, None if closed.recorded else LOST_CALL
         return episode, LOST_GATEWAY
 
 
 class Worker:
+    """Takes episodes while it has room, keeps their leases, and gives their results."""
+
     def __init__(self, client: Client, concurrency: int) -> None:
         self._client, self._concurrency = client, concurrency
-        self._playing: dict[str, asyncio.Task[None]] = {}
+        self._running: dict[str, asyncio.Task[None]] = {}  # by episode
         self._unstarted: set[str] = set()  # the tasks on which the agent could not start, since it last did
-        self._proven, self._said = False, ""
+        self._has_started, self._last_line = False, ""
 
-    def say(self, text: str) -> None:
-        if text != self._said:
-            print(printable(text), file=sys.stderr, flush=True)
-        self._said = text
+    def _log_change(self, line: str) -> None:
+        if line != self._last_line:
+            log.info(printable(line))
+        self._last_line = line
 
-    async def lease(self, work: str, count: int) -> tuple[str, Json]:
+    async def lease(self, work: str, count: int) -> tuple[str, Taken]:
         while True:
             try:
-                return await self._client.ask_any("", 20, work=work, count=count)
+                return await self._client.ask_any("/v1/leases", Taken, Take(self._client.name, work, count), 20)
             except Unreachable as error:
-                self.say(f"Waiting for the run. {error}")
+                self._log_change(f"Waiting for the run. {error}")
                 await asyncio.sleep(0.5)
 
-    async def serve(self, work: Json, player: Player, scorer: Scorer) -> Json:
+    async def serve(self, work: Work, player: Player, scorer: Scorer) -> Work:
         """Plays episodes until the gateways have other work, and returns that."""
-        self._unstarted, self._proven = set(), False
+        self._unstarted, self._has_started = set(), False
         try:
-            return await watched(self._take(work["name"], player, scorer), [self._renew(work["lease_seconds"])])
+            return await watched(self._take(work.name, player, scorer), [self._renew(work.lease_seconds)])
         finally:
-            await cancel_all(self._playing.values())
+            await cancel_all(self._running.values())
 
-    async def _take(self, work: str, player: Player, scorer: Scorer) -> Json:
+    async def _take(self, work: str, player: Player, scorer: Scorer) -> Work:
         while True:
-            if len(self._playing) >= self._concurrency:
-                await asyncio.wait(self._playing.values(), return_when=asyncio.FIRST_COMPLETED)
+            if len(self._running) >= self._concurrency:
+                await asyncio.wait(self._running.values(), return_when=asyncio.FIRST_COMPLETED)
                 continue
             if self._unstarted:  # it fails at once, so it would take the other workers' episodes too
                 await asyncio.sleep(2)
-            if len(self._unstarted) >= 4 and not self._proven:
-                if self._playing:  # one of these may yet show that it works
+            if len(self._unstarted) >= 4 and not self._has_started:
+                if self._running:  # one of these may yet show that it works
                     continue
-                raise RunError(f"The agent could not start on any of {len(self._unstarted)} tasks. {self._said}")
-            count = 1 if self._unstarted else min(BITE, self._concurrency - len(self._playing))
-            url, reply = await self.lease(work, count)
-            if "work" in reply:
-                return reply["work"]
+                raise RunError(f"The agent could not start on any of {len(self._unstarted)} tasks. {self._last_line}")
+            count = 1 if self._unstarted else min(MAX_TAKEN, self._concurrency - len(self._running))
+            url, taken = await self.lease(work, count)
+            if taken.work:
+                return taken.work
             if not self._unstarted:
-                self.say(f"Working as {self._client.name}, on up to {self._concurrency} episodes at once.")
-            for each in reply["episodes"]:
-                episode, task = msgspec.convert(each["episode"], Episode), each["task"]
-                link = _Link(self._client, url, reply["gateway"])
-                playing = self._play(
-                    player, scorer, Task(task["id"], Fields(task["fields"])), episode, each["key"], link
-                )
-                self._playing[episode.id] = asyncio.create_task(playing, name=episode.id)
-                self._playing[episode.id].add_done_callback(lambda done: self._playing.pop(done.get_name()))
+                self._log_change(f"Working as {self._client.name}, on up to {self._concurrency} episodes at once.")
+            for episode, job, key in taken.episodes:
+                task, link = msgspec.json.decode(job, type=Task), _Link(self._client, url, taken.process)
+                play = self._play(player, scorer, Task(task.id, Fields(task.fields)), episode, key, link)
+                self._running[episode.id] = asyncio.create_task(play, name=episode.id)
+                self._running[episode.id].add_done_callback(lambda done: self._running.pop(done.get_name()))
 
     async def _play(self, player: Player, scorer: Scorer, task: Task, episode: Episode, key: str, link: _Link) -> None:
         try:
@@ -204,13 +206,14 @@ class Worker:
         if result.fault == Fault.NO_START:  # this machine may be to blame, so another gets a try
             result.status, result.fault = Status.OUTAGE, None
             result.error = f"on the worker {self._client.name}, before any call, the agent {result.error}"
-            self.say(f"Here the agent failed before any call:\n{result.stderr[-2000:] or result.error}".rstrip())
+            cause = result.stderr[-2000:].rstrip() or result.error
+            self._log_change(f"Here the agent failed before any call:\n{cause}")
             self._unstarted.add(task.id)
         else:
-            self._unstarted, self._proven = set(), True
+            self._unstarted, self._has_started = set(), True
         while True:  # until it is heard, or the lease is lost
             with contextlib.suppress(Unreachable):
-                await self._client.ask_any(f"/{episode.id}/result", result=result)
+                await self._client.ask_any(f"/v1/leases/{episode.id}/result", bool, Settle(self._client.name, result))
                 return
             await asyncio.sleep(0.5)
 
@@ -219,27 +222,25 @@ class Worker:
         renewed = time.monotonic()
         while True:
             await asyncio.sleep(seconds / 5)
-            held = list(self._playing)
+            renew = Renew(self._client.name, held := list(self._running))
             try:
-                lost = (await self._client.ask_any("/renew", seconds / 3, episodes=held))[1]["lost"] if held else []
+                lost = (await self._client.ask_any("/v1/leases/renew", list, renew, seconds / 3))[1] if held else []
                 renewed = time.monotonic()
             except Unreachable:
                 lost = held if time.monotonic() > renewed + seconds else []
-            for task in filter(None, map(self._playing.get, lost)):
+            for task in filter(None, map(self._running.get, lost)):
                 if not task.cancelling():
                     task.cancel()
 
 
 @contextlib.asynccontextmanager
-async def _set_up(work: Json, settings: AgentSettings, urls: list[str]) -> AsyncIterator[tuple[Player, Scorer]]:
-    if work["version"] != version("lightning-rl"):
-        raise InputError(f"The run has lightning-rl {work['version']}. Install the same on this worker.")
+async def _set_up(work: Work, settings: AgentSettings, urls: list[str]) -> AsyncIterator[tuple[Player, Scorer]]:
     try:
         command, scorer = Command(settings), Scorer(settings)
     except InputError as error:
         raise InputError(f"{error} A worker needs the agent's folder: name it with --directory.") from None
-    scorer.several, ours = work["several_rewards"], _sources(command, scorer)
-    if differing := [name for name, theirs in work["sources"].items() if ours.get(name) != theirs]:
+    scorer.several, ours = work.several_rewards, _sources(command, scorer)
+    if differing := [name for name, theirs in work.sources.items() if ours.get(name) != theirs]:
         raise InputError(f"In {settings.directory}, {differing[0]} differs from the trainer's. Copy that one here.")
     with (
         tempfile.TemporaryDirectory(prefix="lightning-worker-", ignore_cleanup_errors=True) as scratch,
@@ -247,14 +248,15 @@ async def _set_up(work: Json, settings: AgentSettings, urls: list[str]) -> Async
     ):
         await agent.check([])
         async with scorer.started():
-            yield Player(settings, agent, work["scores_crashes"]), scorer
+            yield Player(settings, agent, work.scores_crashes), scorer
 
 
 async def work(urls: list[str], key: str, concurrency: int, directory: Path | None, python: str | None) -> NoReturn:
     connector = aiohttp.TCPConnector(limit=0, force_close=True)  # so that no request meets a stale connection
     async with aiohttp.ClientSession(connector=connector, headers={"x-api-key": key}) as session:
         worker = Worker(Client(session, urls), concurrency)
-        described = (await worker.lease("", 0))[1]["work"]
-        while True:
-            async with _set_up(described, _settings_here(described["settings"], directory, python), urls) as parts:
-                described = await worker.serve(described, *parts)
+        wanted = (await worker.lease("", 0))[1].work
+        while wanted and wanted.version == VERSION:
+            async with _set_up(wanted, _settings_here(wanted, directory, python), urls) as parts:
+                wanted = await worker.serve(wanted, *parts)
+    raise InputError(f"The run has lightning-rl {wanted and wanted.version}. Install the same on this worker.")
