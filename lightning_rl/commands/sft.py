@@ -35,6 +35,8 @@ def sft(arguments: Namespace) -> int:
     from lightning_rl.learning.learner.supervised import warm_start
 
     with result_channel(arguments.json) as show:
-        show(dict(warm_start(settings, chat_template, examples, out)))
+        losses = warm_start(settings, chat_template, examples, out)
+        figures = {"examples": len(examples), "steps": len(losses), "first_loss": losses[0], "last_loss": losses[-1]}
+        show(figures | {"adapter": str(out.absolute())})
     log.info(f"Go on from this adapter with: lightning-rl train --start-from {shlex.quote(str(out))}", extra=BOLD)
     return 0

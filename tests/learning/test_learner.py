@@ -87,7 +87,7 @@ def test_stale_calls_count_as_drift_and_not_as_gap(learner):
 def test_the_kl_term_is_against_the_model_with_its_adapter_off(tiny_model, tmp_path):
     learner = learner_for(tiny_model(), tmp_path, kl=0.5)
     sample = call("abc", "def", advantage=0.0)
-    with torch.no_grad(), learner.policy.playing(None):
+    with torch.no_grad(), learner.policy.acting_as(None):
         base = row_logprobs(learner.policy.model, sample.prompt_ids, sample.response_ids)
     difference = base - torch.tensor(learner.score(sample, "policy"))
     expected = difference.exp() - difference - 1

@@ -40,12 +40,11 @@ def batches(draw):
 @given(batches(), st.integers(1, 40), st.booleans())
 def test_every_sampled_token_is_predicted_once_from_its_own_context(samples, budget, branching):
     trees = pack(samples, budget, branching)
-    assert sorted(place for tree in trees for place in tree.samples) == list(range(len(samples)))
+    assert sorted(id(sample) for tree in trees for sample in tree.samples) == sorted(map(id, samples))
     for tree in trees:
-        calls = [samples[place] for place in tree.samples]
         seen = [[tree.tokens[a] for a in range(node + 1) if node < tree.ends[a]] for node in tree.predictors]
         assert seen == [
-            call.prompt_ids + call.response_ids[:n] for call in calls for n in range(len(call.response_ids))
+            call.prompt_ids + call.response_ids[:n] for call in tree.samples for n in range(len(call.response_ids))
         ]
         is_row = tree.depths == list(range(len(tree.tokens)))
         assert is_row or (branching and len(tree.tokens) <= budget)
@@ -124,8 +123,8 @@ def test_entropies_come_only_when_asked_for_and_carry_gradient(learners, monkeyp
     monkeypatch.setattr(logprobs, "TILE_LOGITS", tile)
     model, samples = learners("llama", "full").policy.model, siblings([1, 2, 3], 1)
     (tree,), head = pack(samples, 100), model.get_output_embeddings().weight
-    assert logprobs.sampled_logprobs(model, tree, samples, True)[1] is None
-    entropies = logprobs.sampled_logprobs(model, tree, samples, True, with_entropy=True)[1]
+    assert logprobs.sampled_logprobs(model, tree, True, with_entropy=False)[1] is None
+    entropies = logprobs.sampled_logprobs(model, tree, True, with_entropy=True)[1]
     logits = model.get_output_embeddings()(logprobs._tree_states(model, tree))[2:]
     expected = torch.distributions.Categorical(logits=logits).entropy()
     assert relative_error(*(torch.autograd.grad(each.sum(), head)[0] for each in (entropies, expected))) < 1e-4

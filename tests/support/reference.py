@@ -41,7 +41,7 @@ def unpacked(learner, samples):
     total = 0.0
     learner.policy.checkpoint_layers(False)
     for sample in samples:
-        with learner.policy.playing(sample.role):
+        with learner.policy.acting_as(sample.role):
             logprobs = row_logprobs(learner.policy.model, sample.prompt_ids, sample.response_ids, sample.temperature)
         importance = (logprobs.detach() - logprobs.new_tensor(sample.logprobs)).exp().clamp(max=2)
         loss = -sample.advantage * sample.weight * ((logprobs - logprobs.detach()).exp() * importance).sum()

@@ -14,36 +14,37 @@ from lightning_rl.learning.learner.policy import Policy
 from lightning_rl.records import PolicyVersion
 
 FORMAT = 1
-Tensors = dict[str, torch.Tensor]
 
 
 def save(policy: Policy, optimiser: torch.optim.Optimizer, run_dir: Path, number: int) -> PolicyVersion:
-    """Writes a version, which counts only once the trainer has committed it to the store."""
+    """Writes a version, which counts only once the loop has committed it to the store."""
     moments = {
         f"{name}/{kind}": tensor
         for name, parameter in policy.parameters.items()
         for kind, tensor in optimiser.state.get(parameter, {}).items()
     }
-    parts = ranks.whole(moments), policy.whole_weights()  # so the files are the same for any number of ranks
-    return ranks.gathered(PolicyVersion(number) if ranks.own() else _write(policy, *parts, run_dir, number))[0]
-
-
-def _write(policy: Policy, moments: Tensors, whole: Tensors | None, run_dir: Path, number: int) -> PolicyVersion:
+    moments = ranks.assembled(moments)  # so the files are the same for any number of ranks
+    weights = None if policy.adapters else ranks.assembled(policy.model.state_dict())
+    subfolders = {role: f"adapter{place or ''}" for place, role in enumerate(policy.adapters)}
     place = f"versions/{number}"
-    final, draft = run_dir / place, run_dir / f"{place}.draft"
-    for leftover in (final, draft):
-        shutil.rmtree(leftover, ignore_errors=True)
-    draft.mkdir(parents=True)
-    adapters, weights = policy.save(draft, whole)
-    save_file(moments, draft / "optimiser.safetensors")
-    (draft / "checkpoint.json").write_text(json.dumps({"format": FORMAT, "version": number}))
-    for path in [*draft.rglob("*"), draft]:
-        _flush(path)
-    draft.rename(final)
-    _flush(final.parent)
-    return PolicyVersion(
-        number, {role: f"{place}/{folder}" for role, folder in adapters.items()}, weights and f"{place}/{weights}"
-    )
+    if ranks.index() == 0:
+        final, draft = run_dir / place, run_dir / f"{place}.draft"
+        for leftover in (final, draft):
+            shutil.rmtree(leftover, ignore_errors=True)
+        draft.mkdir(parents=True)
+        for role, subfolder in subfolders.items():
+            policy.save_adapter(role, draft / subfolder)
+        if weights:
+            policy.model.save_pretrained(draft / "weights", state_dict=weights)
+        save_file(moments, draft / "optimiser.safetensors")
+        (draft / "checkpoint.json").write_text(json.dumps({"format": FORMAT, "version": number}))
+        for path in [*draft.rglob("*"), draft]:
+            _flush(path)
+        draft.rename(final)
+        _flush(final.parent)
+    ranks.gathered(None)
+    adapters = {role: f"{place}/{subfolder}" for role, subfolder in subfolders.items()}
+    return PolicyVersion(number, adapters, None if adapters else f"{place}/weights")
 
 
 def restore_optimiser(policy: Policy, optimiser: torch.optim.Optimizer, run_dir: Path, number: int) -> None:
@@ -52,13 +53,10 @@ def restore_optimiser(policy: Policy, optimiser: torch.optim.Optimizer, run_dir:
         raise InputError(f"{folder} was written by a newer lightning-rl. Upgrade to resume this run.")
     if not (folder / "optimiser.safetensors").exists():  # an older version that the user put back into service
         return
-    places = {each: place for place, each in enumerate(p for group in optimiser.param_groups for p in group["params"])}
-    state = optimiser.state_dict()
     for key, tensor in load_file(folder / "optimiser.safetensors").items():
         name, kind = key.rsplit("/", 1)
-        parameter = policy.parameters[name]
-        state["state"].setdefault(places[parameter], {})[kind] = ranks.like(parameter, tensor.clone())
-    optimiser.load_state_dict(state)
+        parameter = policy.parameters[name]  # the fused optimiser keeps even its count of steps on that device
+        optimiser.state[parameter][kind] = ranks.divided_like(parameter, tensor.to(parameter.device, copy=True))
 
 
 def _flush(path: Path) -> None:

@@ -23,8 +23,6 @@ from lightning_rl.learning.learner.policy import Policy
 from lightning_rl.records import PolicyVersion, Sample, Tokens, Totals
 
 T = TypeVar("T")
-_IDLE = [Sample(prompt_ids=[0], response_ids=[0])]
-"""What a rank computes, for no gradient, while the others need its shards."""
 
 
 def default_learning_rate(weights: str, width: int) -> float:
@@ -54,6 +52,7 @@ class Learner:
     ) -> None:
         self._settings, self._run_dir, self._version = settings.learner, run_dir, version
         self._loss = Method("loss", settings.loss, settings.methods)
+        self._epochs: int = self._settings.epochs or self._loss.declares("EPOCHS") or 1
         self.policy = Policy(settings, run_dir, version)
         self._branching = self.policy.unpacked_reason is None
         self._on_gpu = self.policy.device.type == "cuda"
@@ -83,7 +82,7 @@ class Learner:
         """Trains on the samples and saves the next version, which has this number if one is given."""
         parts = self._minibatches(samples)
         if len(parts) > 1:
-            self._fitting(samples, lambda: self._fix_old_logprobs(samples))
+            self._within_memory(samples, lambda: self._fix_old_logprobs(samples))
         updates = [self.update(part, totals, len(parts) / self._epochs) for part in parts]
         (first, grad_norm), overall = updates[0], sum((measured for measured, _ in updates), Measured())
         figures: StepFigures = {
@@ -101,10 +100,6 @@ class Learner:
         self._version = saved if saved.number == following else replace(saved, parent=self._version.number)
         return self._version, figures
 
-    @property
-    def _epochs(self) -> int:
-        return self._settings.epochs or self._loss.declares("EPOCHS") or 1
-
     def _minibatches(self, samples: list[Sample]) -> list[list[Sample]]:
         """Runs of whole episodes, so that a group's calls still share their prefixes, in a new order each epoch."""
         episodes = sorted({sample.episode for sample in samples})
@@ -120,7 +115,7 @@ class Learner:
             replace(each, weight=each.weight * scale, imitation_weights=[w * scale for w in each.imitation_weights])
             for each in samples
         ]
-        measured = self._fitting(samples, lambda: self.accumulate(samples, totals))
+        measured = self._within_memory(samples, lambda: self.accumulate(samples, totals))
         ranks.sum_gradients(self._parameters)
         if not math.isfinite(norm := ranks.clip_gradients(self._parameters, self._settings.max_grad_norm)):
             raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
@@ -128,7 +123,7 @@ class Learner:
         self._optimiser.zero_grad()
         return measured, norm
 
-    def _fitting(self, samples: list[Sample], work: Callable[[], T]) -> T:
+    def _within_memory(self, samples: list[Sample], work: Callable[[], T]) -> T:
         """Does the work, with half the token budget each time that it runs out of memory."""
         while True:
             self._optimiser.zero_grad()
@@ -147,56 +142,50 @@ class Learner:
             self._budget //= 2
             torch.cuda.empty_cache()
 
-    def _trees(self, samples: list[Sample]) -> Iterator[tuple[str, Tree, list[Sample]]]:
-        """This rank's share. Under FSDP every rank must make the same passes, one for each tree."""
+    def _trees(self, samples: list[Sample]) -> Iterator[Tree]:
+        """This rank's share, in trees of one role each."""
         sharded = self._settings.sharded
         for role in sorted({sample.role for sample in samples}):
-            own = shares([sample for sample in samples if sample.role == role], ranks.count())[ranks.own()]
+            own = shares([sample for sample in samples if sample.role == role], ranks.count())[ranks.index()]
             trees = pack(own, self._budget, self._branching, trunks=not sharded)
-            idle = max(ranks.gathered(len(trees))) - len(trees) if sharded else 0
-            yield from ((role, tree, own) for tree in trees)
-            yield from ((role, pack(_IDLE, 1)[0], _IDLE) for _ in range(idle))
+            # Under FSDP the others need this rank's shards, so it makes as many passes as they, if need be for nothing.
+            for _ in range(max(ranks.gathered(len(trees))) - len(trees) if sharded else 0):
+                trees += pack([Sample(prompt_ids=[0], response_ids=[0], role=role)], 1)
+                trees[-1].computed = 0
+            yield from trees
+
+    def _logprobs(self, tree: Tree, role: str | None, with_entropy: bool = False) -> tuple[Tensor, Tensor | None]:
+        with self.policy.acting_as(role):
+            return sampled_logprobs(self.policy.model, tree, self._branching, with_entropy)
 
     @torch.no_grad()
     def _fix_old_logprobs(self, samples: list[Sample]) -> None:
         """Later updates need the probabilities from before the first."""
-        places, found = {id(sample): place for place, sample in enumerate(samples)}, {}
-        for role, tree, own in self._trees(samples):
-            with self.policy.playing(role):
-                values = iter(sampled_logprobs(self.policy.model, tree, own, self._branching)[0].tolist())
-            if own is _IDLE:
-                continue
-            for sample in (own[place] for place in tree.samples):
-                found[places[id(sample)]] = [next(values) for _ in sample.response_ids]
-        for place, logprobs in (pair for part in ranks.gathered(found) for pair in part.items()):
-            samples[place].old_logprobs = logprobs
+        found = {}
+        for tree in self._trees(samples):
+            values = iter(self._logprobs(tree, tree.samples[0].role)[0].tolist())
+            found |= {id(sample): [next(values) for _ in sample.response_ids] for sample in tree.samples}
+        for sample, *by_rank in zip(samples, *ranks.gathered([found.get(id(each)) for each in samples]), strict=True):
+            sample.old_logprobs = next(filter(None, by_rank), None)
 
     def accumulate(self, samples: list[Sample], totals: Totals) -> Measured:
         """Adds the batch's gradient to the parameters, a tree at a time."""
         measured = Measured()
-        for role, tree, own in self._trees(samples):
-            loss = self._tree_loss(role, tree, own, totals, measured)
+        for tree in self._trees(samples):
+            loss = self._tree_loss(tree, totals, measured)
             loss.backward()
             measured.loss += loss.item()
-            measured.tokens_packed += 0 if own is _IDLE else tree.computed
+            measured.tokens_packed += tree.computed
         return sum(ranks.gathered(measured), Measured())
 
-    def _logprobs(self, role: str, tree: Tree, samples: list[Sample]) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The policy's, with their entropies and the base model's where the loss needs those."""
-        base, wanted = None, self._settings.gradient_checkpointing
-        if self._settings.kl:
-            with torch.no_grad(), self.policy.playing(None):
-                base, _ = sampled_logprobs(self.policy.model, tree, samples, self._branching)
+    def _tree_loss(self, tree: Tree, totals: Totals, measured: Measured) -> Tensor:
+        """Cross-entropy on the tokens that are imitated, plus the loss plugin and the KL term on those sampled."""
+        calls, wanted = tree.samples, self._settings.gradient_checkpointing
+        with torch.no_grad():
+            base = self._logprobs(tree, None)[0] if self._settings.kl else None
         usual = self._on_gpu or self._settings.sharded or len(tree.tokens) > self._budget
         self.policy.checkpoint_layers(usual if wanted is None else wanted)
-        with self.policy.playing(role):
-            bonus = bool(self._loss.declares("NEEDS_ENTROPY"))
-            return *sampled_logprobs(self.policy.model, tree, samples, self._branching, bonus), base
-
-    def _tree_loss(self, role: str, tree: Tree, samples: list[Sample], totals: Totals, measured: Measured) -> Tensor:
-        """Cross-entropy on the tokens that are imitated, plus the loss plugin and the KL term on those sampled."""
-        logprobs, entropies, base = self._logprobs(role, tree, samples)
-        calls = [samples[place] for place in tree.samples]
+        logprobs, entropies = self._logprobs(tree, calls[0].role, bool(self._loss.declares("NEEDS_ENTROPY")))
         loss = logprobs[:0].sum()  # zero, but with a backward pass
         for call, own in zip(calls, logprobs.split([len(call.response_ids) for call in calls]), strict=True):
             if call.imitation_weights:
@@ -219,9 +208,7 @@ class Learner:
     @torch.no_grad()
     def score(self, sample: Sample, role: str | None) -> list[float]:
         """The learner's own log-probabilities for one call."""
-        with self.policy.playing(role):
-            (tree,) = pack([sample], self._budget)
-            return sampled_logprobs(self.policy.model, tree, [sample], self._branching)[0].tolist()
+        return self._logprobs(pack([sample], self._budget)[0], role)[0].tolist()
 
 
 def _per_token(calls: list[Sample], read: Callable[[Sample], Any]) -> Tensor:
@@ -237,7 +224,6 @@ def _tokens(calls: list[Sample], logprobs: Tensor, entropies: Tensor | None, tot
 
     old = joined(lambda call: call.old_logprobs or []) if calls[0].old_logprobs else logprobs.detach()
     constrained = _per_token(calls, lambda call: call.constrained).to(logprobs.device)
-    lengths = torch.tensor([len(call.response_ids) for call in calls], device=logprobs.device)
     return Tokens(
         logprobs=logprobs,
         old_logprobs=old,
@@ -245,7 +231,7 @@ def _tokens(calls: list[Sample], logprobs: Tensor, entropies: Tensor | None, tot
         sampler_logprobs=torch.where(constrained, old, joined(lambda call: call.logprobs)),
         advantages=joined(lambda call: [call.advantage * chosen for chosen in call.loss_mask]),
         weights=joined(lambda call: call.policy_weights),
-        calls=torch.repeat_interleave(lengths),
+        calls=torch.repeat_interleave(torch.tensor([len(call.response_ids) for call in calls])).to(logprobs.device),
         episodes=_per_token(calls, lambda call: call.episode).to(logprobs.device),
         totals=totals,
         entropy=entropies,

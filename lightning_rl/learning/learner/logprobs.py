@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from lightning_rl.engines.modeling.attention import Block, hidden_states
 from lightning_rl.engines.modeling.loading import output_logits
 from lightning_rl.learning.learner.packing import Tree
-from lightning_rl.records import Sample
 
 BLOCK_TOKENS = {"cpu": 128, "mps": 512, "cuda": 1024}
 TILE_LOGITS = 2**26
@@ -18,10 +17,8 @@ TILE_LOGITS = 2**26
 KEPT_MASK_PAIRS = 2**24
 
 
-def sampled_logprobs(
-    model: Any, tree: Tree, samples: list[Sample], branching: bool, with_entropy: bool = False
-) -> tuple[Tensor, Tensor | None]:
-    """Log-probabilities and entropies, one per sampled token, in the order of `tree.samples`.
+def sampled_logprobs(model: Any, tree: Tree, branching: bool, with_entropy: bool) -> tuple[Tensor, Tensor | None]:
+    """Log-probabilities and entropies, one per token of the replies, in the order of `tree.samples`.
 
     The entropies come only if asked for, since they keep a second tensor the size of the logits.
     """
@@ -32,9 +29,8 @@ def sampled_logprobs(
         row = torch.tensor([tree.tokens], device=device)
         hidden = model.base_model(input_ids=row, use_cache=False).last_hidden_state[0]
 
-    calls = [samples[place] for place in tree.samples]
-    targets = torch.tensor([token for call in calls for token in call.response_ids], device=device)
-    temperatures = [call.temperature for call in calls for _ in call.response_ids]
+    targets = torch.tensor([token for call in tree.samples for token in call.response_ids], device=device)
+    temperatures = [call.temperature for call in tree.samples for _ in call.response_ids]
     # Calls that went the same way share a row of logits, unless they were sampled at different temperatures.
     distinct: dict[tuple[int, float], int] = {}
     keys = zip(tree.predictors, temperatures, strict=True)
@@ -47,9 +43,7 @@ def sampled_logprobs(
         logits = output_logits(model, hidden[part])
         distribution = (logits / divisors[part, None] if scaled else logits).log_softmax(-1)
         del logits
-        entropy = (
-            -(distribution.exp() * distribution).sum(-1) if with_entropy else divisors.new_zeros(len(distribution))
-        )
+        entropy = -(distribution.exp() * distribution).sum(-1) if with_entropy else torch.zeros_like(divisors[part])
         return distribution[own_rows, own_targets], entropy[own_rows]
 
     size = max(1, TILE_LOGITS // model.get_output_embeddings().weight.shape[0])
@@ -71,9 +65,9 @@ def _tree_states(model: Any, tree: Tree) -> Tensor:
     A trunk is computed for the first of its trees. Each but the last then sees a detached copy, which gathers gradient,
     and the last one's backward pass takes the sum through the trunk. So every tree that is given gradient needs one.
     """
-    trunk, whole = tree.trunk, len(tree.tokens)
+    trunk, size = tree.trunk, len(tree.tokens)
     if trunk is None or not torch.is_grad_enabled():
-        return _run(model, tree, 0, whole, {})["hidden"]
+        return _run(model, tree, 0, size, {})["hidden"]
     if not trunk.states:
         trunk.states = _run(model, tree, 0, trunk.length, {})
         trunk.copies = {name: state.detach().requires_grad_() for name, state in trunk.states.items()}
@@ -84,7 +78,7 @@ def _tree_states(model: Any, tree: Tree) -> Tensor:
         for name, state in past.items():
             if state.requires_grad and (gathered := copies[name].grad) is not None:
                 state.register_hook(gathered.add)
-    return torch.cat([past["hidden"], _run(model, tree, trunk.length, whole, past)["hidden"]])
+    return torch.cat([past["hidden"], _run(model, tree, trunk.length, size, past)["hidden"]])
 
 
 def _run(model: Any, tree: Tree, first: int, stop: int, past: dict[str, Tensor]) -> dict[str, Tensor]:

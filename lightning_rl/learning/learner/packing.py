@@ -33,13 +33,13 @@ class Tree:
     tokens: list[int] = field(default_factory=list)
     depths: list[int] = field(default_factory=list)
     ends: list[int] = field(default_factory=list)
-    samples: list[int] = field(default_factory=list)  # places in the batch
+    samples: list[Sample] = field(default_factory=list)
     predictors: list[int] = field(default_factory=list)  # per sampled token of those calls, the node just before it
     trunk: Trunk | None = None
     computed: int = 0  # its nodes, less a trunk that an earlier tree has computed
     _path: list[int] = field(default_factory=list)
 
-    def add(self, place: int, sample: Sample, context: list[int], shared: int) -> None:
+    def add(self, sample: Sample, context: list[int], shared: int) -> None:
         """Adds a call whose first `shared` tokens are those of the call added last."""
         first = len(self.tokens)
         self.tokens += context[shared:]
@@ -49,7 +49,7 @@ class Tree:
         self._path[shared:] = range(first, len(self.tokens))
         for node in self._path:
             self.ends[node] = len(self.tokens)
-        self.samples.append(place)
+        self.samples.append(sample)
         self.predictors += self._path[len(sample.prompt_ids) - 1 :]
 
 
@@ -58,22 +58,20 @@ def pack(samples: list[Sample], budget: int, branching: bool = True, trunks: boo
 
     Without `branching` each tree is a single row, for models whose layers cannot take a tree's mask.
     """
-    # The last sampled token predicts nothing. Sorting puts each call beside the one that it shares most with.
-    contexts = [sample.prompt_ids + sample.response_ids[:-1] for sample in samples]
     trees: list[Tree] = []
     previous: list[int] = []
-    for place in sorted(range(len(samples)), key=contexts.__getitem__):
-        context = contexts[place]
+    for sample in sorted(samples, key=_context):  # so each call is beside the one that it shares most with
+        context = _context(sample)
         shared = _common_length(previous, context)
         extends_row = bool(trees) and shared == len(previous) == len(trees[-1].tokens)
         fits = bool(trees) and branching and len(trees[-1].tokens) + len(context) - shared <= budget
         if not (extends_row or fits):
             trees.append(Tree())
             shared = 0
-        trees[-1].add(place, samples[place], context, shared)
+        trees[-1].add(sample, context, shared)
         previous = context
     if branching and trunks:
-        _share_trunks(trees, [contexts[tree.samples[0]] for tree in trees])
+        _share_trunks(trees)
     return trees
 
 
@@ -82,7 +80,7 @@ def shares(samples: list[Sample], count: int) -> list[list[Sample]]:
     if count == 1:
         return [samples]
     order = sorted(samples, key=lambda sample: sample.prompt_ids + sample.response_ids)
-    contexts = [sample.prompt_ids + sample.response_ids[:-1] for sample in order]
+    contexts = list(map(_context, order))
     shared = [_common_length(a, b) for a, b in pairwise([[], *contexts])]
 
     def cost(place: int, known: int) -> int:
@@ -106,9 +104,10 @@ def shares(samples: list[Sample], count: int) -> list[list[Sample]]:
     return best + [[] for _ in range(count - len(best))]
 
 
-def _share_trunks(trees: list[Tree], openings: list[list[int]]) -> None:
+def _share_trunks(trees: list[Tree]) -> None:
     """Gives runs of neighbours a trunk. A tree joins a run unless shortening the trunk loses more than it saves."""
-    for (before, tree), (a, b) in zip(pairwise(trees), pairwise(openings), strict=True):
+    for before, tree in pairwise(trees):
+        a, b = _context(before.samples[0]), _context(tree.samples[0])
         common = min(_common_length(a, b), len(a) - 1, len(b) - 1)  # each tree keeps a node of its own
         trunk = before.trunk or Trunk(common)
         length = min(common, trunk.length)
@@ -118,6 +117,11 @@ def _share_trunks(trees: list[Tree], openings: list[list[int]]) -> None:
     for before, tree in pairwise(trees):
         if tree.trunk and tree.trunk is before.trunk:
             tree.computed -= tree.trunk.length
+
+
+def _context(sample: Sample) -> list[int]:
+    """The tokens to compute: the reply's last one predicts nothing."""
+    return sample.prompt_ids + sample.response_ids[:-1]
 
 
 def _common_length(a: list[int], b: list[int]) -> int:

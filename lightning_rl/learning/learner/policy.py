@@ -41,6 +41,8 @@ def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 
 
 class Policy:
+    """The model with its adapters, loaded as a version has them and ready to be trained."""
+
     def __init__(self, settings: WeightSettings, run_dir: Path, version: PolicyVersion) -> None:
         torch.manual_seed(settings.seed)
         self._run_dir = run_dir
@@ -58,11 +60,11 @@ class Policy:
             enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
         # Role names are the user's text; peft needs names that can be attributes.
-        self._adapters = {} if full else {role: f"role{place}" for place, role in enumerate(settings.roles)}
+        self.adapters = {} if full else {role: f"role{place}" for place, role in enumerate(settings.roles)}
         self._peft: Any = None
         self._role: str | None = None
         self._saved: dict[str, dict[str, torch.Tensor]] = {}  # by adapter: its parameters, under their names in a file
-        for role, name in self._adapters.items():
+        for role, name in self.adapters.items():
             saved = run_dir / version.adapters[role] if version.adapters else None
             self._add_adapter(name, lora_config(settings), saved)
         for layer in self.model.modules():
@@ -100,7 +102,7 @@ class Policy:
         self.model.eval()
 
     @contextmanager
-    def playing(self, role: str | None) -> Iterator[None]:
+    def acting_as(self, role: str | None) -> Iterator[None]:
         """Computes as `role`, or as the base model for None."""
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
             if self._peft is None:
@@ -110,7 +112,7 @@ class Policy:
                     yield
             else:
                 if role != self._role:
-                    self._peft.set_adapter(self._adapters[role])
+                    self._peft.set_adapter(self.adapters[role])
                     self._role = role
                 yield
 
@@ -120,36 +122,20 @@ class Policy:
             if hasattr(module, "gradient_checkpointing"):
                 module.training = on
 
-    def whole_weights(self) -> dict[str, torch.Tensor] | None:
-        """What `save` needs from the other ranks."""
-        return None if self._peft else ranks.whole(self.model.state_dict())
-
-    def save(self, folder: Path, weights: dict[str, torch.Tensor] | None) -> tuple[dict[str, str], str | None]:
-        """Writes the weights. Returns the adapters' subfolders by role, or the full weights' subfolder."""
-        if self._peft is None:
-            self.model.save_pretrained(folder / "weights", state_dict=weights)
-            return {}, "weights"
-        subfolders = {role: f"adapter{place or ''}" for place, role in enumerate(self._adapters)}
-        for role, subfolder in subfolders.items():
-            self.save_adapter(role, folder / subfolder)
-        return subfolders, None
-
     def save_adapter(self, role: str, folder: Path, noise: float = 0.0) -> None:
-        name = self._adapters[role]
+        """In peft's format. With `noise`, it writes a disturbed copy."""
+        name = self.adapters[role]
         if name not in self._saved:  # peft takes a second to find them, and they are only ever changed in place
             self._saved[name] = peft.get_peft_model_state_dict(self._peft, None, name, save_embedding_layers=False)
-        tensors = self._saved[name]
         self._peft.peft_config[name].save_pretrained(str(folder))
-        tensors = {
-            key: tensor + noise * torch.randn_like(tensor) if noise else tensor for key, tensor in tensors.items()
-        }
+        tensors = {key: own + noise * torch.randn_like(own) if noise else own for key, own in self._saved[name].items()}
         save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / ADAPTER_FILE)
 
     @contextmanager
     def borrowing(self, role: str, folder: Path) -> Iterator[None]:
         """Computes with the adapter in `folder` for a while, in place of the role's own."""
         own = {name: parameter.detach().clone() for name, parameter in self.parameters.items()}
-        peft.set_peft_model_state_dict(self._peft, load_file(folder / ADAPTER_FILE), adapter_name=self._adapters[role])
+        peft.set_peft_model_state_dict(self._peft, load_file(folder / ADAPTER_FILE), adapter_name=self.adapters[role])
         try:
             yield
         finally:

@@ -22,7 +22,7 @@ def count() -> int:
     return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
 
 
-def own() -> int:
+def index() -> int:
     return dist.get_rank() if count() > 1 else 0
 
 
@@ -44,17 +44,17 @@ def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return [kind for shards in (False, True) if (kind := [each for each in tensors if is_shard(each) == shards])]
 
 
-def whole(tensors: dict[str, Any]) -> dict[str, Tensor]:
+def assembled(tensors: dict[str, Any]) -> dict[str, Tensor]:
     """Shards put together in the first rank's main memory. Every rank must call it."""
     found = {}
     for name, tensor in tensors.items():
         full = tensor.full_tensor() if is_shard(tensor) else tensor
-        if not own():
+        if not index():
             found[name] = full.cpu() if is_shard(tensor) else full
     return found
 
 
-def like(parameter: Any, tensor: Tensor) -> Tensor:
+def divided_like(parameter: Any, tensor: Tensor) -> Tensor:
     """A whole tensor, divided as the parameter is."""
     if not (is_shard(parameter) and tensor.ndim):
         return tensor
@@ -116,7 +116,7 @@ def _shared(lines: Iterator[bytes]) -> Iterator[bytes]:
     """The first rank's input. An idle rank waits for it as long as it takes."""
     patient = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
     while True:
-        line = [b"" if own() else next(lines, b"")]
+        line = [b"" if index() else next(lines, b"")]
         dist.broadcast_object_list(line, group=patient)
         if not line[0]:
             return

@@ -39,7 +39,7 @@ class Requests(LearnerCalls):
     def write_probe(self, sample: Sample, adapter: str) -> None:
         plain = self.score(sample)
         for noise in PROBE_NOISES:
-            if not ranks.own():
+            if not ranks.index():
                 self.learner.policy.save_adapter(self._settings.roles[0], self._run_dir / adapter, noise)
             ranks.gathered(None)
             moved = fmean(abs(a - b) for a, b in zip(plain, self.score(sample, adapter), strict=True))

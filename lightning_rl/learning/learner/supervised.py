@@ -2,11 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
 from random import Random
-from typing import Any, TypedDict
+from typing import Any
 
 import jinja2
 from msgspec.structs import replace
@@ -21,16 +20,6 @@ from lightning_rl.text import parse_json
 
 _SHARED_WITH_TRAIN = {"lora_rank", "lora_alpha", "device", "token_budget", "gradient_checkpointing"}
 """Of the learner's settings. The others are about reinforcement learning."""
-
-
-class Outcome(TypedDict):
-    """What `sft --json` prints."""
-
-    examples: int
-    steps: int
-    first_loss: float
-    last_loss: float
-    adapter: str
 
 
 def encoded(tokenizer: Any, template: str, example: Json, **variables: Any) -> Sample:
@@ -57,15 +46,8 @@ def imitated(samples: list[Sample]) -> tuple[list[Sample], Totals]:
     return weighted, Totals(len(samples), len(samples), tokens)
 
 
-def _batches(samples: list[Sample], size: int, random: Random) -> Iterator[list[Sample]]:
-    """Epoch after epoch, each in a new order."""
-    while True:
-        order = random.sample(samples, len(samples))
-        yield from (order[start : start + size] for start in range(0, len(order), size))
-
-
-def warm_start(settings: WeightSettings, template: str, examples: list[Json], out: Path) -> Outcome:
-    """Trains at a constant rate, and writes the adapter to `out`."""
+def warm_start(settings: WeightSettings, template: str, examples: list[Json], out: Path) -> list[float]:
+    """Trains at a constant rate, and writes the adapter to `out`. Returns each step's loss."""
     shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN)
     own = LearnerSettings(**shared, learning_rate=settings.sft.learning_rate)
     plain = WeightSettings(model=settings.model, dtype=settings.dtype, seed=settings.seed, learner=own)
@@ -81,12 +63,13 @@ def warm_start(settings: WeightSettings, template: str, examples: list[Json], ou
     if not (samples := [sample for sample in samples if sample.response_ids]):
         raise InputError("The model's chat template makes no token of any reply. Name another in chat_template.")
 
-    size, losses = settings.sft.batch_size, []
+    size, random, losses = settings.sft.batch_size, Random(settings.seed), []
+    epochs = (random.sample(samples, len(samples)) for _ in count())
+    batches = (epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size))
     steps = math.ceil(settings.sft.epochs * math.ceil(len(samples) / size))
-    for batch in islice(_batches(samples, size, Random(settings.seed)), steps):
+    for batch in islice(batches, steps):
         measured, _ = learner.update(*imitated(batch))
         losses.append(measured.loss)
         log.info(f"Step {len(losses)}/{steps}: loss {measured.loss:.3f}")
     learner.policy.save_adapter(SHARED_ROLE, out)
-    adapter = str(out.absolute())
-    return Outcome(examples=len(samples), steps=steps, first_loss=losses[0], last_loss=losses[-1], adapter=adapter)
+    return losses

@@ -18,6 +18,8 @@ NEEDS_BRANCHES = True
 
 
 class Settings(Section):
+    """What the calls between forks get."""
+
     inherit: bool = Field(True, description="whether a call between forks shares the last fork's advantage, or has 0")
 
 

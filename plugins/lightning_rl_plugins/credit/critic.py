@@ -23,6 +23,8 @@ FEATURES, SWEEPS = 1024, 4
 
 
 class Settings(Section):
+    """How far ahead the critic looks, and how fast it learns."""
+
     discount: float = Field(0.95, ge=0, le=1, description="per call")
     trace: float = Field(0.95, ge=0, le=1, description="GAE's lambda: 0 trusts the critic, and 1 the rewards")
     inertia: float = Field(0.2, gt=0, description="how firmly the critic keeps what earlier steps taught it")

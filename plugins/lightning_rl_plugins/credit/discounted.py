@@ -10,6 +10,8 @@ USES_CALL_REWARDS = True
 
 
 class Settings(Section):
+    """How far back a reward reaches."""
+
     discount: float = Field(0.95, ge=0, le=1, description="per call")
 
 

@@ -10,6 +10,8 @@ USES_CALL_REWARDS = WITHOUT_BRANCHES = True
 
 
 class Settings(Section):
+    """How a call's own term is made, and added to its episode's."""
+
     discount: float = Field(0.95, ge=0, le=1, description="per call")
     weight: float = Field(1.0, ge=0, description="of the call's own term")
     standardise: bool = Field(False, description="divide both terms by their spread")

@@ -10,6 +10,8 @@ USES_CALL_REWARDS = WITHOUT_BRANCHES = True
 
 
 class Settings(Section):
+    """How the team's reward and a call's are mixed."""
+
     team_weight: float = Field(1.0, ge=0, description="of the episode's reward, beside the call's own")
 
 

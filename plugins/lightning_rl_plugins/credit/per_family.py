@@ -12,6 +12,8 @@ AVERAGE = "token"
 
 
 class Settings(Section):
+    """How tasks are sorted into families."""
+
     field: str = Field("family", description="the task field that names its family")
 
 

@@ -11,6 +11,8 @@ NEEDS_NO_GROUPS = True
 
 
 class Settings(Section):
+    """Whether groups give a baseline."""
+
     baseline: bool = Field(False, description="first subtract each group's mean")
 
 

@@ -8,6 +8,8 @@ from lightning_rl.records import Phase, Skip
 
 
 class Settings(Section):
+    """Where the penalty begins, and which calls it spares."""
+
     buffer: float = Field(0.2, gt=0, le=1, description="the last part of the limit, over which the penalty grows")
     min_limit: int = Field(16, ge=1, description="a call with a smaller limit, such as a classifier's, is let be")
 

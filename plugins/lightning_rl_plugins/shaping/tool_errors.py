@@ -18,6 +18,8 @@ _CALL_ID = "gen_ai.tool.call.id"
 
 
 class Settings(Section):
+    """How much the uses of tools count, and where."""
+
     weight: float = Field(0.1, ge=0, description="the most that an episode can gain or lose")
     in_episode_reward: bool = Field(True, description="whether a training episode's reward gets their sum")
 
