@@ -47,7 +47,7 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 class Request(NamedTuple):
     """A process to start. It is sent as the first line on the control socket, a JSON array."""
 
-    argv: Sequence[str]
+    argv: list[str]
     env: dict[str, str]
     cwd: str
     grace: float  # seconds from SIGTERM to SIGKILL

@@ -125,7 +125,8 @@ class Launcher:
                     raise RunError(f"Cannot start {argv[0]} through {self._command[0]}: {error}") from None
         new = [name for name in preload if name not in self._preloaded]
         self._preloaded.update(new)
-        request = forkserver.Request(argv, dict(env), str(cwd), grace, [*python_arguments], new, [*map(str, folders)])
+        paths = list(map(str, folders))
+        request = forkserver.Request(list(argv), dict(env), str(cwd), grace, list(python_arguments), new, paths)
         ours.setblocking(False)
         try:
             reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)
