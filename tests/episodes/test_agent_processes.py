@@ -8,6 +8,7 @@ import time
 import psutil
 import pytest
 
+from lightning_rl.episodes.inside import invoke
 from support.agents import evaluate, recorded
 from support.command import ASK
 from support.scripted import ScriptedEngine
@@ -285,6 +286,12 @@ def test_a_class_is_refused_by_name_and_an_agent_that_is_only_built_is_not_score
     project.write("solver.py", "class Solver:\n def run(self): return 42\ndef make(): return Solver()")
     assert "Solver is a class" in evaluate(project, engine, "--agent", "solver.py:Solver", code=2).stderr
     assert "returns a Solver without running" in evaluate(project, engine, "--agent", "solver.py:make", code=1).stderr
+
+
+def test_the_text_of_a_langchain_message_is_an_answer_though_it_can_be_called():
+    from langchain_core.messages import AIMessage
+
+    assert invoke.call(lambda: AIMessage("42").text, {}) == "42"
 
 
 @both_ways

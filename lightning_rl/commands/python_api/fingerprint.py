@@ -16,19 +16,21 @@ from typing import Any
 
 _DEFINING_ATTRIBUTES = """
     __doc__ __func__ __self__ __wrapped__ __pydantic_fields__ func args keywords fget pattern _value_ default
-    instructions _instructions _system_prompts _system_messages prompt_templates template prompt messages content role
-    goal backstory description expected_output signature predict temperature max_tokens model_settings kwargs tools
-    _tools _func afunc coroutine function nodes edges bound first middle last agents tasks handoffs _participants
+    instruction instructions _instructions _system_prompts _system_messages prompt_templates template prompt messages
+    content role goal backstory description expected_output signature predict temperature max_tokens model_settings
+    tools _tools _function_toolset on_invoke_tool _invoke_tool_impl _func afunc coroutine function forward kwargs
+    nodes edges bound first middle last agents tasks handoffs _participants
 """.split()  # noqa: SIM905
 """Where Python's wrappers keep their function, and the frameworks their prompts, tools and members."""
 _CHANGING_METHODS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear")
 
 
 def fingerprint(root: object) -> str:
-    walk, names_known = _Walk(), 0
+    walk = _Walk()
     while True:  # code that is reached late may read or change what was passed earlier
+        known_before = len(walk.read), len(walk.changed)
         digest = walk.digest(root)
-        if names_known == (names_known := len(walk.read) + len(walk.changed)):
+        if known_before == (len(walk.read), len(walk.changed)):
             return digest
 
 
@@ -70,7 +72,7 @@ class _Walk:
         if isinstance(value, type | ModuleType):
             module = sys.modules.get(value.__module__) if isinstance(value, type) else value
             if module and not _is_users(vars(module)):
-                return [value.__name__]
+                return [value.__name__, value.__doc__]  # DSPy makes classes whose docstring is the prompt
             methods = getmembers_static(value, isfunction) if isinstance(value, type) else []
             return [methods, self._attributes(value)]
         return [type(value), getattr(value, "__name__", None) if isbuiltin(value) else self._attributes(value)]

@@ -135,7 +135,8 @@ def call(function: Callable[..., Any], arguments: dict[str, Any]) -> str:
         raise TypeError("The agent yields its answer. Give a function that collects the pieces and returns them.")
     if inspect.isawaitable(result):
         result = asyncio.run(awaited(result))
-    if as_function(result) or inspect.ismethod(getattr(result, "run", None)):
+    is_agent = as_function(result) or inspect.ismethod(getattr(result, "run", None))
+    if is_agent and not isinstance(result, str):  # LangChain's `.text` is a string that can be called
         raise TypeError(f"The function returns a {type(result).__name__} without running it. Return its answer.")
     if hasattr(result, "model_dump_json"):
         return result.model_dump_json()
