@@ -10,7 +10,6 @@ from statistics import median
 from benchmarks import demo, gateway
 from benchmarks.harness import DEMO, Options, Result, free_port, lightning, started
 from lightning_rl.store import Store
-from lightning_rl.store.directory import whole_groups
 
 WARM_UP = 3
 """Episodes that are not timed. The first ones show the fork server what to import."""
@@ -25,7 +24,7 @@ def forked(options: Options, engine: str, count: int) -> list[tuple[float, float
         if process.wait():
             raise RuntimeError("lightning-rl eval failed.")
     with closing(Store(run_dir)) as store:
-        episodes = [episode for group in whole_groups(store) for episode in group][WARM_UP:]
+        episodes = [episode for group in store.groups_with_details() for episode in group][WARM_UP:]
     return [(each.calls[0].started - each.started, each.ended - each.started) for each in episodes]
 
 

@@ -24,12 +24,16 @@ SHARED_ROLE = "policy"
 
 
 class Phase(StrEnum):
+    """What an episode was run for."""
+
     TRAIN = "train"
     EVAL = "eval"
     LIVE = "live"  # an agent that runs elsewhere called `serve`
 
 
 class Status(StrEnum):
+    """Whether an episode is under way, or how it ended."""
+
     RUNNING = "running"
     COMPLETED = "completed"
     FAILED = "failed"
@@ -76,6 +80,8 @@ class Skip(StrEnum):
 
 
 class Task(Struct, frozen=True):
+    """One row of a task file."""
+
     id: str
     fields: Json
 
@@ -142,6 +148,8 @@ class Reward(Struct, frozen=True):
 
 
 class Span(Struct, kw_only=True):
+    """A piece of an episode's trace, as OpenTelemetry has it."""
+
     trace_id: str
     span_id: str
     parent_id: str | None

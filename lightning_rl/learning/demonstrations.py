@@ -14,7 +14,6 @@ from lightning_rl.gateway.errors import ApiError
 from lightning_rl.learning.credit import calls_of, named_agents
 from lightning_rl.records import Call, Episode, Json, Phase, Status
 from lightning_rl.store import Store, exists
-from lightning_rl.store.directory import whole_groups
 from lightning_rl.text import as_text, parse_json
 
 
@@ -24,7 +23,7 @@ def _contests(store: Store, only_agent: str | None) -> Iterator[list[Episode]]:
     A training run's held-out tasks stay held out.
     """
     trained, weights = store.state.progress is not None, store.state.reward_weights
-    for group in whole_groups(store):
+    for group in store.groups_with_details():
         usable = [
             replace(episode, rewards=[each for each in episode.rewards if not each.shaped])
             for episode in group

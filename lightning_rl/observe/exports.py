@@ -12,7 +12,6 @@ from lightning_rl.learning import demonstrations
 from lightning_rl.learning.credit import Credit
 from lightning_rl.records import Json, Status
 from lightning_rl.store import Store
-from lightning_rl.store.directory import whole_groups
 
 
 def transitions(store: Store, agent: str | None, credit_method: str | None) -> Iterator[Json]:
@@ -20,7 +19,7 @@ def transitions(store: Store, agent: str | None, credit_method: str | None) -> I
     weights, state, ignored = store.state.reward_weights, dict[str, Json](), 0
     changed: Json = {"credit": credit_method, "selection": [], "branches": 0}
     credit = Credit(Settings.model_validate(store.state.settings).model_copy(update=changed)) if credit_method else None
-    for group in whole_groups(store):
+    for group in store.groups_with_details():
         counted = [episode for episode in group if episode.status != Status.INTERRUPTED]
         credited = credit.assign([counted], state) if credit else None
         ignored += credited.ignored_call_rewards if credited else 0
@@ -58,7 +57,7 @@ def episodes(store: Store) -> Iterator[Json]:
         *("task_id", "group_id", "phase", "attempt", "policy_version", "status", "fault", "error", "exit_code"),
         *("answer", "reward", "stderr", "started", "ended", "parent_id", "branch_point", "diverged"),
     )
-    for group in whole_groups(store):
+    for group in store.groups_with_details():
         for episode in group:
             counts = {"calls": len(episode.calls), "step": episode.trained_step}
             rewards = {"rewards": msgspec.to_builtins(episode.rewards)}
@@ -66,7 +65,7 @@ def episodes(store: Store) -> Iterator[Json]:
 
 
 def traces(store: Store) -> Iterator[Json]:
-    for group in whole_groups(store):
+    for group in store.groups_with_details():
         for episode in group:
             calls = [call_span(call, episode) for call in episode.calls]
             yield otlp.encode([episode_span(episode), *calls, *store.spans(episode.trace_id)])

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
-from lightning_rl.records import Episode, Json, Phase, Serving, Status
+from lightning_rl.records import Json, Phase, Serving, Status
 from lightning_rl.store import Store, exists, leases
 from lightning_rl.store.connection import point, pointer
 
@@ -139,8 +139,3 @@ def _identity(values: Json) -> Json:
         name: values["learner"][name.removeprefix("learner.")] if name.startswith("learner.") else values[name]
         for name in _POLICY
     }
-
-
-def whole_groups(store: Store) -> Iterator[list[Episode]]:
-    weights = store.state.reward_weights
-    return ([store.with_details(episode, weights) for episode in group] for group in store.groups())

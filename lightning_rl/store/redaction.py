@@ -10,6 +10,8 @@ _STRUCTURAL = ("role", "type", "id", "tool_call_id")
 
 
 class Redactor:
+    """The run's redaction plugins, applied one after another."""
+
     def __init__(self, settings: RewardSettings) -> None:
         self._plugins = [Method("redact", name, settings.methods) for name in settings.redaction]
 

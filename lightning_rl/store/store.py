@@ -89,6 +89,11 @@ class Store(Database):
             after = rows[-1]["seq"]
             yield from (self.group(row["group_id"]) for row in rows)
 
+    def groups_with_details(self) -> Iterator[list[Episode]]:
+        """The same with their calls and rewards, by the run's own weights."""
+        weights = self.state.reward_weights
+        return ([self.with_details(episode, weights) for episode in group] for group in self.groups())
+
     def episodes_where(self, condition: str, *values: Any) -> Iterator[Episode]:
         rows = self.db.execute(f"SELECT {', '.join(_EPISODE)} FROM episodes WHERE {condition} ORDER BY seq", values)
         return (msgspec.convert(dict(row), Episode, strict=False) for row in rows)

@@ -31,6 +31,8 @@ RANKING = '{"reason": "one sentence", "ranking": [every episode\'s number, once 
 
 
 class Settings(Section):
+    """Which model judges, and by what."""
+
     model: str = Field(description="PROVIDER/MODEL, as litellm names it")
     rubric: str = Field(min_length=1, description="what good work is")
     mode: Literal["score", "rank"] = Field("score", description="rank applies to train's groups; the rest are scored")
