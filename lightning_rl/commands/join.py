@@ -4,7 +4,6 @@ import asyncio
 import secrets
 from collections.abc import Callable
 from contextlib import AsyncExitStack, closing, suppress
-from functools import partial
 from typing import NoReturn
 
 from lightning_rl.config import Settings, validated
@@ -54,13 +53,11 @@ async def join(own: Settings, on_ready: Callable[[Json], None]) -> NoReturn:
                 id=name,
             )
             gateway = await start_gateway(children, "gateway", spec)
-            port = gateway.port
-            (enrol := partial(_enrol, store, gateway.public_url, name))()
-            log.info(f"Joined the run that has this store, with its settings, at {gateway.url}/v1", extra=BOLD)
-            on_ready(
-                {"url": f"{gateway.url}/v1", "policy_version": store.state.serving.version, "run_dir": str(run_dir)}
-            )
-            await watched(_while_unchanged(store, theirs, enrol), [gateway.service.watch()])
+            port, url = gateway.port, f"{gateway.url}/v1"
+            _enrol(store, gateway.public_url, name)
+            log.info(f"Joined the run that has this store, with its settings, at {url}", extra=BOLD)
+            on_ready({"url": url, "policy_version": store.state.serving.version, "run_dir": str(run_dir)})
+            await watched(_stay_enrolled(store, theirs, gateway.public_url, name), [gateway.service.watch()])
             await gateway.service.process.stop()
 
 
@@ -80,10 +77,11 @@ def _enrol(store: Store, url: str, name: str) -> None:
             store.state.joined_gateways = store.state.joined_gateways | {url: name}
 
 
-async def _while_unchanged(store: Store, theirs: SharedGateway, enrol: Callable[[], None]) -> None:
+async def _stay_enrolled(store: Store, theirs: SharedGateway, url: str, name: str) -> None:
+    """Returns when the run's settings change."""
     while True:
         await asyncio.sleep(1)
         with suppress(StoreError):
             if store.state.gateway != theirs:
                 return
-            enrol()
+            _enrol(store, url, name)

@@ -243,9 +243,8 @@ class Fleet:
             if named and named not in (base["id"], base.get("root")):
                 log.warning(f"The model is {named}, but {client.url} serves {base.get('root') or self.base}.")
         if self.base not in present:
-            raise RunError(
-                f"The engine at {client.url} does not serve {self.base}. Give all servers one --served-model-name."
-            )
+            advice = "Give all servers one --served-model-name."
+            raise RunError(f"The engine at {client.url} does not serve {self.base}. {advice}")
         wanted = {name: version.adapters[role] for version in versions for role, name in self._names(version).items()}
         for name in present - wanted.keys():
             if name.startswith(f"{self.prefix}-v"):
@@ -271,15 +270,15 @@ class Fleet:
 
     def remote_path(self, path: str) -> str:
         """Where the servers see a path in the run directory."""
-        local = self._run_dir / path
         if not self._settings.adapter_dir:
-            return str(local)
+            return str(self._run_dir / path)
         ours, theirs = self._settings.adapter_dir.split("=", 1)
-        if not local.resolve().is_relative_to(Path(ours).resolve()):
+        local, shared = (self._run_dir / path).resolve(), Path(ours).resolve()
+        if not local.is_relative_to(shared):
             raise InputError(
                 f"--adapter-dir maps {ours}, but versions are saved in {self._run_dir}, which is not inside it."
             )
-        return str(Path(theirs, local.resolve().relative_to(Path(ours).resolve())))
+        return str(Path(theirs, local.relative_to(shared)))
 
     async def _launch(self, replica: Replica) -> None:
         name = "engine" if len(self.replicas) == 1 else f"engine {self.replicas.index(replica)}"

@@ -2,10 +2,16 @@
 
 import asyncio
 import contextlib
+from contextlib import closing
 
 import pytest
 from aiohttp import web
 
+from lightning_rl.config import Settings
+from lightning_rl.engines.fleet import Fleet
+from lightning_rl.engines.launch import Placement
+from lightning_rl.records import PolicyVersion
+from lightning_rl.store import Store
 from support.command import eventually, http
 from support.engines import KEY, real_engine
 from support.scripted import Say, ScriptedEngine
@@ -205,3 +211,19 @@ def test_a_server_with_other_weights_is_never_taken_for_the_base_model(project, 
     assert "serves scripted" in project.run(*command, *project.agent()).stderr
     engine.weight_version = "lightning-0123-v3"
     assert "Restart it" in project.run(*command, "--set", "learner.weights=full", *project.agent(), code=1).stderr
+
+
+def test_publishing_the_served_weights_with_another_candidate_holds_no_call(tmp_path):
+    async def gateway_load():
+        raise AssertionError("calls were held and drained")
+
+    async def publish_twice():
+        settings, placement = Settings(learner={"weights": "full"}), Placement("none", [], [])
+        fleet = Fleet(settings, tmp_path, store, None, None, placement, None, gateway_load)
+        await fleet.start(version := PolicyVersion(1, weights="versions/1"))
+        for candidate in (2, None):
+            await fleet.publish(version, candidate)
+            assert (store.state.serving.version, store.state.serving.candidate) == (1, candidate)
+
+    with closing(Store(tmp_path, create=True)) as store:
+        asyncio.run(publish_twice())

@@ -18,7 +18,7 @@ from lightning_rl.episodes.remote.worker import work
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.system.concurrency import allow_many_files
 from lightning_rl.system.keys import KEY_VARIABLE, is_loopback
-from lightning_rl.system.logs import log
+from lightning_rl.system.logs import log, log_to_file
 from lightning_rl.system.service import Channel
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0", "RAY_RUNTIME_ENV_IGNORE_GITIGNORE": "1"}
@@ -45,6 +45,7 @@ def without_dashboard() -> Iterator[None]:
 def run_worker(urls: list[str], key: str, concurrency: int) -> None:
     """On a node, in the folder that Ray has shipped."""
     allow_many_files()
+    log_to_file(verbose=False)
     asyncio.run(work(urls, key, concurrency, Path.cwd(), None))
 
 
@@ -87,9 +88,8 @@ def main(channel: Channel, spec: ClusterSpec) -> None:
             ray.get(ended)
         except (ray.exceptions.RayTaskError, ray.exceptions.RuntimeEnvSetupError) as error:  # it would only fail again
             cause = getattr(error, "cause", error)
-            raise (InputError if isinstance(cause, InputError) else RunError)(
-                f"A worker on Ray failed: {cause}"
-            ) from None
+            kind = InputError if isinstance(cause, InputError) else RunError
+            raise kind(f"A worker on Ray failed: {cause}") from None
         except ray.exceptions.RayError as error:
             log.warning(f"A worker was lost, and is started again: {error}")
             time.sleep(1)
