@@ -161,7 +161,7 @@ class Learner:
     @torch.no_grad()
     def _fix_old_logprobs(self, samples: list[Sample]) -> None:
         """Later updates need the probabilities from before the first."""
-        found = {}
+        found: dict[int, list[float]] = {}
         for tree in self._trees(samples):
             values = iter(self._logprobs(tree, tree.samples[0].role)[0].tolist())
             found |= {id(sample): [next(values) for _ in sample.response_ids] for sample in tree.samples}
