@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from lightning_rl.records import Reward, Skip
+from lightning_rl.records import Episode, Phase, Reward, Skip
 from lightning_rl.store import Store, live
 from support.command import eventually
 from support.gateway import stored
@@ -87,3 +87,13 @@ def test_a_trained_episode_keeps_its_verdict_and_its_later_call_is_not_trained(s
         store.update_episode(name, trained_step=1, due=None)
     episode = stored(served.project, name)
     assert (episode.rewards, episode.calls[-1].skipped) == ([verdict], Skip.REOPENED)
+
+
+def test_each_kind_of_database_drops_the_verdict_and_admits_no_call_of_a_deleted_episode(empty_store):
+    episode = Episode(task_id="t", phase=Phase.LIVE)
+    assert live.admit_calls(empty_store, episode, [])
+    empty_store.put_rewards(episode.id, [Reward(1.0, "judge", judge="a-model"), posted := Reward(0.5)])
+    episode.turns = 1
+    assert live.admit_calls(empty_store, episode, []) and empty_store.rewards(episode.id) == [posted]
+    empty_store.delete_episodes([episode.id])
+    assert not live.admit_calls(empty_store, episode, [])
