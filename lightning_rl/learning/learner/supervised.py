@@ -48,7 +48,7 @@ def imitated(samples: list[Sample]) -> tuple[list[Sample], Totals]:
 
 def warm_start(settings: WeightSettings, template: str, examples: list[Json], out: Path) -> list[float]:
     """Trains at a constant rate, and writes the adapter to `out`. Returns each step's loss."""
-    shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN)
+    shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN, exclude_defaults=True)
     own = LearnerSettings(**shared, learning_rate=settings.sft.learning_rate)
     plain = WeightSettings(model=settings.model, dtype=settings.dtype, seed=settings.seed, learner=own)
     learner = Learner(plain, out, PolicyVersion(0), default_rate_factor=2.5)
