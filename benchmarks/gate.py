@@ -63,8 +63,8 @@ def trial(rng, world, served, change, tries, behind=0.0):
     old = traffic(rng, world, OTHERS * episodes, served, 0)
     for size in (round(look / world.feedback) for look in LOOKS):
         ours, theirs = (side[~np.isnan(side)].tolist() for side in (new[:size], old[: OTHERS * size]))
-        lost = shortfall((len(ours), size), (len(theirs), OTHERS * size))
-        verdict = on_traffic(ours, theirs, lost, world.settings, tries, behind)
+        missing = shortfall((len(ours), size), (len(theirs), OTHERS * size))
+        verdict = on_traffic(ours, theirs, missing, world.settings, tries, behind)
         if verdict.promote or verdict.is_worse:
             break
     return verdict
@@ -102,6 +102,7 @@ def main():
     row("Gate", *(f"{change:+.2f}, {tries} tries" for change, tries in cases))
     for tasks in (50, 200, 1000, None):
         row(f"{tasks} held-out tasks" if tasks else "Live trial", *(rate(tasks, World(), *case) for case in cases))
+    row("Live trial, a third rated", *(rate(None, World(feedback=1 / 3), *case) for case in cases))
     print(f"Trials that slid past the margin: {sum(slide(rng) for _ in range(campaigns // 5))} of {campaigns // 5}")
 
     row("Ten tries at the margin: 200 tasks / live trial", *LOSSES)

@@ -192,6 +192,7 @@ class CallSettings(_Frozen):
     max_tokens: int | None = Field(None, ge=1, description="cap per reply: 1,024 for train and eval, none for serve")
     max_calls: int | None = Field(None, ge=1, description="calls per episode: 100 for train and eval, 10,000 for serve")
     timeout: float = Field(600, gt=0, description="seconds per episode, less time waiting for the model")
+    concurrency: int = Field(32, ge=1, description="episodes at once")
     route: dict[str, str] = Field(
         {}, description="NAME=PROVIDER/MODEL: send a model name or agent to a hosted provider"
     )
@@ -235,7 +236,6 @@ class AgentSettings(CallSettings, RewardSettings):
     fork: bool = Field(True, description="start Python agents from a process that has already imported their libraries")
     answer: str = Field("last-line", description="last-line, stdout, last-reply or file:PATH")
     run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
-    concurrency: int = Field(32, ge=1, description="episodes at once")
     runner: RunnerSettings = RunnerSettings()
 
     @field_validator("answer")
@@ -314,11 +314,11 @@ class PreflightSettings(EngineSettings, CallSettings):
     """What the check of an engine against the learner reads."""
 
 
-class LiveLearningSettings(PolicySettings, PaceSettings, AgentSettings):
+class LiveLearningSettings(PolicySettings, TaskSettings, RewardSettings):
     """What the source of live episodes and the gate read."""
 
 
-class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, TaskSettings, PreflightSettings, GatewaySettings):
+class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, PreflightSettings, GatewaySettings):
     """All of them. Only commands see this type: each part is declared with the narrower one that it reads."""
 
     store: str | None = Field(None, description="a postgresql:// URL; by default SQLite in the run directory")

@@ -4,11 +4,12 @@ import secrets
 from typing import Any
 
 from lightning_rl.commands import parts
-from lightning_rl.commands.run import CostReached, opened
+from lightning_rl.commands.run import opened
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import load_tasks, training_and_held_out
+from lightning_rl.gateway.pool import CostReached
 from lightning_rl.records import Json, Task
 from lightning_rl.store import directory
 from lightning_rl.system.logs import BOLD, figure, log

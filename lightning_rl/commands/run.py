@@ -15,7 +15,7 @@ from lightning_rl.engines import launch, memory, template
 from lightning_rl.engines.client import EngineClient, EngineDown
 from lightning_rl.engines.fleet import Fleet, base_model
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.gateway.pool import Gateways, GatewaySpec
+from lightning_rl.gateway.pool import CostReached, Gateways, GatewaySpec
 from lightning_rl.observe.dashboard import PAGES
 from lightning_rl.records import Json
 from lightning_rl.store import Store, directory
@@ -27,10 +27,6 @@ from lightning_rl.text import parse_json, read_text
 from lightning_rl.versions.catalogue import Versions
 
 T = TypeVar("T")
-
-
-class CostReached(RunError):
-    """Hosted calls have cost --max-cost."""
 
 
 @dataclass(frozen=True)

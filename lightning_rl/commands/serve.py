@@ -10,12 +10,13 @@ from typing import NoReturn
 
 from lightning_rl.commands import parts
 from lightning_rl.commands.join import join
-from lightning_rl.commands.run import CostReached, Run, opened
+from lightning_rl.commands.run import Run, opened
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
-from lightning_rl.episodes.scoring import Scorer
+from lightning_rl.episodes.scoring import RewardNames, Scorer
 from lightning_rl.episodes.task_sets import load_tasks
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.gateway.pool import CostReached
 from lightning_rl.loop.live_source import LiveSource
 from lightning_rl.loop.loop import Loop
 from lightning_rl.observe.observer import Observer
@@ -87,7 +88,8 @@ async def _learning_loop(run: Run, deployment: Deployment) -> Loop:
     gate = Gate(settings, store, versions, evaluator)
     served, head, _ = gate.choice()
     improver = await parts.improver(run, credit, versions.get(head), versions.get(served))
-    source = LiveSource(settings, store, versions, judge, observer.diagnose)
+    reward_names = evaluator.runner.reward_names if evaluator else RewardNames(settings)
+    source = LiveSource(settings, store, versions, judge, reward_names, observer.diagnose)
     return Loop(source, improver, gate, deployment, store, versions, observer.report_progress)
 
 

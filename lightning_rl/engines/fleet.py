@@ -136,7 +136,7 @@ class Fleet:
         if serving != self._announced:
             self._store.state.serving = serving
             self._announced = serving
-            log.debug(f"Gateways may now use {serving}")
+            log.debug(f"Gateways may now use version {serving.version}, on {len(serving.replicas)} engines")
 
     async def wait_until_ready(self) -> None:
         """An engine that we started is waited for as long as it takes: if it cannot start, the run ends anyway."""

@@ -1,4 +1,4 @@
-"""The part of the loop that answers: where does one episode run, and who scores it?"""
+"""The part of the loop that answers: where does one episode run?"""
 
 import asyncio
 import time
@@ -20,13 +20,15 @@ POLL_SECONDS, UNATTENDED_SECONDS = 0.03, 60
 class Environment(Protocol):
     """Runs the agent once, against a gateway. The `Runner` above it owns groups, retries and the stored result.
 
-    `Local` starts it on this machine, and `Leased` has a worker do so.
+    `Local` starts it on this machine, and `Leased` has a worker do so. Both end in a `Player`, whose `Agent` starts
+    the process: a new way to start it, such as a sandbox, goes there, and then works on workers too.
     """
 
     def play(self, task: Task, episode: Episode) -> AbstractAsyncContextManager[Played]:
-        """Stores the new episode, and has its agent run. Its working folder lasts as long as the block.
+        """Stores the new episode with its key's digest, has its agent run, and ends its calls at the gateway.
 
-        The runner scores it inside the block. Rewards that only the environment can give go in `result.rewards`.
+        The runner scores it inside the block, for which its working folder lasts.
+        Rewards that only the environment can give go in `result.rewards`.
         """
 
 

@@ -18,7 +18,7 @@ from lightning_rl.episodes.environments import Environment
 from lightning_rl.episodes.narration import NO_CALLS, what_happened
 from lightning_rl.episodes.play import Played
 from lightning_rl.episodes.reward_worker import Unscorable
-from lightning_rl.episodes.scoring import FAILURE, RewardNames, Scorer, Verdicts
+from lightning_rl.episodes.scoring import FAILURE, RewardCache, RewardNames, Scorer
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import episode_span
 from lightning_rl.records import Episode, Fault, Phase, Reward, Skip, Status, Task
@@ -51,7 +51,7 @@ class Runner:
         self._settings, self._store, self._environment, self._scorer = settings, store, environment, scorer
         self._ready, self._checks, self._reusable_since = ready, checks, reusable_since
         self.concurrency, self._slots = settings.concurrency, asyncio.Semaphore(settings.concurrency)
-        self._exporter, self._redact, self._reward_names = Exporter(), Redactor(settings), RewardNames(settings)
+        self._exporter, self._redact, self.reward_names = Exporter(), Redactor(settings), RewardNames(settings)
         self._bar = ProgressBar("episodes")
         self._pins: dict[str, set[int]] = {}  # by group
         self._interrupted: list[str] = []
@@ -69,7 +69,7 @@ class Runner:
         """Shows a bar while so many episodes run, and afterwards any weight that their rewards had no use for."""
         with self._bar.shown(description, episodes):
             yield
-        self._reward_names.warn_of_unused_weights()
+        self.reward_names.warn_of_unused_weights()
 
     async def group(
         self,
@@ -94,7 +94,7 @@ class Runner:
                 )
                 await self._rank([each for each in episodes if each.status == Status.COMPLETED and not each.error])
         self._reward_failures(episodes)
-        self._reward_names.note(episodes)
+        self.reward_names.note(episodes)
         return episodes
 
     async def alone(self, task: Task, blank: Episode, version: int | None = None) -> Episode:
@@ -142,7 +142,7 @@ class Runner:
 
     async def _rank(self, group: list[Episode]) -> None:
         try:
-            rankings = await self._scorer.rank(group, Verdicts(self._store, group, self._redact)) if group else []
+            rankings = await self._scorer.rank(group, RewardCache(self._store, group, self._redact)) if group else []
         except Unscorable as error:
             return log.warning(f"A group of task {group[0].task_id!r} could not be ranked: {error}", extra=once("rank"))
         for episode in group:
@@ -220,7 +220,7 @@ class Runner:
 
     async def _score(self, task: Task, played: Played) -> None:
         episode = played.episode
-        spans, cache = self._store.spans(episode.trace_id), Verdicts(self._store, [episode], self._redact)
+        spans, cache = self._store.spans(episode.trace_id), RewardCache(self._store, [episode], self._redact)
         try:
             episode.rewards = await self._scorer.score(
                 task, episode, played.workdir, spans, cache, played.result.rewards

@@ -121,7 +121,7 @@ class _Workers:
 
 
 @dataclass
-class Verdicts:
+class RewardCache:
     """The cache that reward plugins are given."""
 
     store: Store

@@ -30,6 +30,10 @@ LOST_GATEWAY, LOST_CALL = "its gateway was lost", "the gateway could not take or
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
+class CostReached(RunError):
+    """Hosted calls have cost --max-cost."""
+
+
 class GatewaySpec(msgspec.Struct, kw_only=True):
     """What a gateway's process is started with."""
 

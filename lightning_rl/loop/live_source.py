@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from lightning_rl.config import LiveLearningSettings
 from lightning_rl.episodes.reward_worker import Unscorable
-from lightning_rl.episodes.scoring import RewardNames, Scorer, Verdicts
+from lightning_rl.episodes.scoring import RewardCache, RewardNames, Scorer
 from lightning_rl.errors import RunError
 from lightning_rl.gateway.requests import is_fair_draw
 from lightning_rl.learning.improver import Groups
@@ -37,11 +37,12 @@ class LiveSource:
         store: Store,
         versions: Versions,
         judge: Scorer,
+        reward_names: RewardNames,
         diagnose: Callable[[], None],
     ) -> None:
         """`diagnose` is called when so many episodes are unusable that no step may come to show it."""
         self._settings, self._store, self._versions = settings, store, versions
-        self._judge, self._diagnose, self._reward_names = judge, diagnose, RewardNames(settings)
+        self._judge, self._diagnose, self._reward_names = judge, diagnose, reward_names
         self._failed_steps = 0
         self._dropped = Counter(store.state.dropping)  # since the last usable episode, by reason
         self._waiting: set[str] = set()  # found usable since the last step; each is looked at again until the next
@@ -62,7 +63,9 @@ class LiveSource:
     def commit(self, step: int, groups: Groups) -> None:
         self._store.state.learnt_live = True
         for episode in (episode for group in groups for episode in group):
-            live.skip_later_calls(self._store, episode)
+            if self._store.episode(episode.id) and not self._is_unchanged(episode):  # a call came during the step
+                live.skip_later_calls(self._store, episode)
+                self._store.put_rewards(episode.id, [each for each in episode.rewards if each.judge is not None])
 
     def note_step(self, record: Step, groups: Groups) -> None:
         self._failed_steps = 0
@@ -72,7 +75,8 @@ class LiveSource:
             f"version {record['policy_version']}, {duration(record['seconds'])}"
         )
         self._reward_names.note(episode for group in groups for episode in group)
-        self._reward_names.warn_of_unused_weights()
+        if not self._settings.eval_tasks:  # or the gate's runner does, once it has seen their rewards too
+            self._reward_names.warn_of_unused_weights()
 
     def note_failure(self, groups: Groups) -> None:
         self._failed_steps = (self._failed_steps + 1) % TRIES
@@ -87,7 +91,7 @@ class LiveSource:
             episode = store.with_details(listed, {})
             try:
                 rewards = await self._judge.score(
-                    Task(episode.task_id, {}), episode, None, [], Verdicts(store, [episode])
+                    Task(episode.task_id, {}), episode, None, [], RewardCache(store, [episode])
                 )
             except Unscorable as error:
                 return failures.append((episode, str(error)))

@@ -13,9 +13,11 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from lightning_rl.errors import InputError, RunError, StoreError
+from lightning_rl.gateway.pool import CostReached
 from lightning_rl.learning.improver import Improvement, Improver
 from lightning_rl.loop import figures
 from lightning_rl.loop.source import Source
+from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.store.history import Step
 from lightning_rl.store.state import Progress
@@ -37,6 +39,7 @@ class Loop:
     store: Store
     versions: Versions
     report_progress: ReportProgress
+    _plugin_state: Json | None = None  # as the last step left it, which a trip through the store might alter
 
     async def run(self) -> None:
         """Until the source is exhausted. Any failure ends it."""
@@ -53,6 +56,8 @@ class Loop:
                 await self.chooser.consider()
                 await self._step()
                 failures = 0
+            except CostReached:
+                raise
             except Exception as error:
                 await self._wait_after(error, seconds=min(300, 2**failures))
                 failures += 1
@@ -64,6 +69,7 @@ class Loop:
         if not (groups := await self.source.next_batch(head)):
             return
         progress = self.store.state.progress or Progress()
+        progress.plugins = self._plugin_state or progress.plugins
         try:
             improvement = await self.improver.improve(groups, progress, partial(self.source.extend_batch, head))
             record = self._record(improvement, progress.step + 1, head, began)
@@ -71,10 +77,13 @@ class Loop:
         except Exception:
             self.source.note_failure(groups)
             raise
-        await self.deployment.follow(self.chooser.choice)
-        await self.deployment.prune()
+        self._plugin_state = improvement.plugin_state
         self.source.note_step(record, improvement.groups)
         self.report_progress("train", record)
+        try:
+            await self.deployment.follow(self.chooser.choice)
+        finally:
+            await self.deployment.prune()
 
     def _record(self, improvement: Improvement, step: int, head: int, began: float) -> Step:
         sampled_by = {episode.policy_version for group in improvement.groups for episode in group}

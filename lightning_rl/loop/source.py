@@ -17,7 +17,11 @@ class Source(Protocol):
         """Whether the run has taken its last step."""
 
     async def next_batch(self, version: int) -> Groups:
-        """Stored episodes that can teach this version. With none just now, it waits a moment and gives none."""
+        """Episodes that can teach this version. With none just now, it waits a moment and gives none.
+
+        The source has put them in the store, each with its rewards and the version that played it. A call without
+        the engine's token ids and log-probabilities must be skipped, since no policy gradient can use it.
+        """
 
     async def extend_batch(self, version: int) -> Groups:
         """More for the same step, when the improver asks. It may be none."""

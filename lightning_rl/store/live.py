@@ -1,8 +1,9 @@
 """What learning from live traffic asks of the store."""
 
 import time
+from collections import defaultdict
 
-from lightning_rl.records import Call, Episode, Skip, Status
+from lightning_rl.records import Call, Episode, Phase, Reward, Skip, Status
 from lightning_rl.store import Store
 
 
@@ -30,10 +31,10 @@ def outcomes(
             ORDER BY started DESC LIMIT ?)""",
         *(start, end, version, limit),
     )
-    sums: dict[str, float] = {}
+    episodes: dict[str, Episode] = defaultdict(lambda: Episode(task_id="", phase=Phase.LIVE))
     for episode_id, name, value in rows:
-        sums[episode_id] = sums.get(episode_id, 0.0) + value * weights.get(name, 1.0)
-    return list(sums.values())
+        episodes[episode_id].rewards.append(Reward(value, name))
+    return [episode.score(weights, with_calls=True) or 0.0 for episode in episodes.values()]
 
 
 def live_versions(store: Store) -> set[int]:

@@ -114,7 +114,8 @@ class RunState:
     release = Field[Release](Release())
     serving = Field[Serving](Serving())
     best_version = Field[BestVersion | None](None, "best")
-    held_out_scores = Field[dict[str, dict[int, Scores]]]({})  # by the name of the conditions, then by version
+    # By the name of the conditions, then by version. Under its own name, older stores hold failures as plain scores.
+    held_out_scores = Field[dict[str, dict[int, Scores]]]({}, "task_scores")
     follower = Field[str]("")  # the id of the `serve` process that carries out changes to `release`
 
     # Its gateways and workers

@@ -3,11 +3,11 @@
 from statistics import fmean
 
 from lightning_rl.store.history import Evaluation
-from lightning_rl.store.state import Progress, RunState, Scores
+from lightning_rl.store.state import Progress, RunState
 from lightning_rl.system.logs import BOLD, figure, log
 from lightning_rl.versions import comparison, intervals
 from lightning_rl.versions.chooser import Choice
-from lightning_rl.versions.evaluation import Evaluator, spread
+from lightning_rl.versions.evaluation import Evaluator, Tally, spread
 
 
 class Always:
@@ -27,29 +27,29 @@ class Always:
         measured = {entry["step"] for entry in self._evaluator.comparable_results()}
         is_due = not measured or step >= self._last_step or (self._every and step % self._every == 0)
         if is_due and step not in measured and self._evaluator.tasks:
-            entry, tally = await self._evaluator.measure(self._state.latest_version, step, resumable=True)
-            self._note_best(entry, tally.scores)
-            result = f"{figure(entry['reward'])} on {tally.episodes} tasks{spread(entry['interval'])}{tally.troubles()}"
-            log.info(f"Held-out reward at step {step}: {result}", extra=BOLD)
+            await self._evaluator.measure(self._state.latest_version, step, self._note_result, resumable=True)
 
-    def _note_best(self, entry: Evaluation, scores: Scores) -> None:
+    def _note_result(self, entry: Evaluation, tally: Tally) -> None:
         """Half of the tasks choose the best version, and the others report on it: its luck is not in its score."""
-        choosing, reporting = ([task.id for task in self._evaluator.tasks[half::2]] for half in (0, 1))
-        best, rival = self._state.best_version, scores
+        result = f"{figure(entry['reward'])} on {tally.episodes} tasks{spread(entry['interval'])}{tally.troubles()}"
+        log.info(f"Held-out reward at step {entry['step']}: {result}", extra=BOLD)
+        ids, failure_reward = [task.id for task in self._evaluator.tasks], self._evaluator.failure_reward
+        best, scores, rival = self._state.best_version, tally.scores, tally.scores
         if best and best["conditions"] == entry["conditions"]:
-            known = self._evaluator.known_scores().get(best["policy_version"])
-            rival = known or dict.fromkeys(choosing, best["chosen_by"])
-        floor = comparison.floor(self._evaluator.failure_reward, scores, rival)
-        choosing = [task for task in choosing if task in rival]
-        reported = comparison.filled(scores, [task for task in reporting if task in scores], floor)
-        if not (choosing and reported):
-            return
-        if (own := comparison.standing(scores, choosing, floor)) >= comparison.standing(rival, choosing, floor):
+            rival = self._evaluator.known_scores().get(best["policy_version"]) or dict.fromkeys(ids, best["chosen_by"])
+        choosing, reporting = (
+            [task for task in ids[::2] if task in rival],
+            [task for task in ids[1::2] if task in scores],
+        )
+        if choosing and reporting and comparison.is_no_worse(scores, rival, choosing, failure_reward):
+            chosen_by, reported = (
+                comparison.paired(scores, rival, half, failure_reward)[0] for half in (choosing, reporting)
+            )
             self._state.best_version = {
                 "step": entry["step"],
                 "policy_version": entry["policy_version"],
                 "conditions": entry["conditions"],
                 "reward": fmean(reported),
                 "interval": intervals.of_mean(reported),
-                "chosen_by": own[0],
+                "chosen_by": fmean(chosen_by),
             }

@@ -1,9 +1,10 @@
 """Compares a candidate's rewards with another version's, so that neither crashes nor missing scores can flatter it."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from math import sqrt
-from statistics import fmean
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from math import fsum, sqrt
+from statistics import NormalDist, fmean
+from typing import NamedTuple
 
 from lightning_rl.config import GateSettings
 from lightning_rl.store.state import Scores
@@ -40,60 +41,74 @@ def _risk(settings: GateSettings, tries: int) -> float:
 
 
 def _verdict(
-    new: list[float], old: list[float], margin: float, risk: float, paired: bool, lost: int, behind: float = 0.0
+    reward: float, bounds: tuple[float, float, float], margin: float, lost: int, behind: float = 0.0
 ) -> Verdict:
     """A lost episode only ties with the worst that finished. So a candidate that loses more has no margin."""
-    difference, low, high = intervals.of_difference(new, old, risk, paired)
+    difference, low, high = bounds
     promote = low - behind >= -margin and (not lost or low > 0)
-    return Verdict(fmean(new), difference, low, high, promote, max(0.0, behind - low), lost)
+    return Verdict(reward, difference, low, high, promote, max(0.0, behind - low), lost)
 
 
-def floor(failure_reward: float | None, *versions: Scores) -> float:
-    """What a failed or unscored task counts as: never more than any task that one of the versions finished."""
-    finished = (score for scores in versions for score in scores.values() if score is not None)
-    return min(0.0, failure_reward or 0.0, *finished)
+def paired(
+    new: Scores, old: Scores, tasks: Iterable[str], failure_reward: float | None
+) -> tuple[list[float], list[float]]:
+    """Both sides' rewards on these tasks. One that failed or has no score never ranks above one that finished.
+
+    A very low score of `new` lowers its own failures, and of those of `old` only that on the same task.
+    """
+    old_floor = min(0.0, failure_reward or 0.0, *(score for score in old.values() if score is not None))
+    new_floor = min([old_floor, *(score for score in new.values() if score is not None)])
+    ours = {task: new_floor if (score := new.get(task)) is None else score for task in tasks}
+    theirs = [min(old_floor, ours[task]) if (score := old.get(task)) is None else score for task in ours]
+    return list(ours.values()), theirs
 
 
-def filled(scores: Scores, tasks: Iterable[str], floor: float) -> list[float]:
-    return [floor if (score := scores.get(task)) is None else score for task in tasks]
-
-
-def standing(scores: Scores, tasks: list[str], floor: float) -> tuple[float, int]:
-    """A key to rank versions by: the mean reward, and then the number of tasks that were finished and scored."""
-    return fmean(filled(scores, tasks, floor)), sum(scores.get(task) is not None for task in tasks)
+def is_no_worse(new: Scores, old: Scores, tasks: Collection[str], failure_reward: float | None) -> bool:
+    """By mean reward alone, and where that ties, by the number of tasks that were finished and scored."""
+    ours, theirs = paired(new, old, tasks, failure_reward)
+    finished = [sum(scores.get(task) is not None for task in tasks) for scores in (new, old)]
+    return (fsum(ours), finished[0]) >= (fsum(theirs), finished[1])
 
 
 def on_tasks(new: Scores, old: Scores, settings: GateSettings, tries: int, failure_reward: float | None) -> Verdict:
-    """Task by task, on all that `old` has a result for. The two must share at least one.
+    """Task by task, on all that `old` has a result for.
 
     Where only the candidate has no score, the lower bound takes the worst. The upper bound leaves the task out, since
     an outage may be to blame.
     """
-    risk, worst = _risk(settings, tries), floor(failure_reward, new, old)
+    risk, (ours, theirs) = _risk(settings, tries), paired(new, old, old, failure_reward)
+    difference, low, high = intervals.of_difference(ours, theirs, risk, paired=True)
+    if shared := new.keys() & old.keys():
+        high = max(high, intervals.of_difference(*paired(new, old, shared, failure_reward), risk, paired=True)[2])
     new_lost, old_lost = ([float(scores.get(task) is None) for task in old] for scores in (new, old))
     loses_more = intervals.of_difference(new_lost, old_lost, settings.risk, paired=True)[1] > 0
-    lost = round(sum(new_lost)) if loses_more else 0
-    verdict = _verdict(filled(new, old, worst), filled(old, old, worst), settings.margin, risk, True, lost)
-    shared = [task for task in old if task in new]
-    high = intervals.of_difference(filled(new, shared, worst), filled(old, shared, worst), risk, paired=True)[2]
-    return replace(verdict, high=max(high, verdict.high))
+    return _verdict(fmean(ours), (difference, low, high), settings.margin, round(sum(new_lost)) * loses_more)
 
 
-def shortfall(new: tuple[int, int], old: tuple[int, int]) -> int:
-    """How many more of a candidate's live episodes would have a reward, if it got them as often as the other does.
+class Shortfall(NamedTuple):
+    """The rewards that a candidate's live episodes lack, against getting them as often as the other version's do."""
 
-    Each side gives its scored and its ended episodes. It is 0 where chance explains the difference.
-    """
+    rewards: int = 0
+    error: float = 0.0  # its standard error. Where few episodes are rated at all, it is large
+
+
+def shortfall(new: tuple[int, int], old: tuple[int, int]) -> Shortfall:
+    """Each side gives its scored and its ended episodes."""
     (scored, ended), (others_scored, others_ended) = new, old
     if not (ended and others_ended):
-        return 0
-    share, missing = (scored + others_scored) / (ended + others_ended), others_scored / others_ended - scored / ended
-    return round(missing * ended) if missing > 1.645 * sqrt(share * (1 - share) * (1 / ended + 1 / others_ended)) else 0
+        return Shortfall()
+    share = (scored + others_scored) / (ended + others_ended)
+    error = ended * sqrt(share * (1 - share) * (1 / ended + 1 / others_ended))
+    return Shortfall(max(0, round(ended * others_scored / others_ended) - scored), error)
 
 
 def on_traffic(
-    new: list[float], old: list[float], lost: int, settings: GateSettings, tries: int, behind: float = 0.0
+    new: list[float], old: list[float], missing: Shortfall, settings: GateSettings, tries: int, behind: float = 0.0
 ) -> Verdict:
-    """One look at a live trial. `lost` is the candidate's `shortfall`, and `behind` how far `old` is below the best."""
-    new = new + [min(0.0, *new, *old)] * lost
-    return _verdict(new, old, settings.margin, _risk(settings, tries) / len(LOOKS), False, lost, behind)
+    """One look at a live trial. A missing reward counts as the worst. `behind` is how far `old` is below the best."""
+    worst, risk = min(0.0, *new, *old), _risk(settings, tries) / len(LOOKS)
+    ours = new + [worst] * missing.rewards
+    doubt = (fmean(new or old) - worst) * missing.error / len(ours)
+    bounds = intervals.of_difference(ours, old, risk, paired=False, more_error=doubt)
+    lost = missing.rewards if missing.rewards > -NormalDist().inv_cdf(settings.risk) * missing.error else 0
+    return _verdict(fmean(ours), bounds, settings.margin, lost, behind)

@@ -101,8 +101,17 @@ class Evaluator:
         """Those from the present conditions, of the versions that others may still be compared with."""
         return self.store.state.held_out_scores.get(self.conditions, {})
 
-    async def measure(self, version: int, step: int, resumable: bool = False) -> tuple[Evaluation, Tally]:
-        """If it is `resumable`, episodes that this version has already played are not played again."""
+    async def measure(
+        self,
+        version: int,
+        step: int,
+        note: Callable[[Evaluation, Tally], None] = lambda *_: None,
+        resumable: bool = False,
+    ) -> Scores:
+        """`note` is called inside the transaction that keeps the result.
+
+        If it is `resumable`, episodes that this version has already played are not played again.
+        """
         tally, name = Tally(), f"{self.conditions}-" + (f"v{version}" if resumable else secrets.token_hex(4))
         async with self.deployment.holding(version):
             await play_tasks(self.runner, self.tasks, name, 1, version, tally)
@@ -113,6 +122,7 @@ class Evaluator:
             kept = {number: scores for number, scores in self.known_scores().items() if number in rivals}
             state.held_out_scores = {self.conditions: kept | {version: tally.scores}}
             state.evaluations.append(entry)
+            note(entry, tally)
             state.progress = state.progress or Progress()  # from here on, the run keeps its model and its tasks
         self.report_progress("eval", entry)
-        return entry, tally
+        return tally.scores

@@ -5,6 +5,7 @@ import time
 from statistics import fmean
 
 from lightning_rl.config import LiveLearningSettings
+from lightning_rl.errors import RunError
 from lightning_rl.records import Release
 from lightning_rl.store import Store, live
 from lightning_rl.store.state import Progress, Scores
@@ -101,17 +102,18 @@ class Gate:
     def _best(self, versions: list[int]) -> int:
         """Of those that have been measured. Without any, the latest."""
         known = self._evaluator.known_scores() if self._evaluator else {}
-        measured = {version: known[version] for version in versions if known.get(version)}
-        floor = comparison.floor(self._settings.failure_reward, *measured.values())
-        tasks = list({task for scores in measured.values() for task in scores})
-        ranked = ((comparison.standing(scores, tasks, floor), version) for version, scores in measured.items())
-        return max(ranked)[1] if measured else max(versions)
+        measured = sorted(version for version in versions if known.get(version))
+        best = measured[0] if measured else max(versions)
+        for version in measured[1:]:
+            if comparison.is_no_worse(known[version], known[best], known[best], self._settings.failure_reward):
+                best = version
+        return best
 
     async def _scores(self, evaluator: Evaluator, version: int, again: bool = False) -> Scores:
         if not again and len(known := evaluator.known_scores().get(version, {})) >= 0.9 * len(evaluator.tasks):
             return known
         step = (self._state.progress or Progress()).step if version else 0
-        return (await evaluator.measure(version, step))[1].scores
+        return await evaluator.measure(version, step)
 
     # On live episodes
 
@@ -125,15 +127,15 @@ class Gate:
     def _look_at_trial(self, release: Release, candidate: int, is_overtaken: bool) -> None:
         sides, since = (candidate, served := release.promoted[-1]), release.trial_since
         new, old = (self._rewards(each, since, math.inf, 4 * LOOKS[-1]) for each in sides)
-        lost = comparison.shortfall(*(live.scored_and_ended(self._store, each, since) for each in sides))
-        looks = sum(min(len(new) + lost, len(old)) >= size for size in LOOKS)
+        missing = comparison.shortfall(*(live.scored_and_ended(self._store, each, since) for each in sides))
+        looks = sum(min(len(new) + missing.rewards, len(old)) >= size for size in LOOKS)
         with self._store.transaction():
             if self._state.release != release:
                 return
             if looks > release.looks:
-                verdict = comparison.on_traffic(new, old, lost, self._settings.gate, release.tries, release.behind)
+                verdict = comparison.on_traffic(new, old, missing, self._settings.gate, release.tries, release.behind)
                 if verdict.promote or verdict.is_worse or looks == len(LOOKS):
-                    evidence = f"live reward {verdict.reward:.3f} on {len(new) + lost} episodes, {verdict}"
+                    evidence = f"live reward {verdict.reward:.3f} on {len(new) + missing.rewards} episodes, {verdict}"
                     reason = f"{evidence} against version {served}"
                     return self._decide(candidate, verdict, reason, verdict.is_worse, verdict.behind)
                 release.looks = looks
@@ -163,7 +165,7 @@ class Gate:
 
     async def _is_worse_on_tasks(self, evaluator: Evaluator, served: int, fallback: int) -> bool:
         new, old = [await self._scores(evaluator, version, again=True) for version in (served, fallback)]
-        if not new.keys() & old.keys():
-            return False
+        if not old:
+            raise RunError(f"Version {served} may have collapsed, but no held-out task can be scored just now.")
         verdict = comparison.on_tasks(new, old, self._settings.gate, 1, evaluator.failure_reward)
         return verdict.is_worse or (bool(verdict.lost) and not verdict.promote)

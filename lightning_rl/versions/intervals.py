@@ -31,13 +31,18 @@ def of_mean(values: list[float], rewards: list[float] | None = None) -> list[flo
     return [max(low, centre - z * sqrt(variance)), min(high, centre + z * sqrt(variance))]
 
 
-def of_difference(new: list[float], old: list[float], risk: float, paired: bool) -> tuple[float, float, float]:
-    """The mean of `new` less that of `old`, then a lower and an upper bound that are each wrong at most `risk`."""
+def of_difference(
+    new: list[float], old: list[float], risk: float, paired: bool, more_error: float = 0.0
+) -> tuple[float, float, float]:
+    """The mean of `new` less that of `old`, then a lower and an upper bound that are each wrong at most `risk`.
+
+    `more_error` is a standard error from another, independent cause.
+    """
     (low, high), z = _range(new + old), -NormalDist().inv_cdf(risk)
     if paired:  # after Agresti and Min, one imagined pair in all
         centre, variance = _error([a - b for a, b in zip(new, old, strict=True)], low - high, high - low, 1.0)
     else:  # a side that was lucky also seems to vary less, so both are given the larger spread
         spread = max(_error(values, low, high, z)[1] * (len(values) + z * z) for values in (new, old))
         centre, variance = fmean(new) - fmean(old), spread / len(new) + spread / len(old)
-    reach = z * sqrt(variance)
+    reach = z * sqrt(variance + more_error**2)
     return fmean(new) - fmean(old), max(low - high, centre - reach), min(high - low, centre + reach)

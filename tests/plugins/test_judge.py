@@ -10,7 +10,7 @@ import pytest
 from lightning_rl import Call, Episode
 from lightning_rl.config import Settings
 from lightning_rl.episodes.reward_worker import Unscorable
-from lightning_rl.episodes.scoring import Scorer, Verdicts
+from lightning_rl.episodes.scoring import RewardCache, Scorer
 from lightning_rl.records import Phase, Status, Task
 from lightning_rl.store import Store
 from support.command import eventually
@@ -53,10 +53,10 @@ class Judging:
 
     def score(self, episode):
         self.store.add_episode(episode)
-        return self.run(self.scorer.score(Task("t", {}), episode, None, [], Verdicts(self.store, [episode])))
+        return self.run(self.scorer.score(Task("t", {}), episode, None, [], RewardCache(self.store, [episode])))
 
     def rank(self, group):
-        (ranking,) = self.run(self.scorer.rank(group, Verdicts(self.store, group)))
+        (ranking,) = self.run(self.scorer.rank(group, RewardCache(self.store, group)))
         return [ranking[episode.id].value for episode in group]
 
 

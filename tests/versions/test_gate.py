@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
+from hypothesis import given, strategies
 
 from benchmarks import gate as simulation
 from lightning_rl.config import GateSettings
 from lightning_rl.versions import intervals
-from lightning_rl.versions.comparison import on_tasks, on_traffic, shortfall
+from lightning_rl.versions.comparison import Shortfall, on_tasks, on_traffic, paired, shortfall
 
 SETTINGS = GateSettings()
 
@@ -31,7 +32,10 @@ def test_a_few_equal_scores_prove_nothing_and_many_do():
 def test_each_try_needs_more_evidence_and_earlier_losses_count():
     old, new = [1.0] * 700 + [0.0] * 300, [0.0] * 35 + [1.0] * 665 + [0.0] * 300
     assert [judged(new, old, tries).promote for tries in (1, 10)] == [True, False]
-    assert [on_traffic(old * 4, old * 4, 0, SETTINGS, 1, behind).promote for behind in (0, 0.04)] == [True, False]
+    assert [on_traffic(old * 4, old * 4, Shortfall(), SETTINGS, 1, behind).promote for behind in (0, 0.04)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.parametrize("score", [-0.5, 0.0, 1.0])
@@ -51,8 +55,28 @@ def test_tasks_that_only_the_candidate_leaves_unscored_count_against_it_but_do_n
     assert judged((["?"] * 5 + old) * 4, (["?"] * 5 + old) * 4).promote  # nobody can score those
 
 
-def test_live_episodes_without_a_reward_count_only_where_the_candidate_has_clearly_more():
-    assert [shortfall((scored, 1000), (400, 4000)) for scored in (110, 95, 50)] == [0, 0, 50]
+def test_a_very_low_score_of_the_candidate_does_not_make_the_others_crashes_look_worse():
+    old = [1.0] * 90 + [None] * 10
+    assert not any(judged([0.5] * 90 + [0.0] * 9 + [lowest], old).promote for lowest in (0, -20, -100))
+
+
+_SCORE = strategies.one_of(strategies.none(), strategies.integers(-100, 100))
+
+
+@given(strategies.lists(strategies.tuples(_SCORE, _SCORE), min_size=1), strategies.integers(1, 1000))
+def test_lowering_a_score_of_the_candidate_never_improves_any_of_its_tasks(pairs, fall):
+    new, old = (dict(enumerate(side)) for side in zip(*pairs, strict=True))
+    lower = new | {0: None if new[0] is None else new[0] - fall}
+    before, after = (np.subtract(*paired(side, old, old, None)) for side in (new, lower))
+    assert (after <= before).all()
+
+
+def test_where_few_live_episodes_are_rated_crashes_cannot_hide_and_an_equal_candidate_is_not_rejected():
+    rng = np.random.default_rng(0)
+    crashing = simulation.World(0.85, 0.95, "crashes", feedback=0.1)
+    assert sum(simulation.trial(rng, crashing, 0.5, -0.2, 1).promote for _ in range(60)) <= SETTINGS.risk * 60
+    equal = [simulation.trial(rng, simulation.World(feedback=0.1), 0.9, 0, 1) for _ in range(60)]
+    assert sum(verdict.is_worse for verdict in equal) <= SETTINGS.risk * 60
 
 
 @pytest.mark.parametrize("loss", simulation.LOSSES)
