@@ -2,9 +2,8 @@
 
 import sys
 
-from corpus import search
-
 from agents import Agent, ModelSettings, Runner
+from corpus import search
 
 writer = Agent(
     name="query_writer",

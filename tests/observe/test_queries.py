@@ -26,8 +26,8 @@ def add(store, id, messages=(), reply="Fine.", agent=None, rewards=(), **facts):
 @pytest.fixture
 def store(empty_store):
     made, first = empty_store, [user('Say "100%"\nnow'), user("Größe"), user("\0")]
-    made.put("settings", {"reward_weights": {"style": 0.5}})
-    made.append("eval", {"step": 1, "policy_version": 7})
+    made.state.settings = {"reward_weights": {"style": 0.5}}
+    made.state.evaluations.append({"step": 1, "policy_version": 7})
     add(made, "#1", first, rewards=[Reward(1), Reward(1, "style")], trained_step=1)
     add(made, "#2", [user("1000 more")], "A zebra", "writer", [Reward(0), Reward(9, response_id="#2")], task_id="u")
     add(made, "#3", phase=Phase.EVAL, policy_version=7, status=Status.FAILED, stderr="KeyError: x")
