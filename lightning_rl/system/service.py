@@ -5,6 +5,7 @@ and answers on the channel. Whatever else is printed goes to the log. Each messa
 """
 
 import errno
+import gc
 import importlib
 import os
 import sys
@@ -76,7 +77,10 @@ def run(channel: Channel, module: str, *flags: str) -> None:
     log_to_file("--verbose" in flags)
     spec = next(channel.lines)
     try:
+        gc.disable()  # torch makes so many objects as it is imported that collecting takes a fifth of the time
         main = importlib.import_module(module).main
+        gc.freeze()
+        gc.enable()
         main(channel, decode(spec, get_type_hints(main)["spec"]))
     except InputError as error:
         channel.send(input_error=str(error))
