@@ -62,6 +62,8 @@ class LearnerSettings(_Frozen):
     epochs: int | None = Field(None, ge=1, description="passes over each batch; 1 unless the loss has its own")
     minibatches: int | None = Field(None, ge=1, description="updates per pass; 1 unless the loss has its own")
     kl: float = Field(0.0, ge=0, description="weight of a KL term against the base model")
+    distill: float = Field(1.0, ge=0, description="weight of a local teacher's opinion of each sampled token")
+    mask_outliers: bool = Field(True, description="leave out tokens on which engine and learner differ widely")
     token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,024 on a CPU and 16,384 on a GPU")
     gradient_checkpointing: bool | None = Field(None, description="by default on a GPU, and for passes over the budget")
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
@@ -122,6 +124,9 @@ class SftSettings(_Frozen):
     min_reward: float | None = Field(None, description="of episodes or rows; by default a task's best, if above 0")
     epochs: float = Field(1, gt=0, description="passes over the examples")
     batch_size: int = Field(4, ge=1, description="examples per step")
+    holdout: float = Field(
+        0.05, ge=0, le=0.5, description="share kept for a held-out loss, of 100 conversations or more"
+    )
     learning_rate: float | None = Field(None, gt=0, description="by default it follows the model's width")
 
 
@@ -175,7 +180,7 @@ class WeightSettings(PolicySettings, PluginSettings):
 class PaceSettings(_Frozen):
     """How large a step is, and how far episodes may run ahead of it."""
 
-    steps: int = Field(20, ge=0, description="batches in all, with signal or without")
+    steps: int = Field(20, ge=0, description="batches in all, guided or not; under train the default follows the tasks")
     batch_size: int = Field(8, ge=1, description="tasks per step")
     group_size: int | None = Field(None, ge=1, description="episodes per task: 8 for train, 1 for eval")
     staleness: int = Field(0, ge=0, description="versions by which a trained episode may lag; 0 is synchronous")
@@ -196,7 +201,9 @@ class CallSettings(_Frozen):
     route: dict[str, str] = Field(
         {}, description="NAME=PROVIDER/MODEL: send a model name or agent to a hosted provider"
     )
-    max_cost: float | None = Field(None, ge=0, description="stop when hosted calls have cost this many US dollars")
+    max_cost: float | None = Field(
+        None, ge=0, description="US dollars of hosted calls at which a run, or its teacher, stops"
+    )
 
 
 class RewardSettings(PluginSettings):
@@ -225,7 +232,20 @@ class BranchSettings(_Frozen):
     branch_width: int = Field(2, ge=1, description="new replies at each branch point")
 
 
-class AgentSettings(CallSettings, RewardSettings):
+class GuidanceSettings(PluginSettings):
+    """Where a success comes from when the policy has none."""
+
+    reference: str | None = Field(None, description="the task field that holds a right reply, to guide training")
+    teacher: str | None = Field(None, description="a model that guides: a hub name, a folder, a URL or PROVIDER/MODEL")
+    guidance: Names | None = Field(None, description="its sources, in order; with a reference or a teacher, all four")
+
+    @property
+    def guides(self) -> list[str]:
+        usual = ["reference", "earlier", "teacher", "similar"] if self.reference or self.teacher else []
+        return usual if self.guidance is None else self.guidance
+
+
+class AgentSettings(CallSettings, RewardSettings, GuidanceSettings):
     """What an environment reads, to run the agent and score it."""
 
     command: list[str] = Field([], description="the agent's command, with {field} placeholders")
@@ -297,7 +317,7 @@ class EngineSettings(PolicySettings, PaceSettings):
         return self.engine[0] not in _LAUNCHED_ENGINES
 
 
-class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings):
+class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings, GuidanceSettings):
     """What a gateway reads."""
 
     host: str = Field("127.0.0.1", description="the gateway's address")
@@ -362,7 +382,7 @@ class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, PreflightS
 
     @property
     def plugins(self) -> list[str]:
-        lists = (self.rewards, self.shaping, self.selection, self.schedule, self.redaction, self.sinks)
+        lists = (self.rewards, self.shaping, self.selection, self.schedule, self.redaction, self.sinks, self.guides)
         return [self.credit, self.loss, *(name for names in lists for name in names)]
 
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pluggy
 
 from lightning_rl.errors import InputError, suggest
-from lightning_rl.records import Advantages, Batch, Episode, Json, Plan, Reward, Span, Tokens
+from lightning_rl.records import Advantages, Batch, Episode, Guidance, Json, Plan, Reward, Span, Tokens
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,6 +42,22 @@ class Hooks:
         self, plan: Plan, scores: dict[str, list[float]], step: int, random: Random, settings: Any
     ) -> Plan:
         """What a group runs in place of `plan`. `scores` has every task's latest rewards, by id. `random` is seeded."""
+
+    @hookspec(firstresult=True)
+    def guide(  # type: ignore[empty-body]
+        self,
+        task: Json,
+        reference: Any,
+        teacher: str | None,
+        earlier: Episode | None,
+        similar: Callable[[int], list[Episode]],
+        settings: Any,
+    ) -> list[Guidance]:
+        """Ways to succeed at a training task, tried in turn until the reward accepts one. It may raise ValueError.
+
+        `earlier` is the task's latest success, and `similar` gives so many of other tasks, the nearest first. Steps of
+        imitation ask without either.
+        """
 
     @hookspec(firstresult=True)
     def redact(self, text: str, settings: Any) -> str:  # type: ignore[empty-body]

@@ -77,6 +77,7 @@ class Skip(StrEnum):
     REDACTED = "redacted"
     REOPENED = "already_trained"
     LEARNER_FAILED = "learner_failed"
+    REJECTED = "guidance_rejected"
 
 
 class Task(Struct, frozen=True):
@@ -118,6 +119,7 @@ class Call(Struct, kw_only=True):
     error: str | None = None
     advantage: float | None = None
     reward: float | None = None  # its own; filled when its episode is read whole
+    guided: bool = False  # its reply is not the policy's own for this prompt, so it can only be imitated
     replay_of: str | None = None  # the `response_id` of the recorded call that answered it
     sibling_of: str | None = None  # that of the recorded call whose request it answered afresh
     span_id: str = field(default_factory=lambda: secrets.token_hex(8))
@@ -160,6 +162,14 @@ class Span(Struct, kw_only=True):
     error: str | None = None
 
 
+class Guidance(Struct, frozen=True):
+    """How the gateway answers the learning agents of a guided episode."""
+
+    replies: list[Json] = []  # an assistant's message for each of the first calls
+    teacher: str | None = None  # the run's teacher, if it answers the other calls in the policy's place
+    examples: dict[str, list[list[Json]]] = {}  # conversations to show as a hint, by agent; "" is one without a name
+
+
 class Episode(Struct, kw_only=True):
     """One run of the agent. `calls`, `rewards` and `reward` are filled when it is read whole."""
 
@@ -174,6 +184,8 @@ class Episode(Struct, kw_only=True):
     by_surprise: bool = False  # the point was chosen because the parent's reply there was unlikely
     diverged: bool = False  # its requests left the record too early, so it is no sibling of its parent
     call_limit: int | None = None  # set by a schedule: it is cut off there, and scored as it stands
+    guide: str | None = None  # the source of its guidance, if it is not the policy's own attempt
+    guidance: Guidance | None = None  # kept only while it runs
     policy_version: int = 0
     seed: int | None = None
     status: Status = Status.RUNNING
@@ -267,6 +279,7 @@ class Sample(Struct, kw_only=True):
     logprobs: list[float] = []  # the engine's; text that the policy did not sample has none, and can only be imitated
     imitation_weights: list[float] = []  # of each token's cross-entropy, if it is imitated
     advantage: float = 0.0
+    token_advantages: list[float] = []  # each sampled token's own, which is added to the call's
     weight: float = 0.0  # each sampled token's share of the batch's policy-gradient loss
     temperature: float = 1.0
     constrained: bool = False
@@ -279,6 +292,11 @@ class Sample(Struct, kw_only=True):
     def loss_mask(self) -> list[bool]:
         """False where a grammar left the policy no choice."""
         return [not (self.constrained and logprob == 0.0) for logprob in self.logprobs]
+
+    @property
+    def advantages(self) -> list[float]:
+        own = self.token_advantages or [0.0] * len(self.logprobs)
+        return [(self.advantage + added) * chosen for added, chosen in zip(own, self.loss_mask, strict=True)]
 
     @property
     def policy_weights(self) -> list[float]:

@@ -82,6 +82,7 @@ def scripted_training(engine, tiny_model):
     """The start of a `train` command with a real learner, whose calls the scripted engine answers."""
     return [
         *("train", "--model", tiny_model(), "--engine", engine.url, "--set", "preflight=false"),
+        "--set=learner.mask_outliers=false",  # its log-probabilities are made up
         *("--tasks", "tasks.jsonl", "--reward", "exact", "--steps", 1, "--batch-size", 2, "--group-size", 4),
     ]
 

@@ -14,7 +14,7 @@ _EPISODES = [
     *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
     *("group_size", "timeout", "concurrency", "seed"),
 ]
-_LEARNING = ["steps", "batch_size", "credit", "branches", "staleness", "learner.start_from"]
+_LEARNING = ["reference", "teacher", "steps", "batch_size", "credit", "branches", "staleness", "learner.start_from"]
 _IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
 FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
 _REPEATABLE = ("engine", "reward", "route", "train_agents")
@@ -48,7 +48,8 @@ def _add_settings(parser: argparse.ArgumentParser, groups: tuple[str, ...]) -> N
         for setting in names:
             table, _, key = setting.rpartition(".")
             field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
-            default = f" (default: {field.default})" if isinstance(field.default, int | float | str) else ""
+            is_stated = isinstance(field.default, int | float | str) and "default" not in str(field.description)
+            default = f" (default: {field.default})" if is_stated else ""
             group.add_argument(
                 "--" + key.replace("_", "-"),
                 dest=setting,

@@ -10,7 +10,13 @@ from lightning_rl.observe.diagnosis import findings
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 
-_SETTING_OF_HOOK = {"shape": "shaping", "select": "selection", "redact": "redaction", "sink": "sinks"}
+_SETTING_OF_HOOK = {
+    "guide": "guidance",
+    "shape": "shaping",
+    "select": "selection",
+    "redact": "redaction",
+    "sink": "sinks",
+}
 
 
 def about(arguments: Namespace) -> int:
@@ -47,11 +53,13 @@ def status(arguments: Namespace) -> int:
         interval = "  {:.3f} to {:.3f}".format(*bounds) if (bounds := entry.get("interval")) else ""
         print(f"  {entry['step']:4}  {entry['policy_version']:7}  {reward:>6}  {entry['episodes']:8}{interval}")
     if state["steps"]:
-        print("\nLatest steps\n  step  reward  signal  seconds  tokens flat  packed      gap")
+        print("\nLatest steps\n  step  reward  signal  guided  seconds  tokens flat  packed      gap")
     for step in state["steps"][-10:]:
+        guided = step.get("guided", 0) / max(step.get("guided", 0) + step["episodes"], 1)
         signal = f"{step['groups_with_signal']}/{step['groups']}"
         print(
-            f"  {step['step']:4}  {_number(step['reward'], '.3f'):>6}  {signal:>6}  {step['seconds']:7.1f}"
+            f"  {step['step']:4}  {_number(step['reward'], '.3f'):>6}  {signal:>6}  {guided:6.0%}"
+            f"  {step['seconds']:7.1f}"
             f"  {step['tokens_flat']:11,}  {step['tokens_packed']:6,}  {_number(step['logprob_gap'], '.1e'):>7}"
         )
     for finding in found:

@@ -23,7 +23,7 @@ from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.errors import InputError
 from lightning_rl.learning.credit import Credit
-from lightning_rl.learning.learner.calls import Description
+from lightning_rl.learning.learner.calls import Description, LearnerCalls
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import Preflight
 from lightning_rl.learning.weights import WeightsImprover
@@ -91,8 +91,10 @@ def credit(settings: Settings, tasks: Sequence[Task] = ()) -> Credit:
     return Credit(settings, tasks, recall)
 
 
-async def improver(run: Run, credit: Credit, head: PolicyVersion, served: PolicyVersion) -> WeightsImprover:
-    """Also starts the engines, since the learner is checked against them."""
+async def improver(
+    run: Run, credit: Credit, head: PolicyVersion, served: PolicyVersion, teacher: str | None = None
+) -> WeightsImprover:
+    """Also starts the engines, since the learner is checked against them. `teacher` is a model to distil from."""
     learner, description = await learner_and_engines(run, head, served)
     replicas = run.fleet.ready if run.settings.preflight else []
     vocabulary = description["vocabulary"]
@@ -101,7 +103,11 @@ async def improver(run: Run, credit: Credit, head: PolicyVersion, served: Policy
     ]
     if not run.settings.learn:  # there it is started again
         run.watchers.append(learner.watch)
-    return WeightsImprover(run.settings, run.store, credit, learner, vocabulary, found)
+    distils = bool(teacher and run.settings.learner.distill)
+    if distils and not (distils := await learner.call(LearnerCalls.take_teacher, str(teacher))):
+        log.info("The teacher has another tokenizer, so its successes are imitated, and nothing is distilled.")
+    decay_steps = run.settings.steps if run.settings.guides and not run.settings.learn else None
+    return WeightsImprover(run.settings, run.store, credit, learner, vocabulary, found, decay_steps, distils)
 
 
 async def learner_and_engines(

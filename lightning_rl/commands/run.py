@@ -38,6 +38,7 @@ class Run:
     store: Store
     versions: Versions
     children: Children
+    session: aiohttp.ClientSession
     gateways: Gateways
     gateway_spec: GatewaySpec
     fleet: Fleet
@@ -63,15 +64,20 @@ class Run:
         return await watched(job, [watch() for watch in watchers])
 
     async def wait_until_ready(self) -> None:
-        """Until an episode's calls can be answered."""
+        """Until an episode's calls can be answered. A provider's refusal ends any run but a daemon."""
         await self.fleet.wait_until_ready()
         await self._check_cost()
-        stops_on_refusal = self.settings.route and not self.settings.learn  # a daemon waits for the provider instead
-        if stops_on_refusal and (refusal := (await self.gateways.load()).refusal):
+        may_be_refused = self.settings.route or self.settings.teacher
+        if may_be_refused and not self.settings.learn and (refusal := (await self.gateways.load()).refusal):
             raise RunError(refusal)
 
+    async def is_out_of_money(self) -> bool:
+        return self.settings.max_cost is not None and (await self.gateways.load()).exhausted
+
     async def _check_cost(self) -> None:
-        if self.settings.max_cost is not None and (load := await self.gateways.load()).exhausted:
+        """A run can go on without its teacher, but not without its routes."""
+        if (self.settings.route or not self.settings.teacher) and await self.is_out_of_money():
+            load = await self.gateways.load()
             raise CostReached(f"Stopped: hosted calls have cost ${load.cost:.4f}, which reaches --max-cost.")
 
     async def _watch_cost(self) -> None:
@@ -110,13 +116,14 @@ async def opened(
             estimate = _checked_memory(settings, placement, gpus, learns)
         stack.push_async_callback((children := Children(run_dir)).close)
 
+        starts_no_engine = settings.attached and not settings.teacher
         spec = GatewaySpec(
             settings=settings,
             run_dir=run_dir,
             key=own_key or secrets.token_hex(24),
             private=bool(own_key),
             runs_agents=runs_agents,
-            engine_key=settings.engine_key if settings.attached else secrets.token_hex(24),
+            engine_key=settings.engine_key or (None if starts_no_engine else secrets.token_hex(24)),
             pages=PAGES,
         )
         gateways = Gateways(spec, store, children, session)
@@ -124,7 +131,9 @@ async def opened(
         stack.push_async_callback(fleet.release)
         await gateways.start()
         versions = Versions(store, run_dir)
-        yield Run(settings, run_dir, store, versions, children, gateways, spec, fleet, placement, estimate, stack)
+        yield Run(
+            settings, run_dir, store, versions, children, session, gateways, spec, fleet, placement, estimate, stack
+        )
 
 
 async def _servers_model(settings: Settings, session: aiohttp.ClientSession) -> str:

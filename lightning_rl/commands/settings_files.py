@@ -43,10 +43,10 @@ def anchored(values: Json, folder: Path) -> Json:
 
     rules = {
         **dict.fromkeys(["directory", "workspace", "run_dir", "chat_template", "learner.start_from"], place),
-        **dict.fromkeys(["model", "tasks", "eval_tasks", "sft.data"], place_if_there),
+        **dict.fromkeys(["model", "teacher", "tasks", "eval_tasks", "sft.data"], place_if_there),
         **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
         **dict.fromkeys(
-            ["shaping", "selection", "schedule", "redaction", "sinks"], lambda v: place_file(split_names(v))
+            ["shaping", "selection", "schedule", "guidance", "redaction", "sinks"], lambda v: place_file(split_names(v))
         ),
         **dict.fromkeys(["python", "vllm.command"], place_program),
     }

@@ -1,19 +1,27 @@
 """The warm start's command."""
 
-import ctypes
-import os
 import shlex
+import shutil
 from argparse import Namespace
+from contextlib import AsyncExitStack
 from pathlib import Path
 
 from lightning_rl.commands.handlers import result_channel, settings_from
+from lightning_rl.config import LearnerSettings, Settings, WeightSettings
 from lightning_rl.engines import launch, template
 from lightning_rl.errors import InputError
 from lightning_rl.learning import demonstrations
+from lightning_rl.learning.learner_process import LearnerProcess
+from lightning_rl.learning.warm_start import Checkpoint, WarmStart
+from lightning_rl.records import Json
+from lightning_rl.store.directory import locked
+from lightning_rl.system.concurrency import interruptible
 from lightning_rl.system.logs import BOLD, log
-from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.system.processes import Children
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_SHARED_WITH_TRAIN = {"lora_rank", "lora_alpha", "device", "token_budget", "gradient_checkpointing"}
+_SHARED_WITH_TRAIN |= {"ranks", "parallel", "timeout"}
+"""Of the learner's settings. The others are about reinforcement learning."""
 
 
 def sft(arguments: Namespace) -> int:
@@ -25,18 +33,36 @@ def sft(arguments: Namespace) -> int:
         raise InputError(f"{out} already exists. Remove it, or name another folder with --out.")
     examples = demonstrations.read(settings.sft.data, settings.sft.min_reward)
     log.info(f"Training {settings.model} to imitate {len(examples)} replies from {settings.sft.data}")
-
-    gpu = launch.gpu_environment(launch.chosen_gpus(settings, list(launch.gpus()))[-1:])
-    os.environ.update({**DEFAULT_ENVIRONMENT, **os.environ, **gpu})  # libraries read these as they are imported
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):  # but glibc read its MALLOC_ ones as the process began
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-    chat_template = template.run_template(settings.model, settings.chat_template)
-    from lightning_rl.learning.learner.supervised import warm_start
-
     with result_channel(arguments.json) as show:
-        losses = warm_start(settings, chat_template, examples, out)
-        figures = {"examples": len(examples), "steps": len(losses), "first_loss": losses[0], "last_loss": losses[-1]}
-        show(figures | {"adapter": str(out.absolute())})
+        done: Checkpoint = interruptible(_train(settings, examples, out.resolve()), "The same command resumes it.")
+        show(
+            {
+                "examples": len(examples),
+                "steps": len(done.losses),
+                "first_loss": done.losses[0],
+                "last_loss": done.losses[-1],
+                "held_out_loss": done.held_out_losses.get(len(done.losses)),
+                "adapter": str(out.absolute()),
+            }
+        )
     log.info(f"Go on from this adapter with: lightning-rl train --start-from {shlex.quote(str(out))}", extra=BOLD)
     return 0
+
+
+async def _train(settings: Settings, examples: list[Json], out: Path) -> Checkpoint:
+    """Works beside `out`, which gets the adapter only once it is finished."""
+    shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN, exclude_defaults=True)
+    own = WeightSettings(
+        **settings.model_dump(include={"model", "dtype", "seed", "max_context", "chat_template_kwargs", "sft"}),
+        learner=LearnerSettings(**shared, learning_rate=settings.sft.learning_rate),
+    )
+    gpus = launch.learners_gpus(settings, list(launch.gpus()))
+    chat_template = template.run_template(str(settings.model), settings.chat_template)
+    with locked(folder := out.with_name(f"{out.name}.unfinished")):
+        (folder / template.TEMPLATE_FILE).write_text(chat_template)
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback((children := Children(folder)).close)
+            job = WarmStart(own, LearnerProcess(own, folder, children, gpus), folder, examples)
+            shutil.copytree(await job.run(), out, dirs_exist_ok=True)
+        shutil.rmtree(folder)
+    return job.reached

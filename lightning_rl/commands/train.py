@@ -4,14 +4,16 @@ import shlex
 from contextlib import aclosing
 from pathlib import Path
 
-from lightning_rl.commands import parts
+from lightning_rl.commands import guidance, parts
 from lightning_rl.commands.run import Run, opened
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.guidance import GuidanceSources
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import training_and_held_out
 from lightning_rl.errors import InputError
 from lightning_rl.learning.credit import Credit
+from lightning_rl.loop.guided_source import GuidedSource, default_steps
 from lightning_rl.loop.loop import Loop
 from lightning_rl.loop.task_source import BrokenRewardCheck, TaskSource
 from lightning_rl.observe import plot
@@ -31,6 +33,10 @@ async def train(settings: Settings) -> Json:
     tasks, held_out = training_and_held_out(settings, command, scorer)
     credit = parts.credit(settings, tasks)
     _check_settings(settings, credit)
+    sources, teacher = GuidanceSources(settings, tasks), guidance.chosen_teacher(settings)
+    if "steps" not in settings.model_fields_set:
+        steps = default_steps(len(tasks), len(sources.guided_from_outside), settings.batch_size)
+        settings = settings.model_copy(update={"steps": steps})
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
     settings = parts.with_rank_of_start(settings)
 
@@ -50,7 +56,7 @@ async def train(settings: Settings) -> Json:
                 "settings that it had. To go on, raise --steps. To start afresh, change --run-dir."
             )
         if step < settings.steps or (held_out and step not in measured):
-            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring)
+            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring, sources, teacher)
         status = run.store.status()
 
     comparable = status.copy()
@@ -67,14 +73,22 @@ async def _run_loop(
     tasks: list[Task],
     held_out: list[Task],
     scoring: Conditions,
+    sources: GuidanceSources,
+    teacher: guidance.Teacher | None,
 ) -> None:
     settings, store, versions = run.settings, run.store, run.versions
     environment = await parts.environment(run, command, scorer, tasks + held_out)
     observer = Observer(settings, run.dir, store, run.stack)
     latest = versions.get(store.state.latest_version)
-    improver = await parts.improver(run, credit, head=latest, served=latest)
+    improver = await parts.improver(run, credit, head=latest, served=latest, teacher=teacher.model if teacher else None)
     runner = parts.runner(run, environment, scorer, [improver.check_episode, BrokenRewardCheck()], scoring.since)
-    source = TaskSource(settings, store, runner, tasks)
+    if teacher:
+        await guidance.start_teacher(run, teacher)
+    if sources.plugins:
+        guide = guidance.guide(run, sources, runner, command, tasks, scoring.since)
+        source: TaskSource = GuidedSource(settings, store, runner, tasks, guide)
+    else:
+        source = TaskSource(settings, store, runner, tasks)
     deployment = Deployment(run.fleet, store, versions, settings.learner.keep_versions, runner.versions_in_use)
     report = observer.report_progress
     evaluator = Evaluator(runner, held_out, scoring.name, settings.failure_reward, store, deployment, report)
@@ -139,5 +153,5 @@ def _conclude(run_dir: Path, status: RunStatus) -> None:
         )
     log.info(f"The curve: {run_dir / 'reward.png'}. Every episode: lightning-rl ui {folder}")
     if not status["policy_version"]:
-        log.warning("No step had any signal, so the model is as it was.")
+        log.warning("No step had any signal, so the model is as it was. --reference or --teacher can guide it.")
     log.info(f"Serve the result: lightning-rl serve --run-dir {folder}")

@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 import aiohttp
 import msgspec
@@ -14,7 +15,7 @@ import msgspec
 from lightning_rl.config import EngineSettings
 from lightning_rl.engines import launch
 from lightning_rl.engines.client import EngineClient, EngineDown
-from lightning_rl.engines.template import TEMPLATE_FILE
+from lightning_rl.engines.template import TEACHERS_TEMPLATE_FILE, TEMPLATE_FILE
 from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.records import Json, PolicyVersion, Serving
 from lightning_rl.store import Store
@@ -83,14 +84,18 @@ class Fleet:
         placement: launch.Placement,
         key: str | None,
         gateway_load: Callable[[], Awaitable[Load]],
+        serves: Literal["policy", "teacher"] = "policy",
     ) -> None:
+        self._is_teacher, self._name = serves == "teacher", "teacher" if serves == "teacher" else "engine"
         self._settings, self._run_dir, self._store, self._children = settings, run_dir, store, children
         self._placement, self._key, self._gateway_load = placement, key, gateway_load
         urls = settings.engine if placement.kind == "attached" else []
         self.replicas = [Replica(EngineClient(session, url, key), []) for url in urls]
         self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
         # Servers cache by name, so a copy of a run directory must not share its original's names.
-        self.prefix = "lightning-" + digest(f"{store.state.run_id} {run_dir}")[:10]
+        self.prefix = ("teacher-" if self._is_teacher else "lightning-") + digest(f"{store.state.run_id} {run_dir}")[
+            :10
+        ]
         self.base = ""
         self._listing: Json = {}
         self._wanted: dict[int, PolicyVersion] = {}
@@ -105,7 +110,7 @@ class Fleet:
         await gather_all(self._launch(replica) for replica in self.replicas if not replica.client.url)
         await gather_all(map(self._align, self.replicas))
         if self.replicas and not self.ready:
-            raise RunError(f"{self.replicas[0].problem} Check that it is running, and the URL after --engine.")
+            raise RunError(f"{self.replicas[0].problem} Check that it is running, and the URL after --{self._name}.")
         for replica in self.replicas:
             if replica.problem:
                 log.warning(f"{replica.problem} It will be used once it is up.")
@@ -134,7 +139,10 @@ class Fleet:
         # Batching keeps vLLM from repeating anyway, and on a CPU it dies when a seeded prompt is prefilled in chunks.
         serving.seeded = self._listing.get("owned_by") != "vllm"
         if serving != self._announced:
-            self._store.state.serving = serving
+            if self._is_teacher:
+                self._store.state.teacher = serving
+            else:
+                self._store.state.serving = serving
             self._announced = serving
             log.debug(f"Gateways may now use version {serving.version}, on {len(serving.replicas)} engines")
 
@@ -281,8 +289,9 @@ class Fleet:
         return str(Path(theirs, local.relative_to(shared)))
 
     async def _launch(self, replica: Replica) -> None:
-        name = "engine" if len(self.replicas) == 1 else f"engine {self.replicas.index(replica)}"
-        env, template = launch.gpu_environment(replica.gpus), self._run_dir / TEMPLATE_FILE
+        name = self._name if len(self.replicas) == 1 else f"{self._name} {self.replicas.index(replica)}"
+        template = self._run_dir / (TEACHERS_TEMPLATE_FILE if self._is_teacher else TEMPLATE_FILE)
+        env = launch.gpu_environment(replica.gpus)
         if self._placement.kind == "embedded":
             module = "lightning_rl.engines.embedded.server"
             spec = EmbeddedSpec(self._settings, template.read_text(), str(self._key))

@@ -69,13 +69,19 @@ def chosen_gpus(settings: EngineSettings, available: list[str]) -> list[str]:
     return chosen
 
 
+def learners_gpus(settings: EngineSettings, available: list[str]) -> list[str]:
+    """The last one for each rank."""
+    chosen, ranks = chosen_gpus(settings, available), settings.learner.ranks
+    if 0 < len(chosen) < ranks and settings.learner.device != "cpu":
+        raise InputError(f"learner.ranks is {ranks}, but there are only {len(chosen)} GPUs to use.")
+    return chosen[-ranks:]
+
+
 def place(settings: EngineSettings, learns: bool, available: list[str]) -> Placement:
-    """The learner takes the last GPU for each rank, and servers take the others. With too few, they share."""
+    """Servers take the GPUs that the learner leaves. With too few, they share."""
     chosen = chosen_gpus(settings, available)
     ranks = settings.learner.ranks
-    learner = chosen[-ranks:] if learns else []
-    if learner and len(learner) < ranks and settings.learner.device != "cpu":
-        raise InputError(f"learner.ranks is {ranks}, but there are only {len(chosen)} GPUs to use.")
+    learner = learners_gpus(settings, available) if learns else []
     if settings.attached:
         return Placement("attached", [], learner)
     kind = settings.engine[0]

@@ -56,10 +56,12 @@ def estimate(
     context = settings.max_context or min(text.get("max_position_embeddings") or 8192, 8192)
     cache = settings.cache_gb * GIB if placement.kind == "embedded" else 2 * layers * keys * size * context
     copy = 2 if placement.kind == "embedded" and size == 4 and not used else 0  # a CPU decodes from 16-bit weights
+    wide_head = 4 * vocabulary * width if size == 2 else 0  # our own processes keep it in float32
+    cache += wide_head if placement.kind == "embedded" else 0
     engine = (parameters * (size + copy) + cache) / settings.vllm.tensor_parallel if placement.replicas else 0
 
     # Full training holds float32 weights, gradients and two moments. A GPU keeps only each layer's input.
-    weights = parameters * (16 if settings.learner.weights == "full" else size)
+    weights: float = parameters * 16 if settings.learner.weights == "full" else parameters * size + wide_head
     if used and settings.learner.sharded:  # only the layers are divided
         weights *= 1 - layers * per_layer / parameters * (1 - 1 / settings.learner.ranks)
     tokens = settings.learner.budget(bool(used))

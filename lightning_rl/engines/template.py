@@ -7,7 +7,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.text import message_text, parse_json, read_text
 
-TEMPLATE_FILE = "chat_template.jinja"
+TEMPLATE_FILE, TEACHERS_TEMPLATE_FILE = "chat_template.jinja", "teachers_template.jinja"
 
 # vLLM's parser for each family, known by what its template tells the model to write. The first match wins.
 _TOOL_PARSERS = [

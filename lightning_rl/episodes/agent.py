@@ -122,7 +122,10 @@ class Agent:
         names = [name for name in signature.required + signature.optional if field_name(name) in values]
         if not signature.guessed:
             return {name: values[field_name(name)] for name in names}
-        usable = task.fields.keys() - {"id", field_name(self._settings.expected_field)}
+        usable = task.fields.keys() - {
+            "id",
+            *map(field_name, (self._settings.expected_field, self._settings.reference or "")),
+        }
         if arguments := {name: values[field_name(name)] for name in names if field_name(name) in usable}:
             return arguments
         if len(usable) != 1:

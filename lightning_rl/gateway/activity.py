@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning_rl.gateway.replay import Replay
-from lightning_rl.records import Episode, Phase
+from lightning_rl.records import Episode, Json, Phase
 from lightning_rl.store import Store
 
 
@@ -20,6 +20,7 @@ class _Entry:
     episode: Episode
     handlers: set[asyncio.Task[Any] | None] = field(default_factory=set)
     calls_begun: int = 0
+    guided_replies: int = 0  # given so far
     waited: float = 0.0
     since: float = 0.0  # when its calls last began, or all ended
     replay: Replay | None = None
@@ -82,6 +83,12 @@ class Activity:
         if entry and episode.parent_id and not entry.replay and (parent := store.episode(episode.parent_id)):
             entry.replay = Replay(store.with_details(parent, {}), episode.branch_point or 0)
         return entry.replay if entry else None
+
+    def next_guided_reply(self, episode: Episode) -> Json | None:
+        """For an episode with a call under way. None once its guidance has been used up."""
+        entry, replies = self._entries[episode.id], episode.guidance.replies if episode.guidance else []
+        entry.guided_replies += 1
+        return replies[entry.guided_replies - 1] if entry.guided_replies <= len(replies) else None
 
     def note_lost_call(self, episode_id: str) -> None:
         """The store failed, so it cannot itself say that the episode met an outage."""

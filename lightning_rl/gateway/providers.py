@@ -4,8 +4,10 @@ import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from importlib.util import find_spec
+from typing import Any
 
-from lightning_rl.config import GatewaySettings
+from lightning_rl.config import GatewaySettings, server_url
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, ApiError, context_overflow, outage
 from lightning_rl.records import Json, Skip
@@ -19,8 +21,25 @@ _CHAT_FIELDS = (
 )
 
 
+def _litellm() -> Any:
+    os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    try:
+        import litellm
+    except ImportError:
+        raise InputError("--route needs litellm. Install this project with its `litellm` extra.") from None
+    litellm.suppress_debug_info = True
+    return litellm
+
+
+def is_hosted(model: str) -> bool:
+    """Whether it is a PROVIDER/MODEL, and not a URL, a folder or a name on the hub."""
+    if server_url(model) or os.path.isdir(model) or not find_spec("litellm"):
+        return False
+    return model.partition("/")[0] in _litellm().provider_list
+
+
 class Providers:
-    """The hosted models that --route names, and what has been spent on them."""
+    """The hosted models that --route and --teacher name, and what has been spent on them."""
 
     def __init__(self, settings: GatewaySettings) -> None:
         self._routes, self._max_cost = settings.route, settings.max_cost
@@ -28,22 +47,17 @@ class Providers:
         self.cost, self._in_flight = 0.0, 0
         self._highest_price: float | None = None
         self.refusal: str | None = None  # one that trying again cannot mend
-        if not self._routes:
-            return
-        os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")
-        try:
-            import litellm
-        except ImportError:
-            raise InputError("--route needs litellm. Install this project with its `litellm` extra.") from None
-        litellm.suppress_debug_info = True
-        self._litellm = litellm
-        for name, target in self._routes.items():
+        self.teacher = settings.teacher if settings.teacher and is_hosted(settings.teacher) else None
+        flags = {f"--route {name}={target}": target for name, target in self._routes.items()}
+        flags |= {f"--teacher {self.teacher}": self.teacher} if self.teacher else {}
+        self._litellm: Any = None
+        if flags:
+            self._litellm = _litellm()
+        for flag, target in flags.items():
             try:
-                litellm.get_llm_provider(target)
+                self._litellm.get_llm_provider(target)
             except Exception:
-                raise InputError(
-                    f"--route {name}={target}: litellm knows no such provider. Write PROVIDER/MODEL."
-                ) from None
+                raise InputError(f"{flag}: litellm knows no such provider. Write PROVIDER/MODEL.") from None
             if self._max_cost is not None and self.price(target, {"prompt_tokens": 1}) is None:
                 raise InputError(f"--max-cost cannot be kept, because litellm has no price for {target}.")
 
@@ -116,7 +130,9 @@ class Providers:
     def _failure(self, target: str, error: Exception) -> ApiError:
         message, status = without_keys(f"{target} failed: {error}")[:2000], getattr(error, "status_code", None)
         if status in (401, 403, 404):
-            self.refusal = f"{message}\nCheck the model's name in --route, and the provider's key in the environment."
+            self.refusal = (
+                f"{message}\nCheck the model's name in --route or --teacher, and the provider's key in the environment."
+            )
         if isinstance(error, self._litellm.ContextWindowExceededError):
             return context_overflow(message)
         return ApiError(400, message) if status in BAD_REQUEST_STATUSES else outage(message)

@@ -12,7 +12,7 @@ import orjson
 from aiohttp import web
 
 from lightning_rl.config import GatewaySettings
-from lightning_rl.gateway import attribution, requests
+from lightning_rl.gateway import attribution, guiding, requests
 from lightning_rl.gateway.activity import Activity
 from lightning_rl.gateway.engines import Engines
 from lightning_rl.gateway.errors import ApiError, outage, store_failure
@@ -23,7 +23,7 @@ from lightning_rl.gateway.replay import recorded_reply
 from lightning_rl.gateway.replies import Cleaner, transitions
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import call_span
-from lightning_rl.records import Call, Episode, Fault, Json, Phase, Serving, Skip, Status
+from lightning_rl.records import Call, Episode, Fault, Guidance, Json, Phase, Serving, Skip, Status
 from lightning_rl.store import Store, StoreError, live
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.store.writer import Writer
@@ -189,14 +189,23 @@ class Relay:
         replay = self.activity.replay(episode, self._store)
         recorded = replay.match(call, chat.get("n") or 1) if replay else None
         hosted = None if recorded else self.providers.route(call.agent, call.model)
+        guidance = episode.guidance if episode.guidance and not hosted and self._settings.role(call.agent) else None
+        if guidance and (reply := self.activity.next_guided_reply(episode)):
+            recorded = guiding.given_choices(call, reply, chat)
+        elif guidance and guidance.teacher:
+            hosted = self.providers.teacher
         if recorded:
             parts = recorded_reply(recorded, stream is not None)
         elif hosted:
             call.skipped, call.sampling = Skip.HOSTED, {"route": hosted}
             stated = {} if episode.phase == Phase.LIVE else {"temperature": self._settings.evaluation.temperature}
             parts = self.providers.chat(hosted, chat | stated, requests.token_limit(chat, self._settings))
+        elif guidance:
+            parts = self._with_guidance(call, chat, episode, turn, serving, guidance)
         else:
             parts = self._sample(call, chat, episode, turn, serving)
+        if guidance and (recorded or hosted):
+            guiding.mark_as_guided(call, chat)
         calls: list[Call] = []
         self.calls_by_version[call.policy_version] += 1
         try:
@@ -222,6 +231,22 @@ class Relay:
             raise asyncio.CancelledError from None
         finally:
             self.calls_by_version -= Counter([call.policy_version])
+
+    def _with_guidance(
+        self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving, guidance: Guidance
+    ) -> AsyncGenerator[Json]:
+        """Sends the call to the teacher's engine or to the policy, with the guidance's examples if it has any."""
+        examples = guidance.examples.get(call.agent or "", [])
+        hinted = chat | {"messages": guiding.with_examples(chat["messages"], examples)}
+        if guidance.teacher:
+            teacher, decoding = self._store.state.teacher, requests.sampling(chat, self._settings, episode, turn, False)
+            body = requests.for_engine(hinted, teacher.base, decoding)
+            parts = self.engines.send("/v1/chat/completions", body, episode, teacher)
+        else:
+            parts = self._sample(call, hinted, episode, turn, serving)
+        if guidance.teacher or examples:
+            guiding.mark_as_guided(call, chat)
+        return parts
 
     def _sample(self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving) -> AsyncGenerator[Json]:
         """Sends the call to the policy, and notes on it what will answer and how."""

@@ -129,6 +129,9 @@ def transitions(call: Call, completion: Json) -> list[Call]:
             flaw = Skip.INCOMPLETE_IDS
         elif len(logprobs) != len(ids):
             flaw = Skip.BAD_LOGPROBS
+        output_tokens = len(ids) if complete else usage["completion_tokens"] * (choice["index"] == 0)
+        if call.guided:  # only ids that the policy sampled mean anything to the learner, and its prompt had a hint
+            ids, logprobs, flaw = ids if call.policy_version is not None and not flaw else [], [], None
         first = choice["index"] == 0  # a request's tokens and cost are counted once
         calls.append(
             msgspec.structs.replace(
@@ -137,11 +140,11 @@ def transitions(call: Call, completion: Json) -> list[Call]:
                 span_id=call.span_id if first else secrets.token_hex(8),
                 response=choice["message"],
                 finish_reason=choice["finish_reason"],
-                prompt_ids=prompt_ids,
+                prompt_ids=[] if call.guided else prompt_ids,
                 response_ids=ids,
                 logprobs=logprobs,
                 input_tokens=usage["prompt_tokens"] * first,
-                output_tokens=len(ids) if complete else usage["completion_tokens"] * first,
+                output_tokens=output_tokens,
                 cost=call.cost if first else None,
                 skipped=call.skipped or flaw,
             )

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -119,8 +119,8 @@ class Credit:
         # With no reward for the whole, nothing is known about the calls after the last one that has its own.
         return replace(episode, reward=reward or 0.0, calls=calls[:rated] if reward is None else calls)
 
-    def samples(self, credited: Credited, version: int) -> tuple[list[Sample], Totals]:
-        """The calls that the learner must compute, which are none if the batch has no signal."""
+    def samples(self, credited: Credited, version: int, distilled: Container[int] = ()) -> tuple[list[Sample], Totals]:
+        """The calls that the learner must compute: those with signal, and those of the episodes at `distilled`."""
         advantages = credited.advantages | credited.recalled
         made = [[self.sample(call, version) for call in episode.calls] for episode in credited.episodes]
         lengths = [[sum(sample.loss_mask) for sample in own] for own in made]
@@ -135,7 +135,10 @@ class Credit:
                 }
                 sample.episode, sample.advantage = place, advantages[call.id]
                 sample.weight = 1 / max(divisors[self._average], 1)
-        needed = (sample for own in made for sample in own if sample.advantage or self._needs_all_calls)
+        every = (sample for own in made for sample in own)
+        needed = (
+            sample for sample in every if sample.advantage or self._needs_all_calls or sample.episode in distilled
+        )
         return [sample for sample in needed if any(sample.loss_mask)], totals
 
     def sample(self, call: Call, version: int) -> Sample:

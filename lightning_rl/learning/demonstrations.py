@@ -49,7 +49,9 @@ def _is_reply(call: Call, agent: str | None) -> bool:
     return answered and agent in (None, call.agent) and requests.is_text({"messages": call.messages})
 
 
-def _row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -> Json:
+def row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -> Json:
+    """An example, with its messages in the form that a template is given."""
+
     def rendered(messages: list[Json]) -> list[Json]:
         return list(map(renderable, requests.for_engine({"messages": messages}, "", {})["messages"]))
 
@@ -70,7 +72,7 @@ def best_calls(store: Store, min_reward: float | None, agent: str | None = None)
                 good = not rated or (best is not None and episode.reward == best > 0)
             if good and not episode.error:
                 finished = (call for call in episode.calls if call.finish_reason != "length")
-                yield from (_row(call.messages, call.tools, completion=call.response) for call in finished)
+                yield from (row(call.messages, call.tools, completion=call.response) for call in finished)
 
 
 def preferences(store: Store, agent: str | None = None) -> Iterator[Json]:
@@ -80,11 +82,11 @@ def preferences(store: Store, agent: str | None = None) -> Iterator[Json]:
         if not scored or scored[0].reward == scored[-1].reward:
             continue
         for worse, better in zip(scored[0].calls, scored[-1].calls, strict=False):
-            rejected, chosen = (_row(call.messages, call.tools, reply=call.response) for call in (worse, better))
+            rejected, chosen = (row(call.messages, call.tools, reply=call.response) for call in (worse, better))
             if _spoken(rejected["prompt"]) != _spoken(chosen["prompt"]) or worse.tools != better.tools:
                 break
             if _spoken(rejected["reply"]) != _spoken(chosen["reply"]):
-                yield _row(better.messages, better.tools, chosen=better.response, rejected=worse.response)
+                yield row(better.messages, better.tools, chosen=better.response, rejected=worse.response)
                 break
 
 
@@ -103,7 +105,9 @@ def read(source: Path, min_reward: float | None) -> list[Json]:
             rows = list(best_calls(store, min_reward))
     else:
         chats = enumerate(read_tasks(source), 1)
-        rows = [row for number, chat in chats for row in _turns(f"{source}, example {number}", chat.fields, min_reward)]
+        rows = [
+            each for number, chat in chats for each in _turns(f"{source}, example {number}", chat.fields, min_reward)
+        ]
     if not rows:
         raise InputError(
             f"{source} has no reply to imitate. A file needs assistant messages, and a run needs episodes "
@@ -130,7 +134,7 @@ def _turns(where: str, fields: Json, min_reward: float | None) -> list[Json]:
         tools = parse_json(tools) if tools and isinstance(tools, str) else tools or None
         requests.check({"messages": messages, "tools": tools})
         return [
-            _row(messages[:place], tools, completion=message)
+            row(messages[:place], tools, completion=message)
             for place, message in enumerate(messages)
             if message["role"] == "assistant" and place >= max(1, len(prompt))
         ]

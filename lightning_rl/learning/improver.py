@@ -12,6 +12,11 @@ Groups = list[list[Episode]]
 """Scored episodes with their calls. Those of one group are compared with each other."""
 
 
+def own_attempts(groups: Groups) -> Groups:
+    """Without the guided episodes, each of which is a group of its own."""
+    return [group for group in groups if not group[0].guide]
+
+
 @dataclass
 class Improvement:
     """All that a step would change, for the loop to commit."""

@@ -2,17 +2,18 @@
 
 import copy
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import cast
 
 from lightning_rl.config import PolicySettings
 from lightning_rl.errors import RunError, suggest
 from lightning_rl.learning.credit import Credit, Credited
-from lightning_rl.learning.improver import Groups, Improvement
+from lightning_rl.learning.demonstrations import row
+from lightning_rl.learning.improver import Groups, Improvement, own_attempts
 from lightning_rl.learning.learner.calls import LearnerCalls, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import MISSING_IDS, Findings
-from lightning_rl.records import Call, Episode, PolicyVersion, Skip
+from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip
 from lightning_rl.store import Store
 from lightning_rl.store.history import ImproverFigures
 from lightning_rl.store.state import Progress
@@ -20,7 +21,10 @@ from lightning_rl.system.logs import log, once
 
 
 class WeightsImprover:
-    """A policy-gradient step for each batch. A batch without signal changes nothing, and costs nothing."""
+    """A policy-gradient step on a batch's own attempts, and imitation of its guided episodes, which have no vote.
+
+    A batch with neither signal nor guidance changes nothing, and costs nothing.
+    """
 
     def __init__(
         self,
@@ -30,10 +34,13 @@ class WeightsImprover:
         learner: LearnerProcess,
         vocabulary: int,
         engines: list[Findings],
+        decay_steps: int | None = None,
+        distils: bool = False,
     ) -> None:
-        """`engines` is what preflight found out about each."""
+        """`engines` is what preflight found out about each. Over `decay_steps`, the rate falls in a line to 0."""
         self._train_agents, self._store, self._credit = settings.train_agents, store, credit
-        self._learner, self._vocabulary = learner, vocabulary
+        self._learner, self._vocabulary, self._decay_steps = learner, vocabulary, decay_steps
+        self._role, self._distillation_weight = settings.role, settings.learner.distill if distils else 0.0
         self._gap_alarm = max((each.alarm for each in engines), default=0.1)
         self._tools_problem = next((each.tools_problem for each in engines if each.tools_problem), None)
 
@@ -51,32 +58,66 @@ class WeightsImprover:
         rounds, skips = 1, self._check_calls(groups)
         while True:  # for as long as a selection plugin asks for more
             state = copy.deepcopy(progress.plugins)
-            credited = self._credit.assign(groups, state, progress.step, rounds)
+            credited = self._credit.assign(own_attempts(groups), state, progress.step, rounds)
             if not (credited.wants_more and (extra := await more())):
                 break
             groups, rounds, skips = groups + extra, rounds + 1, skips | self._check_calls(extra)
         if credited.ignored_call_rewards:
             ignored = f"The credit method {self._credit.method.name!r} ignores rewards given to single calls."
             log.warning(f"{ignored} `discounted` uses them.", extra=once("call rewards"))
-        figures = await self._train(credited)
+        guided = [episode for group in groups for episode in group if episode.guide]
+        pace = 1 - progress.step / self._decay_steps if self._decay_steps else 1.0
+        figures = await self._train(credited, guided, pace)
         return Improvement(self._learner.version, groups, credited.advantages, credited.skips | skips, state, figures)
 
-    async def _train(self, credited: Credited) -> ImproverFigures:
+    async def _to_imitate(self, episodes: list[Episode]) -> list[Sample]:
+        """Guidance and a prompt without its hint are encoded by the run's template. What was sampled keeps its ids."""
+        calls = [call for episode in episodes for call in episode.calls if not (call.skipped or call.choice)]
+        calls = [call for call in calls if call.finish_reason != "length"]
+        examples = [
+            (row(call.messages, call.tools, completion=call.response), call.sampling["chat_template_kwargs"])
+            for call in calls
+            if call.guided
+        ]
+        encoded = iter(await self._learner.call(LearnerCalls.encode, examples) if examples else [])
+        samples = []
+        for call in calls:
+            ids = next(encoded) if call.guided else call
+            role = self._role(call.agent) or SHARED_ROLE
+            samples.append(
+                Sample(prompt_ids=ids.prompt_ids, response_ids=call.response_ids or ids.response_ids, role=role)
+            )
+        return [sample for sample in samples if sample.response_ids]
+
+    async def _distil(self, samples: list[Sample]) -> None:
+        """Each token gains the amount by which the teacher finds it likelier than the policy did."""
+        opinions = await self._learner.call(LearnerCalls.teachers_logprobs, samples) if samples else []
+        for sample, teachers in zip(samples, opinions, strict=True):
+            pairs = zip(teachers, sample.logprobs, strict=True)
+            sample.token_advantages = [self._distillation_weight * (theirs - own) for theirs, own in pairs]
+
+    async def _train(self, credited: Credited, guided: list[Episode], pace: float) -> ImproverFigures:
         began, held = time.monotonic(), self._learner.version.number
         measured: StepFigures = {"tokens_packed": 0, "logprob_gap": None, "drift": None}
-        samples, totals = self._credit.samples(credited, held)
+        # A teacher is listened to only on tasks that it has solved.
+        taught = {each.task_id for each in guided if each.guide == "teacher" and self._distillation_weight}
+        distilled = {place for place, episode in enumerate(credited.episodes) if episode.task_id in taught}
+        samples, totals = self._credit.samples(credited, held, distilled)
+        await self._distil([sample for sample in samples if sample.episode in distilled and not sample.constrained])
         if is_stale := not all(sample.fresh for sample in samples):
             # The gap needs calls from the learner's own weights. These are measured, and have no weight in the loss.
             recent = [] if any(sample.fresh for sample in samples) else self._store.latest_calls(held, 2)
             samples += [self._credit.sample(call, held) for call in recent if self._is_in_vocabulary(call)]
-        if samples:
+        shown = await self._to_imitate(guided)
+        if samples := samples + shown:
             number = self._store.state.latest_version + 1
-            self._learner.version, measured = await self._learner.call(LearnerCalls.step, samples, totals, number)
+            self._learner.version, measured = await self._learner.call(LearnerCalls.step, samples, totals, number, pace)
         if is_stale and measured["logprob_gap"] is None and measured["drift"] is None:
             log.warning("Every call is under a grammar, so none is corrected for its staleness.", extra=once("grammar"))
         own = {
-            "tokens_flat": sum(len(c.prompt_ids) + len(c.response_ids) for e in credited.episodes for c in e.calls),
-            "tokens_sent": sum(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples),
+            "tokens_flat": _length(shown) + sum(_length(episode.calls) for episode in credited.episodes),
+            "tokens_sent": _length(samples),
+            "distilled": len(distilled),
             "gap_alarm": self._gap_alarm,
             "learner_seconds": time.monotonic() - began,
         }
@@ -84,7 +125,7 @@ class WeightsImprover:
 
     def _is_in_vocabulary(self, call: Call) -> bool:
         ids = call.prompt_ids + call.response_ids
-        return min(ids) >= 0 and max(ids) < self._vocabulary
+        return min(ids, default=0) >= 0 and max(ids, default=0) < self._vocabulary
 
     def _check_calls(self, groups: Groups) -> dict[int, Skip]:
         """Warns of learners that never called. Skips the calls with ids that the model lacks, and returns those."""
@@ -98,3 +139,7 @@ class WeightsImprover:
         for call in unknown:
             call.skipped = Skip.OUT_OF_VOCABULARY
         return {call.id: Skip.OUT_OF_VOCABULARY for call in unknown}
+
+
+def _length(calls: Iterable[Call | Sample]) -> int:
+    return sum(len(call.prompt_ids) + len(call.response_ids) for call in calls)

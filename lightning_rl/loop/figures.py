@@ -4,12 +4,14 @@ from collections import Counter
 from contextlib import suppress
 from statistics import StatisticsError, correlation, fmean, median
 
+from lightning_rl.learning.improver import own_attempts
 from lightning_rl.records import Advantages, Batch, Episode, Skip
 from lightning_rl.store.history import BatchFigures
 from lightning_rl.versions.evaluation import Tally
 
 
 def of_batch(groups: list[list[Episode]], advantages: Advantages, skips: dict[int, Skip]) -> BatchFigures:
+    guided, groups = sum(bool(group[0].guide) for group in groups), own_attempts(groups)
     episodes = [episode for group in groups for episode in group]
     calls = [call for episode in episodes for call in episode.calls]
     sampled = [call for call in calls if call.response_ids and not call.replay_of]
@@ -20,6 +22,7 @@ def of_batch(groups: list[list[Episode]], advantages: Advantages, skips: dict[in
     return {
         # Branches begin where they were chosen to, so only roots say how good the policy is.
         **Tally().add([episode for episode in episodes if not episode.parent_id]).summary(),
+        "guided": guided,
         "groups": len(groups),
         "groups_with_signal": sum(_has_signal(group, advantages) for group in groups),
         "all_low": sum(value <= 0 for value in flat),

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.gateway.pool import CostReached
-from lightning_rl.learning.improver import Improvement, Improver
+from lightning_rl.learning.improver import Improvement, Improver, own_attempts
 from lightning_rl.loop import figures
 from lightning_rl.loop.source import Source
 from lightning_rl.records import Json
@@ -86,7 +86,7 @@ class Loop:
             await self.deployment.prune()
 
     def _record(self, improvement: Improvement, step: int, head: int, began: float) -> Step:
-        sampled_by = {episode.policy_version for group in improvement.groups for episode in group}
+        sampled_by = {episode.policy_version for group in own_attempts(improvement.groups) for episode in group}
         return {
             "step": step,
             "policy_version": improvement.version.number,

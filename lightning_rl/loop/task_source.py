@@ -8,7 +8,7 @@ from lightning_rl.episodes.narration import NO_CALLS, show_episode, what_happene
 from lightning_rl.episodes.reward_worker import RAISED
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.errors import RunError
-from lightning_rl.learning.improver import Groups
+from lightning_rl.learning.improver import Groups, own_attempts
 from lightning_rl.loop.schedule import Schedule
 from lightning_rl.records import Episode, Fault, Skip, Status, Task
 from lightning_rl.store import Store
@@ -64,18 +64,20 @@ class TaskSource:
         self._state.progress = self._progress
 
     def note_step(self, record: Step, groups: Groups) -> None:
-        episodes, steps, calls = [each for group in groups for each in group], self._settings.steps, record["calls"]
+        episodes, steps = [each for group in own_attempts(groups) for each in group], self._settings.steps
+        calls, guided = record["calls"], f", {record['guided']} guided episodes" if record["guided"] else ""
         self._seconds.append(record["seconds"])
         left = fmean(self._seconds) * (steps - record["step"])
         log.info(
             f"Step {record['step']}/{steps}: reward {figure(record['reward'])}, "
-            f"{record['groups_with_signal']}/{len(groups)} groups with signal{Tally().add(episodes).troubles()}, "
+            f"{record['groups_with_signal']}/{record['groups']} groups with signal{guided}"
+            f"{Tally().add(episodes).troubles()}, "
             f"{duration(record['seconds'])}" + (f", about {duration(left)} left" if left else "")
         )
         if self._settings.branches and not record["branches"]:
             log.warning("  No episode had a trainable call after its first, so none branched.", extra=once("branches"))
         self._barren_steps = (
-            0 if calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] else self._barren_steps + 1
+            0 if guided or calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] else self._barren_steps + 1
         )
         if self._barren_steps >= min(BARREN_STEPS, steps):
             reasons = ", ".join(f"{count} {reason}" for reason, count in calls["skipped"].items())

@@ -39,6 +39,7 @@ SKIPS: dict[str, tuple[str, str]] = {
         "Lower learner.token_budget, and see its log.",
     ),
     Skip.REOPENED: ("are in episodes that went on after they were trained", "Raise idle_seconds."),
+    Skip.REJECTED: ("are in guided episodes that the reward rejected", "Check --reference or --teacher."),
     Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
     Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
     Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
@@ -140,18 +141,19 @@ def _diverged(steps: list[Step]) -> Iterator[Finding]:
 
 def _no_signal(steps: list[Step]) -> Iterator[Finding]:
     full_marks = max([1.0, *_values(steps, "reward")])
-    # Outages and skipped calls take the signal away too, and have findings of their own.
+    # Outages and skipped calls take the signal away too, and have findings of their own. Guidance needs none.
     steps = [
         step
         for step in steps[-WINDOW:]
-        if not step.get("outages") and (step["calls"]["trainable"] or Skip.NOT_SELECTED in step["calls"]["skipped"])
+        if not (step.get("outages") or step.get("guided"))
+        and (step["calls"]["trainable"] or Skip.NOT_SELECTED in step["calls"]["skipped"])
     ]
     groups, signal, low, high = (_total(steps, key) for key in ("groups", "groups_with_signal", "all_low", "all_high"))
     if signal >= 0.1 * groups:
         return
     evidence = f"In {_during(steps)}, {signal} of {groups} groups had rewards that differed"
     evidence += f"; in {low} they were all 0 or less, and in {high} all above 0." if low or high else "."
-    easier = "easier tasks, partial credit, a larger --group-size or a warm start, and check --answer and --reward"
+    easier = "--reference, --teacher, partial credit or a larger --group-size, and check --answer and --reward"
     if _total(steps, "episodes") + _total(steps, "branches") == groups:
         name, cause, setting = "no_signal", "each group has one episode", "Raise --group-size."
     elif low > 2 * high:

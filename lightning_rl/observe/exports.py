@@ -20,7 +20,7 @@ def transitions(store: Store, agent: str | None, credit_method: str | None) -> I
     changed: Json = {"credit": credit_method, "selection": [], "branches": 0}
     credit = Credit(Settings.model_validate(store.state.settings).model_copy(update=changed)) if credit_method else None
     for group in store.groups_with_details():
-        counted = [episode for episode in group if episode.status != Status.INTERRUPTED]
+        counted = [episode for episode in group if episode.status != Status.INTERRUPTED and not episode.guide]
         credited = credit.assign([counted], state) if credit else None
         ignored += credited.ignored_call_rewards if credited else 0
         for episode in group:
@@ -46,6 +46,7 @@ def transitions(store: Store, agent: str | None, credit_method: str | None) -> I
                     "finish_reason": call.finish_reason,
                     "phase": episode.phase,
                     "step": episode.trained_step,
+                    "guided": call.guided,
                 }
     if ignored:
         warning = f"The credit method {credit_method!r} ignores rewards given to single calls; there are {ignored}."
@@ -55,7 +56,7 @@ def transitions(store: Store, agent: str | None, credit_method: str | None) -> I
 def episodes(store: Store) -> Iterator[Json]:
     shown = (
         *("task_id", "group_id", "phase", "attempt", "policy_version", "status", "fault", "error", "exit_code"),
-        *("answer", "reward", "stderr", "started", "ended", "parent_id", "branch_point", "diverged"),
+        *("answer", "reward", "stderr", "started", "ended", "parent_id", "branch_point", "diverged", "guide"),
     )
     for group in store.groups_with_details():
         for episode in group:

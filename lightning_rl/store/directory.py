@@ -58,7 +58,7 @@ def opened(run_dir: Path, url: str | None = None) -> Iterator[Store]:
         with store.transaction():
             store.state.run_id = store.state.run_id or secrets.token_hex(8)
             store.state.directory_id = pointer(run_dir).get("id")
-            store.state.serving = Serving()
+            store.state.serving = store.state.teacher = Serving()
             store.state.work = None
             leases.clear(store)
             for episode in store.running(Phase.TRAIN) + store.running(Phase.EVAL):

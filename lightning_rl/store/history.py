@@ -38,6 +38,7 @@ class CallCounts(TypedDict):
 class BatchFigures(Outcomes):
     """What a step's episodes were like."""
 
+    guided: int  # episodes that were imitated. All the other figures are of the policy's own attempts
     groups: int
     groups_with_signal: int
     all_low: int  # groups whose rewards were equal, and 0 or less

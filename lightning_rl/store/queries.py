@@ -98,8 +98,8 @@ def search(store: Store, filters: Json, before: float, limit: int, seconds: floa
     evaluated = {entry["step"]: entry["policy_version"] for entry in store.state.evaluations.read()}
     values = filters | {"text": _containing(text), "quoted": _containing(orjson.dumps(text).decode()[1:-1])}
     values["evaluated"] = evaluated.get(filters.get("step", -1))
-    statement = f"""SELECT seq, id, task_id, phase, status, fault, trained_step, policy_version, parent_id, started,
-            ended, recorded AS calls, substr(coalesce(answer, error), 1, 200) AS answer, ({_SCORE}) AS reward
+    statement = f"""SELECT seq, id, task_id, phase, status, fault, trained_step, policy_version, parent_id, guide,
+            started, ended, recorded AS calls, substr(coalesce(answer, error), 1, 200) AS answer, ({_SCORE}) AS reward
         FROM episodes WHERE {" AND ".join([_IN_SLICE, *(_FILTERS[name] for name in _FILTERS if name in filters)])}
         ORDER BY seq DESC LIMIT :limit"""
 

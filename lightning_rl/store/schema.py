@@ -95,6 +95,11 @@ MIGRATIONS = [
         "ALTER TABLE rewards ADD shaped INTEGER NOT NULL DEFAULT 0",
         "UPDATE rewards SET shaped = 1 WHERE name IN ('tool-errors', 'overlong')",
     ],
+    [
+        # Guided episodes
+        "ALTER TABLE episodes ADD guide TEXT",
+        "ALTER TABLE episodes ADD guidance BLOB",
+    ],
 ]
 
 _COUNT = """INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, {}) ON CONFLICT (reason) DO UPDATE SET

@@ -23,6 +23,9 @@ class Progress(msgspec.Struct):
     open: dict[int, int] = {}  # positions that were begun and not trained, each with its number of restarts
     plans: dict[int, Plan] = {}  # of the open positions
     scores: dict[str, list[float]] = {}  # each task's latest rewards, kept only for schedule plugins
+    solved: list[bool] = []  # whether the policy's latest attempts succeeded, in a guided run
+    imitated: int = 0  # the guided episodes that steps of imitation have used
+    imitation_position: int = 0  # in their own order of tasks
 
 
 class Conditions(msgspec.Struct):
@@ -113,6 +116,7 @@ class RunState:
     # Its versions
     release = Field[Release](Release())
     serving = Field[Serving](Serving())
+    teacher = Field[Serving](Serving())  # its engine, if it has one
     best_version = Field[BestVersion | None](None, "best")
     # By the name of the conditions, then by version. Under its own name, older stores hold failures as plain scores.
     held_out_scores = Field[dict[str, dict[int, Scores]]]({}, "task_scores")

@@ -45,7 +45,9 @@ class Store(Database):
 
     def add_episode(self, episode: Episode) -> None:
         """Does nothing if it is already there."""
-        self.db.execute(_INSERT_EPISODE, [getattr(episode, name) for name in _EPISODE])
+        row = {name: getattr(episode, name) for name in _EPISODE}
+        row["guidance"] = episode.guidance and msgspec.json.encode(episode.guidance)
+        self.db.execute(_INSERT_EPISODE, list(row.values()))
 
     def update_episode(self, episode_id: str, **values: Any) -> None:
         assignments = ", ".join(f"{name} = ?" for name in values)
@@ -60,7 +62,7 @@ class Store(Database):
             episode = self.episode(episode_id)
             if episode is None or episode.status != Status.RUNNING:
                 return False
-            self.update_episode(episode_id, status=status, ended=time.time(), key_hash=None, **values)
+            self.update_episode(episode_id, status=status, ended=time.time(), key_hash=None, guidance=None, **values)
             if status in (Status.OUTAGE, Status.INTERRUPTED):
                 self.skip_episode(episode_id, Skip(status))
             return True
@@ -96,7 +98,9 @@ class Store(Database):
 
     def episodes_where(self, condition: str, *values: Any) -> Iterator[Episode]:
         rows = self.db.execute(f"SELECT {', '.join(_EPISODE)} FROM episodes WHERE {condition} ORDER BY seq", values)
-        return (msgspec.convert(dict(row), Episode, strict=False) for row in rows)
+        for row in map(dict, rows):
+            row["guidance"] = row["guidance"] and orjson.loads(row["guidance"])
+            yield msgspec.convert(row, Episode, strict=False)
 
     def with_details(self, episode: Episode, weights: dict[str, float]) -> Episode:
         """The episode with its calls and rewards."""
@@ -161,8 +165,8 @@ class Store(Database):
         return next(self._calls("response_id = ? ORDER BY id LIMIT 1", response_id), None)
 
     def latest_calls(self, version: int, count: int) -> list[Call]:
-        """Trainable calls of a version, from among the most recent."""
-        recent = "id > (SELECT max(id) FROM calls) - 1000"
+        """Trainable calls that a version sampled by itself, from among the most recent."""
+        recent = "id > (SELECT max(id) FROM calls) - 1000 AND prompt_ids IS NOT NULL"
         return list(self._calls(f"{recent} AND policy_version = ? AND skipped IS NULL LIMIT ?", version, count))
 
     def marked(self, mark: bytes) -> list[str]:

@@ -4,10 +4,12 @@ import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import comb
 from statistics import fmean
 from typing import Any, Literal
 
 from lightning_rl.episodes.runner import Runner
+from lightning_rl.episodes.successes import pass_mark
 from lightning_rl.records import Episode, Phase, Status, Task
 from lightning_rl.store import Store
 from lightning_rl.store.history import Evaluation, Outcomes
@@ -55,6 +57,16 @@ class Tally:
             "outages": self.statuses[Status.OUTAGE],
             "without_calls": self.without_calls,
         }
+
+    def pass_at_k(self) -> dict[int, float]:
+        """By k, the chance that k of a task's samples hold a success. Empty unless every scored task has several."""
+        samples = min(map(len, self.by_task.values()), default=0)
+        if samples < 2:
+            return {}
+        mark = pass_mark(max(map(max, self.by_task.values())))
+        counts = [(len(own), sum(reward <= mark for reward in own)) for own in self.by_task.values()]
+        sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
+        return {k: fmean(1 - comb(failed, k) / comb(tried, k) for tried, failed in counts) for k in sizes}
 
     def troubles(self) -> str:
         counts = {

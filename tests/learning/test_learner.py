@@ -1,4 +1,5 @@
 import json
+import math
 from unittest.mock import Mock
 
 import msgspec
@@ -7,10 +8,12 @@ import torch
 
 from lightning_rl import InputError, RunError
 from lightning_rl.config import Settings
+from lightning_rl.engines.modeling.loading import load_model, output_logits
 from lightning_rl.learning.learner import learner as learner_module
 from lightning_rl.learning.learner import ranks
+from lightning_rl.learning.learner.distillation import Teacher
+from lightning_rl.learning.learner.imitation import imitated, imitation_batches
 from lightning_rl.learning.learner.learner import Learner
-from lightning_rl.learning.learner.supervised import imitated
 from lightning_rl.records import PolicyVersion, Sample
 from support.reference import cross_entropy, learner_for, packed, relative_error, row_logprobs, totals, unpacked
 from support.tiny import TH, VOCABULARY
@@ -125,6 +128,56 @@ def test_imitated_tokens_add_their_term_and_are_hidden_from_the_loss_plugin_and_
     assert both.loss == pytest.approx(sampled.loss + copied.loss, rel=1e-5)
     assert both.gaps + both.divergences == pytest.approx(sampled.gaps + sampled.divergences, abs=1e-4)
     assert [tokens.calls.tolist() for tokens in shown] == [[0, 1, 1, 2, 2]]
+
+
+def test_tokens_on_which_engine_and_learner_differ_widely_are_masked_and_counted(tiny_model, tmp_path):
+    learner, sample = learner_for(tiny_model(), tmp_path, mask_outliers=True), call("Hi", "abcd")
+    ratios = [0.49, 0.51, 4.9, 5.1]
+    sample.logprobs = [
+        own - math.log(ratio) for own, ratio in zip(learner.score(sample, "policy"), ratios, strict=True)
+    ]
+    figures, gradient = packed(learner, [sample])
+    assert figures.outliers == [True, False, False, True]
+    middle = call("Hia", "bc", logprobs=sample.logprobs[1:3])
+    assert relative_error(gradient, unpacked(learner, [middle])[1]) < 1e-4
+
+
+def test_distillation_moves_the_policys_own_samples_towards_the_teacher(tiny_model, learner):
+    teacher = Teacher(str(tiny_model(seed=1)), torch.device("cpu"), torch.float32, 1000)
+    samples = [call("Say:", reply, advantage=0.0) for reply in ("ab", "ac", "xyz")]
+    rows = [
+        row_logprobs(load_model(tiny_model(seed=1), "cpu", torch.float32), s.prompt_ids, s.response_ids)
+        for s in samples
+    ]
+    wanted = teacher.logprobs(samples)
+    assert [pytest.approx(row.tolist(), abs=1e-4) for row in rows] == wanted
+
+    def differences():
+        return [
+            torch.tensor(theirs) - torch.tensor(learner.score(s, "policy"))
+            for s, theirs in zip(samples, wanted, strict=True)
+        ]
+
+    for sample, difference in zip(samples, before := differences(), strict=True):
+        sample.logprobs, sample.token_advantages = learner.score(sample, "policy"), difference.tolist()
+    learner.step(samples, totals(samples))
+    assert torch.cat(differences()).norm() < torch.cat(before).norm() - 0.01
+
+
+@pytest.mark.parametrize("family", ["llama", "tied"])
+def test_under_bfloat16_the_heads_product_is_made_in_float32(tiny_model, family):
+    model = load_model(tiny_model(family), "cpu", torch.bfloat16)
+    hidden = torch.randn(3, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        logits = output_logits(model, hidden)
+    assert torch.allclose(logits.double(), hidden.double() @ model.lm_head.weight.double().T, atol=1e-5)
+    assert model.get_input_embeddings().weight.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(("shared", "sizes"), [(10, [12] * 4), (160, [16] * 3), (1000, [24] * 2)])
+def test_imitations_batches_grow_with_the_prompt_that_they_share(shared, sizes):
+    samples = [call([1] * shared + [number] * 5, "reply") for number in range(48)]
+    assert list(map(len, imitation_batches(samples))) == sizes
 
 
 def test_bfloat16_with_checkpointing_points_the_same_way_as_float32(tiny_model, tmp_path, learner):

@@ -1,15 +1,24 @@
+import fcntl
 import json
+import os
+import re
+import subprocess
+import sys
 from contextlib import closing
 
 import pytest
+import torch
+from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from lightning_rl import Call, Episode, InputError, Reward
 from lightning_rl.engines.template import with_tools
 from lightning_rl.learning import demonstrations
-from lightning_rl.learning.learner.supervised import encoded
+from lightning_rl.learning.learner.encoding import encoded
+from lightning_rl.learning.warm_start import split
 from lightning_rl.records import Phase, Status
 from lightning_rl.store import Store
+from support.command import eventually
 from support.scripted import Say
 from support.scripts import in_turn
 from support.tiny import END, TEMPLATE
@@ -33,6 +42,40 @@ def test_a_teachers_best_replies_are_imitated_and_training_starts_from_them(proj
     assert status["steps"][0]["logprob_gap"] < 1e-3
     held_out = {line["task_id"] for line in project.export("episodes") if line["phase"] == "eval"}
     assert {f"q{task}" for task in held_out}.isdisjoint(row["prompt"][0]["content"] for row in project.export("sft"))
+
+
+def test_a_killed_warm_start_resumes_on_two_ranks_to_the_same_adapter_and_reports_a_held_out_loss(project, tiny_model):
+    project.tasks([{"prompt": f"q{number}", "completion": "42"} for number in range(100)])
+    flags = ["--model", tiny_model(), "--dtype", "float32", "--data", "tasks.jsonl", "--json", "--epochs", 2]
+    whole = project.run("sft", *flags, "--out", "whole")
+    first, last = map(float, re.findall(r"Held-out loss at step (?:0|48): (.*)", whole.stderr))
+    assert (whole.json["steps"], whole.json["held_out_loss"]) == (48, pytest.approx(last, abs=1e-3)) and last < first
+
+    # A full pipe holds the command at some step, however fast the machine is.
+    reading, writing = os.pipe()
+    fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 4096)
+    os.write(writing, b" " * 3400)
+    argv = [sys.executable, "-m", "lightning_rl", "sft", *map(str, flags), "--out", "resumed"]
+    with subprocess.Popen(argv, cwd=project.folder, env=project.env, stderr=writing) as process:
+        eventually((project.folder / "resumed.unfinished/checkpoint.json").exists)
+        process.kill()
+    os.close(reading)
+    os.close(writing)
+    assert "other settings" in project.run("sft", *flags, "--out", "resumed", "--seed", 1, code=2).stderr
+    assert "Resuming after step" in project.run("sft", *flags, "--out", "resumed", "--set=learner.ranks=2").stderr
+    one, other = (load_file(project.folder / name / "adapter_model.safetensors") for name in ("whole", "resumed"))
+    assert all(torch.allclose(one[name], other[name], atol=1e-3) for name in one)
+    assert not list(project.folder.glob("*.unfinished"))
+
+
+def test_the_turns_of_a_conversation_are_held_out_together():
+    def turn(*questions):
+        return {"prompt": [{"role": "user", "content": text} for text in ("a worked example", *questions)]}
+
+    examples = [each for number in range(120) for each in (turn(f"q{number}"), turn(f"q{number}", "Sure?"))]
+    training, held_out = split(examples, 0.05, seed=0)
+    assert (len(training), len({place // 2 for place in held_out}), len(held_out)) == (228, 6, 12)
+    assert split(examples[:100], 0.05, seed=0) == (list(range(100)), [])
 
 
 def test_trl_loads_the_sft_and_dpo_exports(project, engine, tiny_model):

@@ -8,7 +8,11 @@ from lightning_rl.records import PolicyVersion, Totals
 
 
 def learner_for(model, run_dir, dtype="float32", train_agents=(), **learner):
-    """A learner whose adapters are already away from zero, so that every parameter has a gradient."""
+    """A learner whose adapters are already away from zero, so that every parameter has a gradient.
+
+    Tests make up the engine's log-probabilities, so it masks no outliers.
+    """
+    learner = {"mask_outliers": False} | learner
     values = {"model": str(model), "dtype": dtype, "train_agents": list(train_agents)}
     made = Learner(Settings(**values, learner={"device": "cpu"} | learner), run_dir, PolicyVersion(0))
     for name, parameter in made.policy.parameters.items():

@@ -34,13 +34,23 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
+    if dtype != torch.float32:
+        _keep_head_in_float32(model.get_output_embeddings())
     return model.to(device).eval()
+
+
+def _keep_head_in_float32(head: Any) -> None:
+    """bfloat16 would round a logit near 20 to an eighth. The head gets its own copy of weights that were tied."""
+    for name, parameter in list(head.named_parameters()):
+        setattr(head, name, torch.nn.Parameter(parameter.detach().float()))
+    head.register_forward_pre_hook(lambda _, inputs: (inputs[0].float(),))
 
 
 def output_logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The model's head alone, in float32, with the scaling and capping that some families apply after it."""
     config = model.config.get_text_config()
-    logits = model.get_output_embeddings()(hidden).float()
+    with torch.autocast(hidden.device.type, enabled=False):
+        logits = model.get_output_embeddings()(hidden.float())
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     if scale != 1:
         logits = logits * scale

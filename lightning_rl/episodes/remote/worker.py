@@ -39,7 +39,18 @@ VERSION = f"{version('lightning-rl')} (worker protocol 2)"
 """A run and its workers must have the same. Raise the number when their messages change."""
 MAX_TAKEN = 8
 """The most episodes taken at once, so that workers share them."""
-_SHARED = {"command", "agent", "python", "directory", "workspace", "fork", "answer", "expected_field", "timeout"}
+_SHARED = {
+    "command",
+    "agent",
+    "python",
+    "directory",
+    "workspace",
+    "fork",
+    "answer",
+    "expected_field",
+    "reference",
+    "timeout",
+}
 _SHARED |= {"max_calls", "route"}
 
 

@@ -6,7 +6,7 @@ from typing import Protocol, TypedDict
 from msgspec import Struct
 
 from lightning_rl.config import WeightSettings
-from lightning_rl.records import PolicyVersion, Sample, Totals
+from lightning_rl.records import Json, PolicyVersion, Sample, Totals
 
 
 class LearnerSpec(Struct):
@@ -23,6 +23,7 @@ class Description(TypedDict):
     device: str
     dtype: str
     vocabulary: int
+    context: int | None  # in tokens
     learning_rate: float
     ranks: int
     unpacked_reason: str | None  # why this model cannot be trained on a tree
@@ -32,6 +33,8 @@ class StepFigures(TypedDict, total=False):
     """What the learner measured in a step."""
 
     loss: float
+    imitation_loss: float
+    masked: float | None  # the share of sampled tokens that were left out as outliers
     grad_norm: float
     logprob_gap: float | None  # to the engine, on calls that were sampled from the learner's own weights
     drift: float | None  # the same on older calls
@@ -44,8 +47,28 @@ class StepFigures(TypedDict, total=False):
 class LearnerCalls(Protocol):
     """The requests that the learner answers."""
 
-    def step(self, samples: list[Sample], totals: Totals, number: int) -> tuple[PolicyVersion, StepFigures]:
-        """Trains on the samples, and saves the version with this number."""
+    def step(
+        self, samples: list[Sample], totals: Totals, number: int, pace: float = 1.0
+    ) -> tuple[PolicyVersion, StepFigures]:
+        """Trains on the samples at `pace` times its rate, and saves the version with this number."""
+
+    def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
+        """Rows of `demonstrations`, each with its template's variables, as the run's template renders them."""
+
+    def imitate(self, samples: list[Sample]) -> float:
+        """One update, which is not saved. Returns the mean cross-entropy of the replies' tokens before it."""
+
+    def imitation_loss(self, samples: list[Sample]) -> float:
+        """The same figure, without an update."""
+
+    def save(self, number: int) -> PolicyVersion:
+        """Saves the present weights as the version with this number."""
+
+    def take_teacher(self, model: str) -> bool:
+        """Loads the model to distil from, if it has the policy's tokenizer."""
+
+    def teachers_logprobs(self, samples: list[Sample]) -> list[list[float]]:
+        """Of each sample's reply."""
 
     def restore(self, version: PolicyVersion) -> None:
         """Goes back to an earlier version."""

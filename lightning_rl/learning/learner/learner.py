@@ -1,5 +1,6 @@
 """Turns a batch of samples into the next version, by one update or several."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,12 +18,15 @@ from lightning_rl.errors import RunError
 from lightning_rl.hooks import Method
 from lightning_rl.learning.learner import checkpoints, ranks
 from lightning_rl.learning.learner.calls import Description, StepFigures
+from lightning_rl.learning.learner.imitation import IMITATION_RATE_FACTOR, imitated, imitation_batches
 from lightning_rl.learning.learner.logprobs import sampled_logprobs
 from lightning_rl.learning.learner.packing import Tree, pack, shares
 from lightning_rl.learning.learner.policy import Policy
 from lightning_rl.records import PolicyVersion, Sample, Tokens, Totals
 
 T = TypeVar("T")
+USUAL_RATIOS = (0.5, 5.0)
+"""Of the learner's probability of a token to the engine's. A token outside them is an outlier."""
 
 
 def default_learning_rate(weights: str, width: int) -> float:
@@ -39,6 +43,7 @@ class Measured:
     gaps: list[float] = field(default_factory=list)  # between our log-probabilities and the engine's, on fresh calls
     drifts: list[float] = field(default_factory=list)  # the same, on calls that an older version sampled
     divergences: list[float] = field(default_factory=list)  # from the base model
+    outliers: list[bool] = field(default_factory=list)
 
     def __add__(self, other: "Measured") -> "Measured":
         return Measured(**{name: value + getattr(other, name) for name, value in vars(self).items()})
@@ -47,9 +52,7 @@ class Measured:
 class Learner:
     """Holds the policy and its optimiser, and trains them on samples, whether those were sampled or are imitated."""
 
-    def __init__(
-        self, settings: WeightSettings, run_dir: Path, version: PolicyVersion, default_rate_factor: float = 1
-    ) -> None:
+    def __init__(self, settings: WeightSettings, run_dir: Path, version: PolicyVersion) -> None:
         self._settings, self._run_dir, self._version = settings.learner, run_dir, version
         self._loss = Method("loss", settings.loss, settings.methods)
         self._epochs: int = self._settings.epochs or self._loss.declares("EPOCHS") or 1
@@ -58,8 +61,7 @@ class Learner:
         self._on_gpu = self.policy.device.type == "cuda"
         self._budget = self._settings.budget(self._on_gpu)
         width = self.policy.model.config.get_text_config().hidden_size
-        default_rate = default_rate_factor * default_learning_rate(self._settings.weights, width)
-        self._rate = self._settings.learning_rate or default_rate
+        self._rate = self._settings.learning_rate or default_learning_rate(self._settings.weights, width)
         self._parameters: list[Tensor] = list(self.policy.parameters.values())
         groups = [{"params": kind} for kind in ranks.by_kind(self._parameters)]
         self._optimiser = torch.optim.AdamW(groups, self._rate, weight_decay=0.0, fused=True)
@@ -71,34 +73,60 @@ class Learner:
             "device": self.policy.device.type,
             "dtype": str(self.policy.dtype).removeprefix("torch."),
             "vocabulary": self.policy.model.get_input_embeddings().num_embeddings,
+            "context": getattr(self.policy.model.config.get_text_config(), "max_position_embeddings", None),
             "learning_rate": self._rate,
             "ranks": ranks.count(),
             "unpacked_reason": self.policy.unpacked_reason,
         }
 
     def step(
-        self, samples: list[Sample], totals: Totals, number: int | None = None
+        self, samples: list[Sample], totals: Totals, number: int | None = None, pace: float = 1.0
     ) -> tuple[PolicyVersion, StepFigures]:
-        """Trains on the samples and saves the next version, which has this number if one is given."""
-        parts = self._minibatches(samples)
+        """Trains on the sampled calls, then imitates the others. Saves the next version, under `number` if given."""
+        samples, shown = ([each for each in samples if bool(each.logprobs) == kind] for kind in (True, False))
+        parts = self._minibatches(samples) if samples else []
+        self._set_rate(pace)
         if len(parts) > 1:
             self._within_memory(samples, lambda: self._fix_old_logprobs(samples))
         updates = [self.update(part, totals, len(parts) / self._epochs) for part in parts]
+        imitations = [self.imitate(batch, pace) for batch in imitation_batches(shown)]
+        packed = sum(measured.tokens_packed for measured, _ in updates) // self._epochs
+        packed += sum(measured.tokens_packed for measured, _ in imitations)
+        updates += imitations
         (first, grad_norm), overall = updates[0], sum((measured for measured, _ in updates), Measured())
         figures: StepFigures = {
             "logprob_gap": fmean(overall.gaps) if overall.gaps else None,
             "drift": fmean(overall.drifts) if overall.drifts else None,
             "kl": fmean(first.divergences) if first.divergences else None,
+            "masked": fmean(overall.outliers) if overall.outliers else None,
             "loss": overall.loss / len(updates),
-            "tokens_packed": overall.tokens_packed // self._epochs,
+            "tokens_packed": packed,
             "grad_norm": grad_norm,
             "updates": len(updates),
             "token_budget": self._budget,
         }
-        following = self._version.number + 1
-        saved = checkpoints.save(self.policy, self._optimiser, self._run_dir, number or following)
-        self._version = saved if saved.number == following else replace(saved, parent=self._version.number)
-        return self._version, figures
+        if imitations:
+            figures["imitation_loss"] = fmean(measured.loss for measured, _ in imitations)
+        return self.save(number or self._version.number + 1), figures
+
+    def save(self, number: int) -> PolicyVersion:
+        saved, before = checkpoints.save(self.policy, self._optimiser, self._run_dir, number), self._version.number
+        self._version = saved if number == before + 1 else replace(saved, parent=before)
+        return self._version
+
+    def imitate(self, samples: list[Sample], pace: float = 1.0) -> tuple[Measured, float]:
+        """One update on the mean cross-entropy of the replies' tokens."""
+        self._set_rate(pace * (1 if self._settings.learning_rate else IMITATION_RATE_FACTOR))
+        return self.update(*imitated(samples))
+
+    @torch.no_grad()
+    def imitation_loss(self, samples: list[Sample]) -> float:
+        (weighted, totals), unused = imitated(samples), Measured()
+        return sum(ranks.gathered(sum(self._tree_loss(tree, totals, unused).item() for tree in self._trees(weighted))))
+
+    def _set_rate(self, factor: float) -> None:
+        for group in self._optimiser.param_groups:
+            group["lr"] = self._rate * factor
 
     def _minibatches(self, samples: list[Sample]) -> list[list[Sample]]:
         """Runs of whole episodes, so that a group's calls still share their prefixes, in a new order each epoch."""
@@ -197,6 +225,13 @@ class Learner:
         gaps = (tokens.old_logprobs - tokens.sampler_logprobs).abs().cpu()
         measured.gaps += gaps[_per_token(sampled, lambda call: call.fresh and not call.constrained)].tolist()
         measured.drifts += gaps[_per_token(sampled, lambda call: not (call.fresh or call.constrained))].tolist()
+        if self._settings.mask_outliers:
+            ratios = (tokens.old_logprobs - tokens.sampler_logprobs).exp()
+            is_usual = (ratios >= USUAL_RATIOS[0]) & (ratios <= USUAL_RATIOS[1])
+            measured.outliers += (~is_usual).tolist()
+            tokens = dataclasses.replace(
+                tokens, advantages=tokens.advantages * is_usual, weights=tokens.weights * is_usual
+            )
         loss = loss + self._loss(tokens=tokens)
         if base is not None:
             difference = (base[kept] - tokens.logprobs).clamp(max=20)
@@ -229,7 +264,7 @@ def _tokens(calls: list[Sample], logprobs: Tensor, entropies: Tensor | None, tot
         old_logprobs=old,
         # A grammar's mask is in the engine's figures and unknown here, so those calls get no correction.
         sampler_logprobs=torch.where(constrained, old, joined(lambda call: call.logprobs)),
-        advantages=joined(lambda call: [call.advantage * chosen for chosen in call.loss_mask]),
+        advantages=joined(lambda call: call.advantages),
         weights=joined(lambda call: call.policy_weights),
         calls=torch.repeat_interleave(torch.tensor([len(call.response_ids) for call in calls])).to(logprobs.device),
         episodes=_per_token(calls, lambda call: call.episode).to(logprobs.device),

@@ -1,14 +1,19 @@
 """The learner's process: one JSON request per line in, one JSON reply per line out."""
 
 import gc
+from functools import cached_property
 from statistics import fmean
+from typing import Any
 
 from transformers import AutoTokenizer
 
+from lightning_rl.engines.template import TEMPLATE_FILE
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.calls import LearnerCalls, LearnerSpec, StepFigures
+from lightning_rl.learning.learner.distillation import Teacher, have_same_tokens
+from lightning_rl.learning.learner.encoding import encoded
 from lightning_rl.learning.learner.learner import Learner
-from lightning_rl.records import PolicyVersion, Sample, Totals
+from lightning_rl.records import Json, PolicyVersion, Sample, Totals
 from lightning_rl.system.service import Channel
 
 PROBE_NOISES = (0.01, 0.02, 0.04, 0.06, 0.1, 0.2, 0.4)
@@ -21,8 +26,36 @@ class Requests(LearnerCalls):
         self._settings, self._run_dir = spec.settings, spec.run_dir
         self.learner = Learner(spec.settings, spec.run_dir, spec.version)
 
-    def step(self, samples: list[Sample], totals: Totals, number: int) -> tuple[PolicyVersion, StepFigures]:
-        return self.learner.step(samples, totals, number)
+    def step(
+        self, samples: list[Sample], totals: Totals, number: int, pace: float = 1.0
+    ) -> tuple[PolicyVersion, StepFigures]:
+        return self.learner.step(samples, totals, number, pace)
+
+    def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
+        template = (self._run_dir / TEMPLATE_FILE).read_text()
+        return [encoded(self._tokenizer, template, example, **variables) for example, variables in examples]
+
+    def imitate(self, samples: list[Sample]) -> float:
+        return self.learner.imitate(samples)[0].loss
+
+    def imitation_loss(self, samples: list[Sample]) -> float:
+        return self.learner.imitation_loss(samples)
+
+    def save(self, number: int) -> PolicyVersion:
+        return self.learner.save(number)
+
+    def take_teacher(self, model: str) -> bool:
+        if is_usable := have_same_tokens(model, str(self._settings.model)):
+            device, dtype = self.learner.policy.device, self.learner.policy.dtype
+            self._teacher = Teacher(model, device, dtype, self._settings.learner.budget(device.type == "cuda"))
+        return is_usable
+
+    def teachers_logprobs(self, samples: list[Sample]) -> list[list[float]]:
+        return self._teacher.logprobs(samples)
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._settings.model)
 
     def restore(self, version: PolicyVersion) -> None:
         del self.learner
@@ -47,7 +80,7 @@ class Requests(LearnerCalls):
                 return
 
     def decode(self, ids: list[int]) -> str:
-        return AutoTokenizer.from_pretrained(self._settings.model).decode(ids)
+        return self._tokenizer.decode(ids)
 
 
 def main(channel: Channel, spec: LearnerSpec) -> None:

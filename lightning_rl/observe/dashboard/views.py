@@ -20,9 +20,9 @@ PAGE, CALLS, COMPARED_CALLS, COMPARED_EPISODES, PER_VERSION, SPANS, TASKS = 50, 
 SEARCH_SECONDS = 0.2
 """A request stops then, and says where the next one goes on."""
 
-_FACTS = [name for name in Episode.__struct_fields__ if name not in ("key_hash", "calls", "seed")]
+_FACTS = [name for name in Episode.__struct_fields__ if name not in ("key_hash", "calls", "seed", "guidance")]
 _CALL_FACTS = (
-    *("response_id", "agent", "model", "choice", "finish_reason", "error", "skipped", "advantage"),
+    *("response_id", "agent", "model", "choice", "finish_reason", "error", "skipped", "advantage", "guided"),
     *("input_tokens", "output_tokens", "span_id", "started", "ended"),
 )
 

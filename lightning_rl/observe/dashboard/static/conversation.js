@@ -60,6 +60,7 @@ export function call(each, { tint = false, messages = each.messages, brief = fal
           : " · a new conversation")),
       h("span.gap"),
       each.finish_reason === "length" && chip("cut off", "bad"),
+      each.guided && chip("guided"),
       each.skipped && chip(`not trained: ${words(each.skipped)}`),
       each.reward != null && chip(`reward ${number(each.reward)}`, tone(each.reward)),
       each.advantage != null && chip(`advantage ${signed(each.advantage)}`, tone(each.advantage))),

@@ -80,6 +80,9 @@ function charts(runs, names) {
         { note: "by step, with 95% intervals", range: [], last }),
       simple("Groups with signal", "their rewards differ", (step) => step.groups_with_signal / step.groups,
         { format: percent, range: [0, 1] }),
+      shown.some(({ status }) => status.steps.some((step) => step.guided)) &&
+        simple("Guided", "of the episodes", (step) => step.guided / (step.guided + step.episodes),
+          { format: percent, range: [0, 1] }),
       simple("Entropy", "nats per token", (step) => step.entropy),
       simple("Reply length", "tokens per call",
         (step) => step.reply_tokens ?? step.tokens_sampled / step.calls.recorded),

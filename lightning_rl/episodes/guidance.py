@@ -1,0 +1,116 @@
+"""Gets a success for a task from elsewhere. The agent really runs, and the reward really checks the result."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from functools import partial
+
+import msgspec
+
+from lightning_rl.config import GuidanceSettings
+from lightning_rl.episodes.narration import what_happened
+from lightning_rl.episodes.runner import Runner
+from lightning_rl.episodes.successes import Successes
+from lightning_rl.errors import InputError, suggest
+from lightning_rl.hooks import Method
+from lightning_rl.records import Episode, Guidance, Phase, Skip, Status, Task
+from lightning_rl.store import Store
+from lightning_rl.system.concurrency import gather_all
+from lightning_rl.system.keys import digest
+from lightning_rl.system.logs import brief, figure, log, once
+
+Offer = tuple[str, Guidance]
+"""Guidance, with the name of its source."""
+
+
+class GuidanceSources:
+    """The run's guide plugins. Only training tasks are ever given to it, so no held-out task can be guided."""
+
+    def __init__(self, settings: GuidanceSettings, tasks: list[Task]) -> None:
+        self._settings = settings
+        self.plugins = [Method("guide", name, settings.methods) for name in settings.guides]
+        if (field := settings.reference) and all(task.fields.get(field) in (None, "") for task in tasks):
+            hint = suggest(field, {name for task in tasks for name in task.fields} - {field})
+            raise InputError(f"--reference names {field!r}, which no training task has filled in. {hint}")
+        self.guided_from_outside = [task for task in tasks if list(self.offers(task, None))]
+
+    def offers(self, task: Task, successes: Successes | None) -> Iterator[Offer]:
+        """In the order in which to try them. Without `successes`, only those that come from outside the run."""
+        for plugin in self.plugins:
+            try:
+                given = plugin(
+                    task=task.fields,
+                    reference=task.fields.get(self._settings.reference) if self._settings.reference else None,
+                    teacher=self._settings.teacher,
+                    earlier=successes.of(task.id) if successes and "earlier" in plugin.arguments else None,
+                    similar=partial(successes.similar_to, task.id) if successes else lambda count: [],
+                )
+            except ValueError as error:
+                raise InputError(f"The {plugin.name} of task {brief(task.id, 60)} cannot be used: {error}.") from None
+            yield from ((plugin.name, guidance) for guidance in given or [])
+
+
+class Guide:
+    """Runs each piece of guidance once. The store keeps its episode for later steps, and for a resumed run."""
+
+    def __init__(
+        self,
+        sources: GuidanceSources,
+        successes: Successes,
+        store: Store,
+        runner: Runner,
+        is_out_of_money: Callable[[], Awaitable[bool]],
+    ) -> None:
+        self.sources, self.successes, self._store, self._runner = sources, successes, store, runner
+        self._is_out_of_money = is_out_of_money
+        self.hopeless: set[str] = set()  # the tasks whose guidance from outside cannot succeed
+
+    async def solve(self, tasks: list[Task], from_outside: bool = False) -> list[Episode]:
+        """A successful episode for each of the tasks that can be guided to one."""
+        offers = {task.id: self.sources.offers(task, None if from_outside else self.successes) for task in tasks}
+        found: dict[str, Episode] = {}
+        may_yet_succeed: set[str] = set()
+        while turn := [
+            (task, offer) for task in tasks if task.id not in found and (offer := next(offers[task.id], None))
+        ]:
+            episodes = [each for each in await gather_all(self._play(*pair) for pair in turn) if each]
+            self.successes.note(episodes)
+            for episode in episodes:
+                if self.successes.has_passed(episode):
+                    found[episode.task_id] = episode
+                elif episode.status == Status.OUTAGE or not self._reject(episode):
+                    may_yet_succeed.add(episode.task_id)
+        if from_outside:
+            self.hopeless |= offers.keys() - found.keys() - may_yet_succeed
+        return [found[task.id] for task in tasks if task.id in found]
+
+    async def _play(self, task: Task, offer: Offer) -> Episode | None:
+        """A failure in which the policy had a part is tried again once the policy has changed."""
+        source, guidance = offer
+        group_id = f"guided/{source}/{digest(msgspec.json.encode(guidance).decode())[:12]}/{task.id}"
+        blank = Episode(task_id=task.id, phase=Phase.TRAIN, group_id=group_id, guide=source, guidance=guidance)
+        ended = [each for each in self._store.group(group_id) if each.status not in (Status.OUTAGE, Status.INTERRUPTED)]
+        if ended:
+            last = self._store.with_details(ended[-1], {})
+            is_outdated = last.policy_version != self._store.state.serving.version and _has_sampled_calls(last)
+            blank.member = last.member + (is_outdated and not self.successes.has_passed(last))
+        elif guidance.teacher and await self._is_out_of_money():
+            log.warning("The teacher has cost --max-cost, so it plays no more tasks.", extra=once("teacher's cost"))
+            return None
+        return await self._runner.alone(task, blank)
+
+    def _reject(self, episode: Episode) -> bool:
+        """Reports it, and returns whether the failure was wholly the guidance's."""
+        self._store.skip_episode(episode.id, Skip.REJECTED)
+        if _has_sampled_calls(episode) and episode.guide != "reference":
+            return False
+        outcome = f"The agent answered {brief(episode.answer or '')!r}, for {figure(episode.reward)}."
+        log.warning(
+            f"The reward rejects the {episode.guide} of task {brief(episode.task_id, 60)}, so it is not trained. "
+            f"{what_happened(episode) if episode.error else outcome} A success needs over {self.successes.mark:g}. "
+            f"`status` counts the calls of all such episodes as {Skip.REJECTED}.",
+            extra=once(f"rejected {episode.guide}"),
+        )
+        return not _has_sampled_calls(episode)
+
+
+def _has_sampled_calls(episode: Episode) -> bool:
+    return any(call.policy_version is not None and call.skipped != Skip.FROZEN for call in episode.calls)

@@ -1,0 +1,30 @@
+"""Makes batches of replies to imitate."""
+
+import math
+import os
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from lightning_rl.records import Sample, Totals
+
+IMITATION_RATE_FACTOR = 2.5
+"""How much higher imitation's default rate is than the policy gradient's."""
+SMALLEST_BATCH, LARGEST_BATCH = 12, 32
+
+
+def imitated(samples: list[Sample]) -> tuple[list[Sample], Totals]:
+    """A batch whose loss is the mean cross-entropy of all its replies' tokens."""
+    tokens = sum(len(sample.response_ids) for sample in samples)
+    weighted = [replace(sample, imitation_weights=[1 / tokens] * len(sample.response_ids)) for sample in samples]
+    return weighted, Totals(len(samples), len(samples), tokens)
+
+
+def imitation_batches(samples: list[Sample]) -> list[list[Sample]]:
+    """Small ones learn most from a reply. But each computes the shared prompt, which must not be most of the work."""
+    if not samples:
+        return []
+    shared = len(os.path.commonprefix([sample.prompt_ids for sample in samples]))  # noqa: RUF071
+    own = fmean(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples) - shared
+    count = math.ceil(len(samples) / min(max(SMALLEST_BATCH, shared / own), LARGEST_BATCH))
+    return [samples[part * len(samples) // count : (part + 1) * len(samples) // count] for part in range(count)]

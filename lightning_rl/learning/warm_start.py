@@ -1,0 +1,123 @@
+"""`sft`: trains a LoRA adapter to imitate replies, on the learner that `train` uses, and can be resumed."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from itertools import count, islice
+from pathlib import Path
+from random import Random
+
+import msgspec
+
+from lightning_rl.config import WeightSettings
+from lightning_rl.errors import InputError
+from lightning_rl.learning.learner.calls import LearnerCalls
+from lightning_rl.learning.learner_process import LearnerProcess
+from lightning_rl.records import SHARED_ROLE, Json, PolicyVersion, Sample
+from lightning_rl.system.keys import digest
+from lightning_rl.system.logs import log
+
+FORMAT, CHECKPOINTS = 1, 10
+LEAST_TO_HOLD_OUT, MOST_HELD_OUT = 100, 200
+
+
+class Checkpoint(msgspec.Struct):
+    """How far it has come. The file is replaced whole, and only after the version that it names has been saved."""
+
+    job: str  # a digest of the examples, and of the settings that decide the result
+    format: int = FORMAT
+    version: PolicyVersion = PolicyVersion(0)
+    losses: list[float] = []  # one per step taken
+    held_out_losses: dict[int, float] = {}  # by step
+
+
+def split(examples: list[Json], share: float, seed: int) -> tuple[list[int], list[int]]:
+    """The places of the training and the held-out examples. Those of one conversation stay on one side."""
+
+    def conversation(example: Json) -> str:
+        """Agents may begin with the same worked examples, so it is known by the first question that is its own."""
+        turns = (repr(message) for message in example["prompt"] if message["role"] == "user")
+        return next((turn for turn in turns if turn not in common), "")
+
+    common = set.intersection(*({repr(message) for message in example["prompt"]} for example in examples))
+    names = list(map(conversation, examples))
+    distinct = list(dict.fromkeys(names))
+    wanted = min(round(share * len(distinct)), MOST_HELD_OUT) if len(distinct) >= LEAST_TO_HOLD_OUT else 0
+    held = set(Random(seed).sample(distinct, wanted))
+    training, held_out = (
+        [place for place, name in enumerate(names) if (name in held) == side] for side in (False, True)
+    )
+    return training, held_out
+
+
+class WarmStart:
+    """Works in `folder`, which holds the run's template, and where its checkpoints stay until it is done."""
+
+    def __init__(self, settings: WeightSettings, learner: LearnerProcess, folder: Path, examples: list[Json]) -> None:
+        self._settings, self._learner, self._folder, self._examples = settings, learner, folder, examples
+        deciding = {"model": True, "seed": True, "chat_template_kwargs": True, "sft": True}
+        kept = settings.model_dump(mode="json", include=deciding | {"learner": {"lora_rank", "lora_alpha"}})
+        self._file, job = folder / "checkpoint.json", digest(repr((kept, examples)))
+        self.reached = Checkpoint(job)
+        if self._file.exists():
+            self.reached = msgspec.json.decode(self._file.read_bytes(), type=Checkpoint)
+        if self.reached.format > FORMAT or self.reached.job != job:
+            raise InputError(
+                f"{folder} holds unfinished work with other examples, other settings or a newer lightning-rl. "
+                "Put them back to resume, or remove that folder."
+            )
+
+    async def run(self) -> Path:
+        """Trains at a constant rate, and returns the adapter's folder."""
+        settings, reached = self._settings, self.reached
+        description = await self._learner.start(reached.version)
+        samples = await self._encoded(settings.max_context or description["context"])
+        training, held_out = (
+            [samples[place] for place in places if samples[place].response_ids]
+            for places in split(self._examples, settings.sft.holdout, settings.seed)
+        )
+        if not training:
+            raise InputError("The model's chat template makes no token of any reply. Name another in chat_template.")
+        if held_out:
+            log.info(f"{len(held_out)} of them are held out, to measure the loss on. sft.holdout = 0 trains on all.")
+        if reached.losses:
+            log.info(f"Resuming after step {len(reached.losses)}.")
+        else:
+            await self._measure(held_out)
+        steps = math.ceil(settings.sft.epochs * math.ceil(len(training) / settings.sft.batch_size))
+        for batch in islice(self._batches(training), len(reached.losses), steps):
+            reached.losses.append(await self._learner.call(LearnerCalls.imitate, batch))
+            log.info(f"Step {(step := len(reached.losses))}/{steps}: loss {reached.losses[-1]:.3f}")
+            if step == steps or step % math.ceil(steps / CHECKPOINTS) == 0:
+                await self._measure(held_out)
+                await self._save(step)
+        return self._folder / reached.version.adapters[SHARED_ROLE]
+
+    async def _encoded(self, limit: int | None) -> list[Sample]:
+        samples: list[Sample] = []
+        for start in range(0, len(self._examples), 256):
+            part = [(each, self._settings.chat_template_kwargs) for each in self._examples[start : start + 256]]
+            samples += await self._learner.call(LearnerCalls.encode, part)
+        for number, sample in enumerate(samples, 1):
+            if limit and len(sample.prompt_ids) + len(sample.response_ids) > limit:
+                raise InputError(
+                    f"Example {number} is longer than the context of {limit:,} tokens. Shorten or remove it."
+                )
+        return samples
+
+    def _batches(self, samples: list[Sample]) -> Iterator[list[Sample]]:
+        size, random = self._settings.sft.batch_size, Random(self._settings.seed)
+        epochs = (random.sample(samples, len(samples)) for _ in count())
+        return (epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size))
+
+    async def _measure(self, held_out: list[Sample]) -> None:
+        if held_out:
+            loss = await self._learner.call(LearnerCalls.imitation_loss, held_out)
+            self.reached.held_out_losses[step := len(self.reached.losses)] = loss
+            log.info(f"Held-out loss at step {step}: {loss:.3f}")
+
+    async def _save(self, step: int) -> None:
+        before, self.reached.version = self.reached.version, await self._learner.call(LearnerCalls.save, step)
+        (draft := self._file.with_suffix(".draft")).write_bytes(msgspec.json.encode(self.reached))
+        draft.replace(self._file)
+        shutil.rmtree(self._folder / "versions" / str(before.number), ignore_errors=True)

@@ -1,0 +1,88 @@
+"""The source of a guided `train`: the policy's own attempts, and guided successes where those fail."""
+
+import math
+from random import Random
+from statistics import fmean
+
+from lightning_rl.config import TaskSettings
+from lightning_rl.episodes.guidance import Guide
+from lightning_rl.episodes.runner import Runner
+from lightning_rl.learning.improver import Groups
+from lightning_rl.loop.task_source import TaskSource
+from lightning_rl.records import Episode, Phase, Task
+from lightning_rl.store import Store
+from lightning_rl.system.concurrency import gather_all
+
+IMITATION_STEP_FACTOR = 12
+"""A step of imitation has this many times `batch_size` tasks, since each costs far less than a group."""
+BEGIN_BELOW, END_ABOVE, RECENT_ATTEMPTS = 0.5, 0.9, 24
+"""Imitation begins, and ends early, by the share of the policy's recent attempts that succeeded."""
+
+
+def imitation_budget(tasks: int) -> int:
+    """The guided episodes that steps of imitation may use: four passes, more for few tasks and fewer for many."""
+    return min(max(4 * tasks, min(10 * tasks, 480)), 2400)
+
+
+def default_steps(tasks: int, guided_from_outside: int, batch_size: int) -> int:
+    """Enough for all of the imitation, and for one pass over the tasks that it leaves out, within bounds."""
+    per_step = min(IMITATION_STEP_FACTOR * batch_size, guided_from_outside)
+    imitation = math.ceil(imitation_budget(guided_from_outside) / per_step) if per_step else 0
+    one_pass = math.ceil((tasks - guided_from_outside) / batch_size)
+    return imitation + min(max(one_pass, 5 if imitation else 20), 100)
+
+
+class GuidedSource(TaskSource):
+    """In an ordinary step, each group without a success gains a guided episode.
+
+    While most attempts fail, a step instead imitates many guided episodes, and makes only a few attempts, to see
+    where the policy stands.
+    """
+
+    def __init__(self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], guide: Guide) -> None:
+        super().__init__(settings, store, runner, tasks)
+        self._guide, self._tasks = guide, {task.id: task for task in tasks}
+        self._imitable = {task.id: task for task in guide.sources.guided_from_outside}
+
+    @property
+    def _is_imitating(self) -> bool:
+        progress = self._progress
+        is_failing = progress.solved and fmean(progress.solved) < (END_ABOVE if progress.imitated else BEGIN_BELOW)
+        has_more = progress.imitated < imitation_budget(len(self._imitable) - len(self._guide.hopeless))
+        return bool(is_failing and has_more)
+
+    async def next_batch(self, version: int) -> Groups:
+        successes, progress = self._guide.successes, self._progress
+        groups, guided = await (self._imitation() if self._is_imitating else self._attempts(version))
+        attempts = [each for group in groups for each in group if each.reward is not None and not each.parent_id]
+        solved = list(map(successes.has_passed, attempts))
+        progress.solved = (progress.solved + solved)[-max(RECENT_ATTEMPTS, len(solved)) :]
+        return groups + [[episode] for episode in guided]
+
+    async def _attempts(self, version: int) -> tuple[Groups, list[Episode]]:
+        groups, successes = await super().next_batch(version), self._guide.successes
+        successes.note(episode for group in groups for episode in group)
+        unsolved = {group[0].task_id: None for group in groups if not any(map(successes.has_passed, group))}
+        return groups, await self._guide.solve([self._tasks[task_id] for task_id in unsolved])
+
+    async def _imitation(self) -> tuple[Groups, list[Episode]]:
+        """The next tasks of an endless order. The policy tries the first few of them once, before it imitates them."""
+        settings, progress = self._settings, self._progress
+        chosen: dict[str, Task] = {}
+        count = min(IMITATION_STEP_FACTOR * settings.batch_size, len(self._imitable) - len(self._guide.hopeless))
+        while len(chosen) < count:
+            epoch, place = divmod(progress.imitation_position, len(self._imitable))
+            order = Random(f"guided {settings.seed} {epoch}").sample(list(self._imitable.values()), len(self._imitable))
+            following = order[place : place + count - len(chosen)]
+            progress.imitation_position += len(following)
+            chosen |= {task.id: task for task in following if task.id not in self._guide.hopeless}
+        tasks = list(chosen.values())
+        probes = [
+            self._runner.alone(task, Episode(task_id=task.id, phase=Phase.TRAIN, group_id=f"probe/{progress.step}/{n}"))
+            for n, task in enumerate(tasks[: settings.batch_size])
+        ]
+        with self._runner.progress(f"Step {progress.step + 1}/{settings.steps}", count + len(probes)):
+            own, guided = await gather_all([gather_all(probes), self._guide.solve(tasks, from_outside=True)])
+        progress.imitated += len(guided)
+        self._guide.successes.note(own)
+        return [[episode] for episode in own], guided

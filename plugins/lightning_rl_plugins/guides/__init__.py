@@ -1,0 +1,1 @@
+"""Sources of guidance: where a success comes from when the policy has none."""
