@@ -213,6 +213,7 @@ class RewardSettings(PluginSettings):
         None, description="exact, contains, numeric, f1, exit-code, judge, a plugin or FILE.py:FUNCTION; repeatable"
     )
     expected_field: str = Field("answer", description="the task field that built-in rewards compare with")
+    success_above: float | None = Field(None, description="the score that a success exceeds; by default half marks")
     reward_weights: dict[str, float] = Field({}, description="weights of named rewards; 1 by default")
     failure_reward: float | None = Field(None, description="by default the lower of 0 and the group's lowest score")
     score_unfinished: bool = Field(False, description="score an episode that ran out of calls or time as it stands")

@@ -57,7 +57,7 @@ async def evaluate(settings: Settings) -> Json:
         f"{usage['input_tokens']:,} + {usage['output_tokens']:,} tokens{cost}. The record is in {settings.run_dir}",
         extra=BOLD,
     )
-    if chances := {str(k): chance for k, chance in tally.pass_at_k().items()}:
+    if chances := {str(k): chance for k, chance in tally.pass_at_k(settings.success_above).items()}:
         greedy = "" if settings.evaluation.temperature else " Greedy samples hardly differ: set evaluation.temperature."
         log.info(", ".join(f"pass@{k} {chance:.3f}" for k, chance in chances.items()) + f".{greedy}")
     return result | {"pass_at_k": chances, "run_dir": str(settings.run_dir)}

@@ -72,5 +72,5 @@ def guide(
         names = command.fields or [name for name in task.fields if name not in hidden]
         return " ".join(as_text(task.fields.get(name, "")) for name in names)
 
-    successes = Successes(run.store, settings.reward_weights, {task.id: text(task) for task in tasks}, since)
+    successes = Successes(settings, run.store, {task.id: text(task) for task in tasks}, since)
     return Guide(sources, successes, run.store, runner, run.is_out_of_money)

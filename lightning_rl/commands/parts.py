@@ -107,7 +107,7 @@ async def improver(
     if distils and not (distils := await learner.call(LearnerCalls.take_teacher, str(teacher))):
         log.info("The teacher has another tokenizer, so its successes are imitated, and nothing is distilled.")
     decay_steps = run.settings.steps if run.settings.guides and not run.settings.learn else None
-    return WeightsImprover(run.settings, run.store, credit, learner, vocabulary, found, decay_steps, distils)
+    return WeightsImprover(run.settings, run.store, credit, learner, description, found, decay_steps, distils)
 
 
 async def learner_and_engines(

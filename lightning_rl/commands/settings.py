@@ -24,7 +24,7 @@ _ABOUT_THE_POLICY = (
 )
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer"),
-    *("reward", "expected_field", "reference", "max_tokens", "max_calls", "route", "max_cost"),
+    *("reward", "expected_field", "success_above", "reference", "max_tokens", "max_calls", "route", "max_cost"),
 )
 
 
@@ -64,8 +64,6 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     for name in sorted(values.get("methods", {}).keys() - {Path(name).stem for name in settings.plugins}):
         keys = ", ".join(f"methods.{name}.{key}" for key in settings.methods[name])
         log.warning(f"The plugin {name!r} is not in use, so its settings have no effect: {keys}.")
-    if command == "train" and "teacher" not in settings.guides:
-        settings = settings.model_copy(update={"teacher": None})
     unused: Json = {} if command == "serve" else {"learn": False}
     if command != "train":
         unused["teacher"] = None

@@ -19,6 +19,7 @@ from lightning_rl.loop.task_source import BrokenRewardCheck, TaskSource
 from lightning_rl.observe import plot
 from lightning_rl.observe.observer import Observer
 from lightning_rl.records import Json, Release, Task
+from lightning_rl.store.directory import remembered
 from lightning_rl.store.history import RunStatus
 from lightning_rl.store.state import Conditions, Progress
 from lightning_rl.system.logs import figure, log
@@ -33,10 +34,11 @@ async def train(settings: Settings) -> Json:
     tasks, held_out = training_and_held_out(settings, command, scorer)
     credit = parts.credit(settings, tasks)
     _check_settings(settings, credit)
-    sources, teacher = GuidanceSources(settings, tasks), guidance.chosen_teacher(settings)
-    if "steps" not in settings.model_fields_set:
-        steps = default_steps(len(tasks), len(sources.guided_from_outside), settings.batch_size)
-        settings = settings.model_copy(update={"steps": steps})
+    sources = GuidanceSources(settings, tasks)
+    teaches = any("teacher" in plugin.arguments for plugin in sources.plugins)
+    filled_in = {"steps": _steps(settings, tasks, sources), "teacher": settings.teacher if teaches else None}
+    settings = settings.model_copy(update=filled_in)
+    teacher = guidance.chosen_teacher(settings)
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
     settings = parts.with_rank_of_start(settings)
 
@@ -63,6 +65,17 @@ async def train(settings: Settings) -> Json:
     comparable["evals"] = [entry for entry in status["evals"] if entry.get("conditions") == scoring.name]
     _conclude(run.dir, comparable)
     return {**status, "run_dir": str(settings.run_dir)}
+
+
+def _steps(settings: Settings, tasks: list[Task], sources: GuidanceSources) -> int:
+    """Without --steps, a run keeps the length that it had, unless that was a short trial."""
+    if "steps" in settings.model_fields_set:
+        return settings.steps
+    assert settings.run_dir
+    stored, training = remembered(settings.run_dir)
+    if training and stored.get("steps", 0) >= settings.steps:
+        return stored["steps"]
+    return default_steps(len(tasks), len(sources.guided_from_outside), settings.batch_size)
 
 
 async def _run_loop(

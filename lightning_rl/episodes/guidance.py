@@ -90,6 +90,8 @@ class Guide:
         ended = [each for each in self._store.group(group_id) if each.status not in (Status.OUTAGE, Status.INTERRUPTED)]
         if ended:
             last = self._store.with_details(ended[-1], {})
+            if guidance.teacher and last.turns and last.started >= self.successes.since:
+                return last  # it was paid for, even if the reward could not score it
             is_outdated = last.policy_version != self._store.state.serving.version and _has_sampled_calls(last)
             blank.member = last.member + (is_outdated and not self.successes.has_passed(last))
         elif guidance.teacher and await self._is_out_of_money():
@@ -105,8 +107,8 @@ class Guide:
         outcome = f"The agent answered {brief(episode.answer or '')!r}, for {figure(episode.reward)}."
         log.warning(
             f"The reward rejects the {episode.guide} of task {brief(episode.task_id, 60)}, so it is not trained. "
-            f"{what_happened(episode) if episode.error else outcome} A success needs over {self.successes.mark:g}. "
-            f"`status` counts the calls of all such episodes as {Skip.REJECTED}.",
+            f"{what_happened(episode) if episode.error else outcome} A success needs over {self.successes.mark:g}, "
+            f"which success_above sets. `status` counts the calls of all such episodes as {Skip.REJECTED}.",
             extra=once(f"rejected {episode.guide}"),
         )
         return not _has_sampled_calls(episode)

@@ -7,21 +7,23 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from lightning_rl.config import RewardSettings
 from lightning_rl.records import Episode, Phase, Skip, Status
 from lightning_rl.store import Store
 
 
-def pass_mark(highest_score: float) -> float:
-    """A success scores more than this: half of full marks, which are 1 unless some episode has had more."""
-    return max(1.0, highest_score) / 2
+def pass_mark(success_above: float | None, highest_score: float) -> float:
+    """A success scores more than this. By default half of full marks, which are 1 unless some episode has had more."""
+    return max(1.0, highest_score) / 2 if success_above is None else success_above
 
 
 class Successes:
     """Each training task's latest success, whether it was guided or not. It takes no notice of held-out episodes."""
 
-    def __init__(self, store: Store, weights: dict[str, float], texts: dict[str, str], since: float) -> None:
+    def __init__(self, settings: RewardSettings, store: Store, texts: dict[str, str], since: float) -> None:
         """`texts` has what the agent is told of each task. Stored episodes that began before `since` do not count."""
-        self._store, self._weights, self._texts = store, weights, texts
+        self._store, self._texts, self.since = store, texts, since
+        self._weights, self._success_above = settings.reward_weights, settings.success_above
         self._highest_score = 0.0
         self._latest: dict[str, str] = {}  # episodes' ids, by task
         self._tasks_by_word: dict[str, set[str]] = defaultdict(set)  # the solved ones
@@ -32,11 +34,12 @@ class Successes:
     def _score(self, episode: Episode) -> float:
         """Without shaping, which says how an episode went and not whether it was right."""
         plain = replace(episode, rewards=[each for each in episode.rewards if not each.shaped])
-        return (plain.score(self._weights) or 0.0) if episode.status == Status.COMPLETED else 0.0
+        score = plain.score(self._weights) if episode.status == Status.COMPLETED else None
+        return -math.inf if score is None else score
 
     @property
     def mark(self) -> float:
-        return pass_mark(self._highest_score)
+        return pass_mark(self._success_above, self._highest_score)
 
     def has_passed(self, episode: Episode) -> bool:
         return self._score(episode) > self.mark

@@ -12,7 +12,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.learning.credit import calls_of, named_agents
-from lightning_rl.records import Call, Episode, Json, Phase, Status
+from lightning_rl.records import Call, Episode, Json, Phase, Skip, Status
 from lightning_rl.store import Store, exists
 from lightning_rl.text import as_text, parse_json
 
@@ -28,6 +28,7 @@ def _contests(store: Store, only_agent: str | None) -> Iterator[list[Episode]]:
             replace(episode, rewards=[each for each in episode.rewards if not each.shaped])
             for episode in group
             if episode.status not in (Status.OUTAGE, Status.INTERRUPTED)
+            and not any(call.skipped == Skip.REJECTED for call in episode.calls)
             and not (trained and episode.phase == Phase.EVAL)
         ]
         callers = {call.agent for episode in usable for call in episode.calls}

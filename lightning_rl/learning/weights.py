@@ -1,6 +1,7 @@
 """The improver that trains weights: credit gives each call an advantage, and the learner takes a step on them."""
 
 import copy
+import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import cast
@@ -10,7 +11,7 @@ from lightning_rl.errors import RunError, suggest
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import row
 from lightning_rl.learning.improver import Groups, Improvement, own_attempts
-from lightning_rl.learning.learner.calls import LearnerCalls, StepFigures
+from lightning_rl.learning.learner.calls import Description, LearnerCalls, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import MISSING_IDS, Findings
 from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip
@@ -32,14 +33,15 @@ class WeightsImprover:
         store: Store,
         credit: Credit,
         learner: LearnerProcess,
-        vocabulary: int,
+        description: Description,
         engines: list[Findings],
         decay_steps: int | None = None,
         distils: bool = False,
     ) -> None:
         """`engines` is what preflight found out about each. Over `decay_steps`, the rate falls in a line to 0."""
         self._train_agents, self._store, self._credit = settings.train_agents, store, credit
-        self._learner, self._vocabulary, self._decay_steps = learner, vocabulary, decay_steps
+        self._learner, self._vocabulary, self._decay_steps = learner, description["vocabulary"], decay_steps
+        self._context = settings.max_context or description["context"] or math.inf
         self._role, self._distillation_weight = settings.role, settings.learner.distill if distils else 0.0
         self._gap_alarm = max((each.alarm for each in engines), default=0.1)
         self._tools_problem = next((each.tools_problem for each in engines if each.tools_problem), None)
@@ -84,9 +86,13 @@ class WeightsImprover:
         for call in calls:
             ids = next(encoded) if call.guided else call
             role = self._role(call.agent) or SHARED_ROLE
-            samples.append(
-                Sample(prompt_ids=ids.prompt_ids, response_ids=call.response_ids or ids.response_ids, role=role)
-            )
+            sample = Sample(prompt_ids=ids.prompt_ids, response_ids=call.response_ids or ids.response_ids, role=role)
+            if _length([sample]) <= self._context:
+                samples.append(sample)
+            else:
+                self._store.skip_calls([call.id], Skip.CONTEXT_OVERFLOW)
+                too_long = f"A guided call is longer than the context of {self._context:,} tokens"
+                log.warning(f"{too_long}, so it is not imitated. `status` counts such calls.", extra=once(too_long))
         return [sample for sample in samples if sample.response_ids]
 
     async def _distil(self, samples: list[Sample]) -> None:

@@ -12,6 +12,7 @@ from lightning_rl.loop.task_source import TaskSource
 from lightning_rl.records import Episode, Phase, Task
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import gather_all
+from lightning_rl.system.logs import log
 
 IMITATION_STEP_FACTOR = 12
 """A step of imitation has this many times `batch_size` tasks, since each costs far less than a group."""
@@ -43,21 +44,37 @@ class GuidedSource(TaskSource):
         super().__init__(settings, store, runner, tasks)
         self._guide, self._tasks = guide, {task.id: task for task in tasks}
         self._imitable = {task.id: task for task in guide.sources.guided_from_outside}
+        self._was_imitation = False  # the latest batch
 
     @property
     def _is_imitating(self) -> bool:
-        progress = self._progress
-        is_failing = progress.solved and fmean(progress.solved) < (END_ABOVE if progress.imitated else BEGIN_BELOW)
-        has_more = progress.imitated < imitation_budget(len(self._imitable) - len(self._guide.hopeless))
-        return bool(is_failing and has_more)
+        budget = imitation_budget(len(self._imitable) - len(self._guide.hopeless))
+        return self._progress.is_failing and self._progress.imitated < budget
 
     async def next_batch(self, version: int) -> Groups:
-        successes, progress = self._guide.successes, self._progress
-        groups, guided = await (self._imitation() if self._is_imitating else self._attempts(version))
-        attempts = [each for group in groups for each in group if each.reward is not None and not each.parent_id]
-        solved = list(map(successes.has_passed, attempts))
-        progress.solved = (progress.solved + solved)[-max(RECENT_ATTEMPTS, len(solved)) :]
+        self._was_imitation = self._is_imitating
+        groups, guided = await (self._imitation() if self._was_imitation else self._attempts(version))
+        self._note_attempts([each for group in groups for each in group])
         return groups + [[episode] for episode in guided]
+
+    async def extend_batch(self, version: int) -> Groups:
+        """A step of imitation has no groups with signal, and needs none."""
+        if self._was_imitation:
+            return []
+        groups, guided = await self._attempts(version)
+        return groups + [[episode] for episode in guided]
+
+    def _note_attempts(self, episodes: list[Episode]) -> None:
+        successes, progress = self._guide.successes, self._progress
+        solved = [successes.has_passed(each) for each in episodes if each.reward is not None and not each.parent_id]
+        if solved and all(solved) and not progress.solved:
+            log.warning(
+                f"Every attempt scored over {successes.mark:g}, which counts as a success, so none was guided. "
+                "If that mark is too low, set success_above."
+            )
+        progress.solved = (progress.solved + solved)[-max(RECENT_ATTEMPTS, len(solved)) :]
+        if progress.solved:
+            progress.is_failing = fmean(progress.solved) < (END_ABOVE if progress.is_failing else BEGIN_BELOW)
 
     async def _attempts(self, version: int) -> tuple[Groups, list[Episode]]:
         groups, successes = await super().next_batch(version), self._guide.successes
@@ -83,6 +100,7 @@ class GuidedSource(TaskSource):
         ]
         with self._runner.progress(f"Step {progress.step + 1}/{settings.steps}", count + len(probes)):
             own, guided = await gather_all([gather_all(probes), self._guide.solve(tasks, from_outside=True)])
-        progress.imitated += len(guided)
+        # A step that yields nothing uses up the budget, since the next would find the policy as it is now.
+        progress.imitated += len(tasks) if guided else imitation_budget(len(self._imitable))
         self._guide.successes.note(own)
         return [[episode] for episode in own], guided

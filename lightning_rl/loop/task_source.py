@@ -57,7 +57,8 @@ class TaskSource:
             raise RunError(f"No episode of this batch made a model call.\n{what_happened(groups[0][0])}\n{NO_CALLS}")
         return groups
 
-    extend_batch = next_batch
+    async def extend_batch(self, version: int) -> Groups:
+        return await self.next_batch(version)
 
     def commit(self, step: int, groups: Groups) -> None:
         self._progress.step = step

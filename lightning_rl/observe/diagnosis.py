@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from math import hypot
 from statistics import fmean, median
 from typing import Any
@@ -179,8 +179,16 @@ def _cut_off(steps: list[Step]) -> Iterator[Finding]:
         )
 
 
+def _is_imitation(step: Step) -> bool:
+    return bool(step.get("guided")) and step["episodes"] == step["groups"]
+
+
 def _entropy(steps: list[Step]) -> Iterator[Finding]:
-    """Entropy also falls when the tasks have been learnt, so it counts only while the reward is stuck."""
+    """Entropy also falls when the tasks have been learnt, so it counts only while the reward is stuck.
+
+    Imitation lowers it on purpose, so only the steps after the last of those count.
+    """
+    steps = list(takewhile(lambda step: not _is_imitation(step), reversed(steps)))[::-1]
     (early, late), rewards, recent = _ends(_values(steps, "entropy")), _values(steps, "reward"), steps[-WINDOW:]
     first, last = _ends(rewards)
     unsolved = _total(recent, "all_low") >= 0.25 * _total(recent, "groups")

@@ -24,7 +24,8 @@ class Progress(msgspec.Struct):
     plans: dict[int, Plan] = {}  # of the open positions
     scores: dict[str, list[float]] = {}  # each task's latest rewards, kept only for schedule plugins
     solved: list[bool] = []  # whether the policy's latest attempts succeeded, in a guided run
-    imitated: int = 0  # the guided episodes that steps of imitation have used
+    is_failing: bool = False  # so often that whole groups of them are not worth running
+    imitated: int = 0  # how much of imitation's budget is spent
     imitation_position: int = 0  # in their own order of tasks
 
 

@@ -58,12 +58,12 @@ class Tally:
             "without_calls": self.without_calls,
         }
 
-    def pass_at_k(self) -> dict[int, float]:
+    def pass_at_k(self, success_above: float | None = None) -> dict[int, float]:
         """By k, the chance that k of a task's samples hold a success. Empty unless every scored task has several."""
         samples = min(map(len, self.by_task.values()), default=0)
         if samples < 2:
             return {}
-        mark = pass_mark(max(map(max, self.by_task.values())))
+        mark = pass_mark(success_above, max(map(max, self.by_task.values())))
         counts = [(len(own), sum(reward <= mark for reward in own)) for own in self.by_task.values()]
         sizes = sorted({samples, *(2**power for power in range(samples.bit_length()))})
         return {k: fmean(1 - comb(failed, k) / comb(tried, k) for tried, failed in counts) for k in sizes}

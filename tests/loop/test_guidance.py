@@ -153,6 +153,28 @@ def test_a_policy_that_succeeds_gets_no_guidance(project, engine, scripted_train
     assert not any(line["guide"] for line in project.export("episodes"))
 
 
+def test_success_above_sets_the_mark_and_imitation_is_never_refilled(project, engine, scripted_training):
+    engine.script = lambda body: "no"
+    project.tasks([{"question": "q", "answer": "42"}, {"question": "long " * 99, "answer": "42"}])
+    project.write("reward.py", "def cost(answer): return -1 if answer == '42' else -2")
+    flags = ["--reward", "reward.py:cost", "--reference", "answer", "--set=success_above=-1.5", "--max-context", 99]
+    flags += ["--set=selection=refill", "--set=methods.refill.rounds=2", "--steps", 2, "--json"]
+    result = project.run(*scripted_training, *flags, *project.agent())
+    assert [(step["episodes"], step["guided"]) for step in result.json["steps"]] == [(16, 4), (2, 2)]
+    assert result.json["calls"]["skipped"]["context_length_exceeded"] == 1
+
+
+def test_imitation_that_yields_nothing_gives_way_to_groups_and_is_not_exported(project, engine, scripted_training):
+    engine.script = lambda body: "no"
+    project.tasks([{"question": "q", "answer": "42 43 44 45", "hint": "42"}])
+    agent = project.agent("print(ask(sys.argv[1]), ask('Go on'))")
+    flags = ["--reward", "f1", "--reference", "hint", "--batch-size", 1, "--steps", 3, "--json"]
+    steps = project.run(*scripted_training, *flags, *agent).json["steps"]
+    assert [(step["episodes"], step["guided"]) for step in steps] == [(4, 0), (1, 0), (4, 0)]
+    assert max(line["reward"] for line in project.export("episodes")) == pytest.approx(1 / 3)
+    assert project.run("export", project.run_dir, "--format", "sft", code=None).stdout == ""
+
+
 def test_a_reference_can_call_a_tool_which_really_runs_and_the_policy_goes_on(project, engine, scripted_training):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "double", "arguments": {"n": 21}}}]}
     project.tasks([{"question": "q", "answer": "42", "reference": [call]}])
@@ -177,6 +199,9 @@ def test_a_reference_that_no_task_has_is_refused_by_name(project, scripted_train
         (" ", []),
         (7, [["7"]]),
         (["a", "b"], [["a"], ["b"]]),
+        ('[{"role": "assistant", "content": [{"type": "text", "text": "a"}]}]', [["a"]]),
+        ({"role": "assistant", "content": 7}, [["7"]]),
+        ('["a",  "b"]', [['["a",  "b"]']]),
         ({"city": "Oslo"}, [['{"city": "Oslo"}']]),
         ([{"role": "assistant", "content": "a"}, {"role": "assistant", "content": "b"}], [["a", "b"]]),
     ],

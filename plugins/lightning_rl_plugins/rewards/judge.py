@@ -55,7 +55,7 @@ class Settings(Section):
 
 @hookimpl(specname="reward")
 async def score(episode: Episode, cache: Cache, settings: Settings) -> list[Reward]:
-    if settings.mode == "rank" and episode.phase == Phase.TRAIN:
+    if settings.mode == "rank" and episode.phase == Phase.TRAIN and not episode.guide:  # a guided one has no group
         return []
     schema = {"type": "integer", "enum": list(range(11))}
     verdict = await _ask(transcript(episode, settings), SCORE, {"score": schema}, cache, settings)
