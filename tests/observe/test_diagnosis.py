@@ -79,6 +79,7 @@ HEALTHY = {
     "skips that were asked for": history(calls=calls(replayed=40, frozen_agent=40, not_selected=20)),
     "a rare overflow": history(calls=calls(context_length_exceeded=1)),
     "entropy falls as the tasks are learnt": history(entropy=lambda n: 0.8**n, reward=lambda n: min(0.1 * n, 0.9)),
+    "imitation lowers the entropy": history(entropy=lambda n: 0.8**n, reward=0.3, guided=96, episodes=8),
     "rounding noise grows": history(logprob_gap=lambda n: 1e-7 * n * n),
     "longer replies that are not preferred": history(tokens_sampled=lambda n: 640 * n),
     "a held-out dip within chance": history(evals=[evaluation(0, 0.6), evaluation(20, 0.55)]),
