@@ -156,12 +156,15 @@ def test_a_policy_that_succeeds_gets_no_guidance(project, engine, scripted_train
 def test_success_above_sets_the_mark_and_imitation_is_never_refilled(project, engine, scripted_training):
     engine.script = lambda body: "no"
     project.tasks([{"question": "q", "answer": "42"}, {"question": "long " * 99, "answer": "42"}])
-    project.write("reward.py", "def cost(answer): return -1 if answer == '42' else -2")
+    project.tasks([{"question": "held", "answer": "42"}], "held.jsonl")
+    project.write("reward.py", "def cost(answer): return -2")  # beside the reward `exact`
     flags = ["--reward", "reward.py:cost", "--reference", "answer", "--set=success_above=-1.5", "--max-context", 99]
-    flags += ["--set=selection=refill", "--set=methods.refill.rounds=2", "--steps", 2, "--json"]
+    flags += ["--set=selection=refill", "--set=methods.refill.rounds=2", "--eval-tasks", "held.jsonl"]
+    flags += ["--steps", 2, "--json"]
     result = project.run(*scripted_training, *flags, *project.agent())
     assert [(step["episodes"], step["guided"]) for step in result.json["steps"]] == [(16, 4), (2, 2)]
     assert result.json["calls"]["skipped"]["context_length_exceeded"] == 1
+    assert [line["reward"] for line in project.export("episodes") if line["guide"]] == [-1, -1]
 
 
 def test_imitation_that_yields_nothing_gives_way_to_groups_and_is_not_exported(project, engine, scripted_training):
