@@ -63,7 +63,7 @@ async def train(settings: Settings) -> Json:
 
     comparable = status.copy()
     comparable["evals"] = [entry for entry in status["evals"] if entry.get("conditions") == scoring.name]
-    _conclude(run.dir, comparable)
+    _conclude(run.dir, comparable, was_guided=bool(sources.plugins))
     return {**status, "run_dir": str(settings.run_dir)}
 
 
@@ -151,7 +151,7 @@ def _introduce(run: Run, credit: Credit, tasks: list[Task], held_out: list[Task]
         log.warning("A group of one has nothing to be compared with, so its advantage is 0. Raise --group-size.")
 
 
-def _conclude(run_dir: Path, status: RunStatus) -> None:
+def _conclude(run_dir: Path, status: RunStatus, was_guided: bool) -> None:
     folder, best = shlex.quote(str(run_dir)), status["best"]
     plot.save(status, run_dir / "reward.png")
     if evals := status["evals"]:
@@ -166,5 +166,6 @@ def _conclude(run_dir: Path, status: RunStatus) -> None:
         )
     log.info(f"The curve: {run_dir / 'reward.png'}. Every episode: lightning-rl ui {folder}")
     if not status["policy_version"]:
-        log.warning("No step had any signal, so the model is as it was. --reference or --teacher can guide it.")
+        advice = "No guided call could be imitated." if was_guided else "--reference or --teacher can guide it."
+        log.warning(f"No step had any signal, so the model is as it was. {advice}")
     log.info(f"Serve the result: lightning-rl serve --run-dir {folder}")
