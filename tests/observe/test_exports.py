@@ -3,6 +3,8 @@
 import os
 import shutil
 import stat
+import subprocess
+import sys
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
@@ -46,3 +48,8 @@ def test_a_reward_that_names_the_only_agent_is_the_episodes_reward_in_every_form
     assert [line["episode_reward"] for line in lines["transitions"]] == [1, 1]
     assert [line["reward"] for line in lines["episodes"]] == [1, 1]
     assert len(lines["sft"]) == 2
+
+
+def test_an_export_loads_no_web_server():
+    code = "import sys, lightning_rl.commands.export; print('aiohttp' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
