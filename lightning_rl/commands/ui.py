@@ -17,7 +17,7 @@ from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.system.keys import users_key
 from lightning_rl.system.logs import log
-from lightning_rl.system.serving import json_response, listen, url_of
+from lightning_rl.system.web_server import json_response, listen, url_of
 
 
 def ui(arguments: Namespace) -> int:

@@ -20,7 +20,7 @@ from lightning_rl.records import Episode, Phase, Status
 from lightning_rl.store import Store
 from lightning_rl.system.keys import digest, episode_of, is_loopback
 from lightning_rl.system.logs import log
-from lightning_rl.system.serving import json_response
+from lightning_rl.system.web_server import json_response
 from lightning_rl.text import well_formed
 
 MAX_REQUESTS = 10_000

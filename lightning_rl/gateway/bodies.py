@@ -5,7 +5,7 @@ from aiohttp.http import HttpProcessingError
 
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Json
-from lightning_rl.system.serving import MAX_BODY_BYTES
+from lightning_rl.system.web_server import MAX_BODY_BYTES
 from lightning_rl.text import parse_json
 
 MAX_HELD_BYTES = 8 * MAX_BODY_BYTES

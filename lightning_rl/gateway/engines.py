@@ -12,7 +12,7 @@ import orjson
 
 from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, ApiError, context_overflow, outage
 from lightning_rl.records import Episode, Json, Serving, Skip
-from lightning_rl.system.serving import MAX_BODY_BYTES
+from lightning_rl.system.web_server import MAX_BODY_BYTES
 from lightning_rl.text import parse_json
 
 REMEMBERED_EPISODES = 20_000

@@ -22,7 +22,7 @@ from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import PASSWORD_VARIABLE, digest
 from lightning_rl.system.logs import log, once
 from lightning_rl.system.processes import Children, Service
-from lightning_rl.system.serving import url_of
+from lightning_rl.system.web_server import url_of
 
 T = TypeVar("T")
 

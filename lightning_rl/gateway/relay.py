@@ -28,7 +28,7 @@ from lightning_rl.store import Store, StoreError, live
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.store.writer import Writer
 from lightning_rl.system.logs import log
-from lightning_rl.system.serving import json_response
+from lightning_rl.system.web_server import json_response
 from lightning_rl.system.wire import Assembler
 
 MAX_PROMPTS = 1000

@@ -36,7 +36,7 @@ from lightning_rl.records import Episode, Phase, Span, Status
 from lightning_rl.store import Store, StoreError, erase
 from lightning_rl.store.writer import Writer
 from lightning_rl.system.service import Channel
-from lightning_rl.system.serving import json_response, listen
+from lightning_rl.system.web_server import json_response, listen
 
 PROTOCOLS: dict[str, type[Protocol]] = {
     "/v1/chat/completions": ChatCompletions,

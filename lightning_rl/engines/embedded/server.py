@@ -22,7 +22,7 @@ from lightning_rl.engines.fleet import EmbeddedSpec
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype
 from lightning_rl.records import Json
 from lightning_rl.system.service import Channel
-from lightning_rl.system.serving import MAX_BODY_BYTES, json_response, listen
+from lightning_rl.system.web_server import MAX_BODY_BYTES, json_response, listen
 from lightning_rl.system.wire import Assembler, event, token_usage
 
 
