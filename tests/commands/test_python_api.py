@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 import lightning_rl
+from support import loaded_by
 from support.agents import calculator, evaluate, recorded
 from support.command import ASK, eventually
 from support.scripted import Say
@@ -27,10 +28,9 @@ def script(project, source, **env):
 
 
 def test_importing_the_package_loads_nothing_heavy():
-    source = "import sys, lightning_rl; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True).stdout.split()
+    loaded = loaded_by("lightning_rl")
     assert "lightning_rl" in loaded
-    assert not {"asyncio", "aiohttp", "pydantic", "torch", "rich", "lightning_rl_adapters"} & {*loaded}
+    assert not {"asyncio", "aiohttp", "pydantic", "torch", "rich", "lightning_rl_adapters"} & loaded
 
 
 def test_wrap_returns_a_function_as_it_is_and_refuses_what_is_no_agent():

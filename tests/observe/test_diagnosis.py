@@ -1,12 +1,10 @@
 """Each finding is provoked by changing one thing about a healthy history."""
 
-import subprocess
-import sys
-
 import pytest
 
 from lightning_rl.observe.diagnosis import SKIPS, findings
 from lightning_rl.records import Skip
+from support import loaded_by
 
 
 def evaluation(step, reward, conditions="same"):
@@ -126,5 +124,4 @@ def test_every_reason_to_skip_is_explained():
 
 
 def test_the_diagnosis_loads_no_web_server():
-    code = "import sys, lightning_rl.observe.diagnosis; print({'aiohttp', 'pydantic'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+    assert not {"aiohttp", "pydantic"} & loaded_by("lightning_rl.observe.diagnosis")

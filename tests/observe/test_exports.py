@@ -3,8 +3,6 @@
 import os
 import shutil
 import stat
-import subprocess
-import sys
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
@@ -15,6 +13,7 @@ from lightning_rl.commands.export import export
 from lightning_rl.observe.exports import LINES
 from lightning_rl.records import Call, Episode, Phase, Reward, Status
 from lightning_rl.store import Store
+from support import loaded_by
 
 STORED = Path(__file__).parents[1] / "compatibility/format-1"
 
@@ -51,5 +50,4 @@ def test_a_reward_that_names_the_only_agent_is_the_episodes_reward_in_every_form
 
 
 def test_an_export_loads_no_web_server():
-    code = "import sys, lightning_rl.commands.export; print('aiohttp' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+    assert "aiohttp" not in loaded_by("lightning_rl.commands.export")
