@@ -1,7 +1,8 @@
-"""An engine that answers at once, and a collector of spans: `python -m benchmarks.canned PORT [DELAY]`.
+"""An engine that answers at once, and a collector of spans: `python -m benchmarks.canned PORT [DELAY [TOKENS]]`.
 
-It speaks just enough HTTP to cost far less than any gateway in front of it. Each reply has 1,024 prompt ids, of which
-the first 512 are common to all calls and the rest belong to this call alone, and 64 sampled ids with log-probabilities.
+It speaks just enough HTTP to cost far less than any gateway in front of it. Each reply has 1,024 prompt ids, or
+TOKENS, of which the last 512 belong to this call alone and the rest are common to all, and 64 sampled ids with
+log-probabilities.
 """
 
 import asyncio
@@ -22,10 +23,9 @@ _STREAMED = re.compile(rb'"stream": ?true')
 _SERIAL, _MARK = b"SERIAL", -7
 
 
-def _replies(rng: random.Random) -> tuple[bytes, bytes, bytes]:
+def _replies(rng: random.Random, shared: list[int]) -> tuple[bytes, bytes, bytes]:
     """A whole reply, and the same as a stream's beginning and its rest."""
-    prompt = random.Random(0).choices(range(VOCABULARY), k=SHARED_TOKENS)
-    prompt += [_MARK, *rng.choices(range(VOCABULARY), k=PROMPT_TOKENS - SHARED_TOKENS - 1)]
+    prompt = [*shared, _MARK, *rng.choices(range(VOCABULARY), k=PROMPT_TOKENS - SHARED_TOKENS - 1)]
     ids = rng.choices(range(VOCABULARY), k=SAMPLED_TOKENS)
     words = [FIRST_TOKEN, *(f" {token % 1000}" for token in ids[1:])]
     entries = [
@@ -102,8 +102,9 @@ class Connection(asyncio.Protocol):
         )
 
 
-async def serve(port: int, delay: float = 0.0) -> None:
-    replies, counts = [_replies(random.Random(seed)) for seed in range(1, 102)], Counter(calls=0, spans=0)
+async def serve(port: int, delay: float = 0.0, prompt_tokens: int = PROMPT_TOKENS) -> None:
+    shared = random.Random(0).choices(range(VOCABULARY), k=prompt_tokens - PROMPT_TOKENS + SHARED_TOKENS)
+    replies, counts = [_replies(random.Random(seed), shared) for seed in range(1, 102)], Counter(calls=0, spans=0)
     loop = asyncio.get_running_loop()
     server = await loop.create_server(lambda: Connection(replies, counts, delay), "127.0.0.1", port, backlog=1024)
     await server.serve_forever()

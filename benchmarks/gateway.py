@@ -49,9 +49,9 @@ def cores() -> tuple[set[int], set[int]]:
 
 
 @contextlib.contextmanager
-def canned_engine(folder: Path) -> Iterator[int]:
+def canned_engine(folder: Path, prompt_tokens: int = PROMPT_TOKENS) -> Iterator[int]:
     port = free_port()
-    argv = [sys.executable, "-m", "benchmarks.canned", port]
+    argv = [sys.executable, "-m", "benchmarks.canned", port, 0, prompt_tokens]
     with started(argv, folder / "canned.log", f"http://127.0.0.1:{port}/health", cores=cores()[1], cwd=ROOT):
         yield port
 

@@ -229,5 +229,11 @@ def in_process_of_its_own(function: str, env: dict[str, str], **arguments: Any) 
     return json.loads(subprocess.check_output(argv, input=given, text=True, cwd=ROOT, env=env | dict(os.environ)))
 
 
+def write_tiny_model(folder: Path, context: int = 4096) -> None:
+    """The tests' random one."""
+    write = f"import sys; from support.tiny import write_model; write_model(sys.argv[1], context={context})"
+    subprocess.run([sys.executable, "-c", write, folder], cwd=ROOT / "tests", check=True)
+
+
 def lightning(*arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", "lightning_rl", *map(str, arguments)]

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -11,7 +10,7 @@ from statistics import median
 import psutil
 
 from benchmarks import gateway
-from benchmarks.harness import ROOT, Options, Result, family, lightning, started
+from benchmarks.harness import Options, Result, family, lightning, started, write_tiny_model
 from lightning_rl.errors import InputError
 from lightning_rl.store import Store
 
@@ -53,8 +52,7 @@ def over_calls(options: Options) -> list[dict[str, float]]:
 def over_steps(options: Options) -> list[dict[str, float]]:
     """The model is the tests' tiny one, beside which a leak shows most. Its cache is small, so that it fills early."""
     (folder := options.scratch / "steps").mkdir()
-    write = "import sys; from support.tiny import write_model; write_model(sys.argv[1])"
-    subprocess.run([sys.executable, "-c", write, folder / "model"], cwd=ROOT / "tests", check=True)
+    write_tiny_model(folder / "model")
     (folder / "agent.py").write_text(AGENT)
     (folder / "noise.py").write_text(NOISE)
     (folder / "tasks.jsonl").write_text("".join(json.dumps({"text": f"{n} " * 10}) + "\n" for n in range(1000, 3000)))

@@ -43,7 +43,7 @@ def group(episodes: int, turns: int, prompt: int, sampled: int, observed: int) -
     return samples
 
 
-def _seconds(action: Callable[[], Any], device: str) -> float:
+def seconds_on(device: str, action: Callable[[], Any]) -> float:
     def finished() -> None:
         action()
         if device == "cuda":
@@ -63,13 +63,13 @@ def useful_flops(model: Any, samples: list[Sample]) -> float:
     A frozen weight costs 2 forwards and 2 backwards, a trained one 2 more, and a query's pair with a key three
     times its 4 per channel.
     """
-    (tree,), config = pack(samples, 10**9), model.config.get_text_config()
+    tree, config = pack(samples), model.config.get_text_config()
     head = model.get_output_embeddings()
     linears = [layer for layer in model.modules() if type(layer) is torch.nn.Linear and layer is not head]
     per_token = sum(layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in linears)
     channels = config.num_attention_heads * config.head_dim * config.num_hidden_layers
-    pairs = sum(tree.depths) + len(tree.depths)
-    return per_token * len(tree.tokens) + 4 * head.weight.numel() * len(set(tree.predictors)) + 12 * channels * pairs
+    pairs, rows = int(tree.depths.sum()) + len(tree.depths), len({node for own in tree.predictors for node in own})
+    return per_token * len(tree.tokens) + 4 * head.weight.numel() * rows + 12 * channels * pairs
 
 
 def packed(model: str, device: str, repeats: int, shape: dict[str, int]) -> dict[str, list[float]]:
@@ -79,7 +79,7 @@ def packed(model: str, device: str, repeats: int, shape: dict[str, int]) -> dict
         settings = Settings(model=model, learner={"device": device})
         learner = Learner(settings, Path(folder), PolicyVersion(0))
     learner.accumulate(samples[:1], totals)
-    seconds = [_seconds(lambda: learner.accumulate(samples, totals), device) for _ in range(repeats)]
+    seconds = [seconds_on(device, lambda: learner.accumulate(samples, totals)) for _ in range(repeats)]
     flops = useful_flops(learner.policy.model, samples)
     return {
         "seconds": seconds,
@@ -115,7 +115,7 @@ def rows(model: str, device: str, repeats: int, shape: dict[str, int]) -> dict[s
     ways["episode"]()
     scale = shape["episodes"] / together
     seconds = {
-        f"seconds, a row per {unit}": [scale * _seconds(way, device) for _ in range(repeats)]
+        f"seconds, a row per {unit}": [scale * seconds_on(device, way) for _ in range(repeats)]
         for unit, way in ways.items()
     }
     return seconds | {"peak GB": [_gigabytes(device)]}
@@ -126,4 +126,4 @@ def peak(device: str) -> list[float]:
     size = 8192 if device == "cuda" else 2048
     a, b, out = torch.randn(3, size, size, device=device, dtype=choose_dtype("auto", torch.device(device)))
     product = partial(torch.mm, a, b, out=out)
-    return [2 * size**3 / min(_seconds(product, device) for _ in range(3)) / 1e9 for _ in range(5)]
+    return [2 * size**3 / min(seconds_on(device, product) for _ in range(3)) / 1e9 for _ in range(5)]

@@ -112,10 +112,11 @@ async def simulate(trainer, urls, arguments):
 def writing_seconds(store):
     """How long one call holds the store's only writer: a recorded one with new text and ids, fifty to a transaction."""
     call, began = store.with_details(next(store.groups())[0], {}).calls[-1], time.perf_counter()
+    call.prompt_ids = ids = call.prompt_ids
     for batch in range(40):
         with store.transaction():
             for serial in range(50 * batch, 50 * batch + 50):
-                call.prompt_ids[SHARED_TOKENS], call.messages[-1]["content"] = -1 - serial, str(serial) * 100
+                ids[SHARED_TOKENS], call.messages[-1]["content"] = -1 - serial, str(serial) * 100
                 store.add_calls([call])
     return (time.perf_counter() - began) / 2000
 

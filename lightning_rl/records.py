@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
+from lightning_rl.ids import Ids
+
 if TYPE_CHECKING:
     from torch import Tensor
 
@@ -78,6 +80,7 @@ class Skip(StrEnum):
     REOPENED = "already_trained"
     LEARNER_FAILED = "learner_failed"
     REJECTED = "guidance_rejected"
+    TOO_LONG = "too_long_to_train"
 
 
 class Task(Struct, frozen=True):
@@ -135,6 +138,23 @@ class Call(Struct, kw_only=True):
     def delivered(self) -> bool:
         """Whether the agent got its reply."""
         return self.response is not None and self.skipped != Skip.HUNG_UP
+
+
+_PROMPT_SLOT = vars(Call)["prompt_ids"]
+
+
+def shared_prompt(call: Call | Sample) -> Ids:
+    """The call's `prompt_ids`, without making a list of them."""
+    return Ids.of(_PROMPT_SLOT.__get__(call) if isinstance(call, Call) else call.prompt_ids)
+
+
+def _listed_prompt(call: Call) -> list[int]:
+    held = _PROMPT_SLOT.__get__(call)
+    return held.tolist() if isinstance(held, Ids) else held
+
+
+# A stored call holds `Ids`, and whoever reads the field gets a plain list.
+Call.prompt_ids = property(_listed_prompt, _PROMPT_SLOT.__set__)  # type: ignore[assignment]
 
 
 class Reward(Struct, frozen=True):
@@ -274,7 +294,7 @@ Advantages = dict[int, float]
 class Sample(Struct, kw_only=True):
     """A reply in its context, and how much each of its tokens weighs in each term of the learner's loss."""
 
-    prompt_ids: list[int]
+    prompt_ids: Ids
     response_ids: list[int]
     logprobs: list[float] = []  # the engine's; text that the policy did not sample has none, and can only be imitated
     imitation_weights: list[float] = []  # of each token's cross-entropy, if it is imitated
@@ -287,6 +307,13 @@ class Sample(Struct, kw_only=True):
     episode: int = 0
     role: str = SHARED_ROLE
     old_logprobs: list[float] | None = None  # the learner's before the step, if the step has several updates
+
+    def __post_init__(self) -> None:
+        self.prompt_ids = Ids.of(self.prompt_ids)
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.response_ids)
 
     @property
     def loss_mask(self) -> list[bool]:

@@ -115,7 +115,7 @@ async def learner_and_engines(
 ) -> tuple[LearnerProcess, Description]:
     """Starts them side by side, unless they share a GPU."""
     log.info(f"Loading {run.settings.model}")
-    learner = LearnerProcess(run.settings, run.dir, run.children, run.placement.learner)
+    learner = LearnerProcess(run.settings, run.dir, run.children, run.placement.learner, run.memory)
     if run.placement.shared:
         await run.fleet.start(served)  # vLLM sizes its cache by the free memory, which must hold still meanwhile
         description = await learner.start(head)

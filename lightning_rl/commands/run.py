@@ -21,9 +21,7 @@ from lightning_rl.records import Json
 from lightning_rl.store import Store, directory
 from lightning_rl.system.concurrency import watched
 from lightning_rl.system.keys import users_key
-from lightning_rl.system.logs import log
 from lightning_rl.system.processes import Children
-from lightning_rl.text import parse_json, read_text
 from lightning_rl.versions.catalogue import Versions
 
 T = TypeVar("T")
@@ -113,7 +111,7 @@ async def opened(
             if store.state.progress is None or not (run_dir / template.TEMPLATE_FILE).exists():
                 chat_template = template.run_template(str(settings.model), settings.chat_template)
                 (run_dir / template.TEMPLATE_FILE).write_text(chat_template)
-            estimate = _checked_memory(settings, placement, gpus, learns)
+            estimate = memory.checked(settings, placement, gpus, learns)
         stack.push_async_callback((children := Children(run_dir)).close)
 
         starts_no_engine = settings.attached and not settings.teacher
@@ -147,18 +145,3 @@ async def _servers_model(settings: Settings, session: aiohttp.ClientSession) -> 
         except EngineDown as error:
             failure = error
     raise failure
-
-
-def _checked_memory(
-    settings: Settings, placement: launch.Placement, gpus: dict[str, float], learns: bool
-) -> memory.Estimate | None:
-    """Refuses a model that cannot fit, before its weights are downloaded."""
-    config = template.model_file(str(settings.model), "config.json")
-    estimate = memory.estimate(parse_json(read_text(config)), settings, placement, gpus, learns) if config else None
-    if estimate and not estimate.fits:
-        message = f"{settings.model} may not fit: {estimate}. "
-        message += "Use a smaller model, --dtype bfloat16, a lower learner.token_budget, or more GPUs."
-        if max(estimate.engine, estimate.learner) > 1.5 * estimate.device:
-            raise InputError(message)
-        log.warning(message)
-    return estimate

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lightning_rl.commands.handlers import result_channel, settings_from
 from lightning_rl.config import LearnerSettings, Settings, WeightSettings
-from lightning_rl.engines import launch, template
+from lightning_rl.engines import launch, memory, template
 from lightning_rl.errors import InputError
 from lightning_rl.learning import demonstrations
 from lightning_rl.learning.learner_process import LearnerProcess
@@ -20,7 +20,7 @@ from lightning_rl.system.logs import BOLD, log
 from lightning_rl.system.processes import Children
 
 _SHARED_WITH_TRAIN = {"lora_rank", "lora_alpha", "device", "token_budget", "gradient_checkpointing"}
-_SHARED_WITH_TRAIN |= {"ranks", "parallel", "timeout"}
+_SHARED_WITH_TRAIN |= {"ranks", "parallel", "timeout", "max_call_tokens"}
 """Of the learner's settings. The others are about reinforcement learning."""
 
 
@@ -58,11 +58,12 @@ async def _train(settings: Settings, examples: list[Json], out: Path) -> Checkpo
     )
     gpus = launch.learners_gpus(settings, list(launch.gpus()))
     chat_template = template.run_template(str(settings.model), settings.chat_template)
+    estimate = memory.checked(settings, launch.Placement("none", [], gpus), launch.gpus(), learns=True)
     with locked(folder := out.with_name(f"{out.name}.unfinished")):
         (folder / template.TEMPLATE_FILE).write_text(chat_template)
         async with AsyncExitStack() as stack:
             stack.push_async_callback((children := Children(folder)).close)
-            job = WarmStart(own, LearnerProcess(own, folder, children, gpus), folder, examples)
+            job = WarmStart(own, LearnerProcess(own, folder, children, gpus, estimate), folder, examples)
             shutil.copytree(await job.run(), out, dirs_exist_ok=True)
         shutil.rmtree(folder)
     return job.reached

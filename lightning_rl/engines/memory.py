@@ -4,8 +4,12 @@ import os
 from dataclasses import dataclass
 
 from lightning_rl.config import EngineSettings
+from lightning_rl.engines import template
 from lightning_rl.engines.launch import Placement
+from lightning_rl.errors import InputError
 from lightning_rl.records import Json
+from lightning_rl.system.logs import log
+from lightning_rl.text import parse_json, read_text
 
 GIB = 2**30
 
@@ -20,6 +24,8 @@ class Estimate:
     device: float  # the size of one GPU, or of the machine's memory
     shared: bool
     engine_share: float  # of the device
+    longest_call: int  # the tokens whose keys and values the learner can hold in the rest
+    longest_row: int  # the same for a model that cannot take a tree, and so holds every layer's input
 
     @property
     def fits(self) -> bool:
@@ -71,4 +77,25 @@ def estimate(
     device = min(gpus[gpu] for gpu in used) if used else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
     share = settings.vllm.shared_memory_fraction if placement.shared and placement.kind == "vllm" else 1
     shared = placement.shared or not used
-    return Estimate(parameters, engine / GIB, learner / GIB, device, shared, share) if device else None
+    if not device:
+        return None
+
+    others = 0 if not shared else share * device * GIB if share < 1 else engine
+    room = max(device * GIB - others - learner, 0) / (1 if used else settings.learner.ranks)
+    # A call's keys and values, their gradient, and on a CPU the copy of them that a pass keeps.
+    per_token = (2 if used else 3) * size * (2 * layers * keys + width)
+    call, row = (tokens + int(room / cost) for cost in (per_token, layer + layers * size * width))
+    return Estimate(parameters, engine / GIB, learner / GIB, device, shared, share, call, row)
+
+
+def checked(settings: EngineSettings, placement: Placement, gpus: dict[str, float], learns: bool) -> Estimate | None:
+    """Refuses a model that cannot fit, before its weights are downloaded."""
+    config = template.model_file(str(settings.model), "config.json")
+    found = estimate(parse_json(read_text(config)), settings, placement, gpus, learns) if config else None
+    if found and not found.fits:
+        message = f"{settings.model} may not fit: {found}. "
+        message += "Use a smaller model, --dtype bfloat16, a lower learner.token_budget, or more GPUs."
+        if max(found.engine, found.learner) > 1.5 * found.device:
+            raise InputError(message)
+        log.warning(message)
+    return found

@@ -21,14 +21,15 @@ from lightning_rl.episodes.inside.invoke import class_refusal
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import import_function
-from lightning_rl.records import MAX_REWARD, Episode, Reward
+from lightning_rl.records import MAX_REWARD, Reward
+from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.text import well_formed
 
 RAISED = "the reward function raised"
 _OFFERED: dict[str, Callable[[Any], Any]] = {
     "task": Fields,
     "answer": str,
-    "episode": lambda value: msgspec.convert(value, Episode),
+    "episode": lambda value: msgspec.convert(value, CompactEpisode).episode(),
     "workdir": Path,
 }
 

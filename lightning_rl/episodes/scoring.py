@@ -23,6 +23,7 @@ from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Cache, Method
 from lightning_rl.records import Episode, Json, Reward, Span, Task
 from lightning_rl.store import Store
+from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process
 from lightning_rl.system.logs import log, once
@@ -92,11 +93,12 @@ class _Workers:
                     return await self._idle.get()
 
     async def score(self, offered: Json) -> list[Reward]:
+        arguments = {name: offered[name] for name in self._arguments}
+        if "episode" in arguments:
+            arguments["episode"] = CompactEpisode.of(arguments["episode"])
         worker = await self._free_worker()
         self._began[worker] = time.monotonic()
-        worker.writer.write(
-            msgspec.json.encode({name: offered[name] for name in self._arguments}, enc_hook=str) + b"\n"
-        )
+        worker.writer.write(msgspec.json.encode(arguments, enc_hook=str) + b"\n")
         try:
             async with asyncio.timeout(self._seconds):
                 reply = await worker.receive()

@@ -18,6 +18,7 @@ from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Episode
 from lightning_rl.store import Store
 from lightning_rl.store.state import SharedGateway
+from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import PASSWORD_VARIABLE, digest
 from lightning_rl.system.logs import log, once
@@ -53,7 +54,7 @@ class Closed(msgspec.Struct):
 
     recorded: bool  # whether all its calls were
     process: str = ""  # changes when the gateway is started again
-    episode: Episode | None = None  # with its calls, for a caller that has no store
+    episode: CompactEpisode | None = None  # with its calls, for a caller that has no store
 
 
 @dataclass

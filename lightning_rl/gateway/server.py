@@ -35,6 +35,7 @@ from lightning_rl.gateway.tracing.spans import episode_span
 from lightning_rl.records import Episode, Phase, Span, Status
 from lightning_rl.store import Store, StoreError, erase
 from lightning_rl.store.writer import Writer
+from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.system.service import Channel
 from lightning_rl.system.web_server import json_response, listen
 
@@ -221,7 +222,8 @@ class Gateway:
         activity, episode_id = self._relay.activity, request.match_info["id"]
         recorded = await activity.close(episode_id)
         episode = self._store.episode(episode_id) if "record" in request.query else None
-        return struct_response(Closed(recorded, activity.id, episode and self._store.with_details(episode, {})))
+        record = CompactEpisode.of(self._store.with_details(episode, {})) if episode else None
+        return struct_response(Closed(recorded, activity.id, record))
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

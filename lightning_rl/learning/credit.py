@@ -10,7 +10,19 @@ from msgspec.structs import replace
 from lightning_rl.config import CreditSettings
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import Method
-from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Reward, Sample, Skip, Task, Totals
+from lightning_rl.records import (
+    Advantages,
+    Batch,
+    Call,
+    Episode,
+    Json,
+    Reward,
+    Sample,
+    Skip,
+    Task,
+    Totals,
+    shared_prompt,
+)
 
 
 @dataclass
@@ -144,7 +156,7 @@ class Credit:
     def sample(self, call: Call, version: int) -> Sample:
         """The call as the learner sees it, without weight in the loss."""
         return Sample(
-            prompt_ids=call.prompt_ids,
+            prompt_ids=shared_prompt(call),
             response_ids=call.response_ids,
             logprobs=call.logprobs,
             temperature=call.sampling.get("temperature") or 1.0,  # greedy calls report unscaled log-probabilities

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -103,18 +104,28 @@ def read(source: Path, min_reward: float | None) -> list[Json]:
     """From a run directory, or from a file whose rows have `messages`, or `prompt` and `completion`."""
     if exists(source):
         with closing(Store(source)) as store:
-            rows = list(best_calls(store, min_reward))
+            rows = _sharing_parts(best_calls(store, min_reward))
     else:
         chats = enumerate(read_tasks(source), 1)
-        rows = [
+        rows = _sharing_parts(
             each for number, chat in chats for each in _turns(f"{source}, example {number}", chat.fields, min_reward)
-        ]
+        )
     if not rows:
         raise InputError(
             f"{source} has no reply to imitate. A file needs assistant messages, and a run needs episodes "
             "that scored above 0. With --min-reward, either needs rewards that reach it."
         )
     return rows
+
+
+def _sharing_parts(rows: Iterable[Json]) -> list[Json]:
+    """Each turn of a conversation repeats the earlier ones. Here equal messages, and equal tools, become one object."""
+    distinct: dict[str, Any] = {}
+
+    def shared(part: Any) -> Any:
+        return distinct.setdefault(repr(part), part)
+
+    return [each | {"prompt": list(map(shared, each["prompt"])), "tools": shared(each["tools"])} for each in rows]
 
 
 def _turns(where: str, fields: Json, min_reward: float | None) -> list[Json]:

@@ -1,13 +1,16 @@
 """The loop's handle on the learner, which runs in a process of its own."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.engines.launch import gpu_environment
+from lightning_rl.engines.memory import Estimate
 from lightning_rl.learning.learner.calls import Description, LearnerCalls, LearnerSpec
-from lightning_rl.records import PolicyVersion
+from lightning_rl.records import Json, PolicyVersion, Sample
 from lightning_rl.system.processes import Children, Service
 
 P = ParamSpec("P")
@@ -19,10 +22,13 @@ class LearnerProcess:
 
     _service: Service
 
-    def __init__(self, settings: WeightSettings, run_dir: Path, children: Children, gpus: list[str]) -> None:
+    def __init__(
+        self, settings: WeightSettings, run_dir: Path, children: Children, gpus: list[str], memory: Estimate | None
+    ) -> None:
         self._settings, self._run_dir, self._children, self._gpus = settings, run_dir, children, gpus
         self.version = PolicyVersion(0)  # the one that it holds
-        self._has_failed = False
+        self._has_failed, self._memory = False, memory
+        self.longest_call: float = settings.learner.max_call_tokens or math.inf  # that it can train, in tokens
 
     async def start(self, version: PolicyVersion) -> Description:
         spec, ranks = LearnerSpec(self._settings, self._run_dir, version), self._settings.learner.ranks
@@ -30,7 +36,31 @@ class LearnerProcess:
         self._service = await self._children.service("learner", module, spec, gpu_environment(self._gpus), ranks)
         description = await self._service.receive(Description)
         self.version, self._has_failed = version, False
+        if self._memory and not self._settings.learner.max_call_tokens:
+            estimate = self._memory.longest_row if description["unpacked_reason"] else self._memory.longest_call
+            self.longest_call = min(self.longest_call, estimate)
         return description
+
+    async def note_longest_call(self) -> None:
+        """If the learner has run out of memory, it has left out the calls above some length."""
+        self.longest_call = min(self.longest_call, await self.call(LearnerCalls.longest_call) or math.inf)
+
+    @property
+    def too_long(self) -> str:
+        """Why calls above `longest_call` are skipped, and what helps."""
+        if self.longest_call == self._settings.learner.max_call_tokens:
+            return f"are longer than the {self.longest_call:,} tokens of learner.max_call_tokens"
+        return (
+            f"are longer than the {self.longest_call:,} tokens that fit the learner's memory (a lower "
+            "learner.token_budget leaves more room, and learner.max_call_tokens overrules the estimate)"
+        )
+
+    async def encode(self, examples: Iterable[tuple[Json, Json]]) -> list[Sample]:
+        """A few at a time, since each repeats its whole conversation as text."""
+        samples, remaining = list[Sample](), iter(examples)
+        while part := list(islice(remaining, 16)):
+            samples += await self.call(LearnerCalls.encode, part)
+        return samples
 
     async def hold(self, version: PolicyVersion) -> None:
         """Has a living learner hold this version."""

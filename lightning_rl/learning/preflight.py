@@ -14,6 +14,7 @@ from lightning_rl.engines.fleet import Fleet
 from lightning_rl.engines.template import TEMPLATE_FILE, parsers
 from lightning_rl.errors import RunError
 from lightning_rl.gateway.requests import NEUTRAL
+from lightning_rl.ids import Ids
 from lightning_rl.learning.learner.calls import LearnerCalls
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.records import Json, Sample
@@ -69,7 +70,7 @@ class Preflight:
         sample = await self._sample(self._fleet.base)
         self.findings.passed.append("returns token ids and log-probabilities")
         known = max(sample.prompt_ids + sample.response_ids) < self._vocabulary
-        if not known or QUESTION not in await self._learner.call(LearnerCalls.decode, ids=sample.prompt_ids):
+        if not known or QUESTION not in await self._learner.call(LearnerCalls.decode, ids=sample.prompt_ids.tolist()):
             raise RunError(
                 f"{self._engine} has another tokenizer than {self._settings.model}. Give --model the one it serves."
             )
@@ -103,7 +104,7 @@ class Preflight:
                 f"{self._engine} gives no usable `logprobs` for each token. Is it running with --max-logprobs 0?"
             )
         return Sample(
-            prompt_ids=reply["prompt_token_ids"],
+            prompt_ids=Ids.of(reply["prompt_token_ids"]),
             response_ids=choice["token_ids"],
             logprobs=logprobs,
             temperature=self._temperature,

@@ -2,8 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Iterator
-from itertools import count, islice
+from functools import reduce
 from pathlib import Path
 from random import Random
 
@@ -39,7 +38,7 @@ def split(examples: list[Json], share: float, seed: int) -> tuple[list[int], lis
         turns = (repr(message) for message in example["prompt"] if message["role"] == "user")
         return next((turn for turn in turns if turn not in common), "")
 
-    common = set.intersection(*({repr(message) for message in example["prompt"]} for example in examples))
+    common = reduce(set.intersection, ({repr(message) for message in example["prompt"]} for example in examples))
     names = list(map(conversation, examples))
     distinct = list(dict.fromkeys(names))
     wanted = min(round(share * len(distinct)), MOST_HELD_OUT) if len(distinct) >= LEAST_TO_HOLD_OUT else 0
@@ -57,7 +56,7 @@ class WarmStart:
         self._settings, self._learner, self._folder, self._examples = settings, learner, folder, examples
         deciding = {"model": True, "seed": True, "chat_template_kwargs": True, "sft": True}
         kept = settings.model_dump(mode="json", include=deciding | {"learner": {"lora_rank", "lora_alpha"}})
-        self._file, job = folder / "checkpoint.json", digest(repr((kept, examples)))
+        self._file, job = folder / "checkpoint.json", digest(repr((kept, [digest(repr(each)) for each in examples])))
         self.reached = Checkpoint(job)
         if self._file.exists():
             self.reached = msgspec.json.decode(self._file.read_bytes(), type=Checkpoint)
@@ -71,11 +70,13 @@ class WarmStart:
         """Trains at a constant rate, and returns the adapter's folder."""
         settings, reached = self._settings, self.reached
         description = await self._learner.start(reached.version)
-        samples = await self._encoded(settings.max_context or description["context"])
-        training, held_out = (
-            [samples[place] for place in places if samples[place].response_ids]
+        samples = await self._learner.encode((each, settings.chat_template_kwargs) for each in self._examples)
+        usable = self._usable(samples, settings.max_context or description["context"] or math.inf)
+        training, held = (
+            [place for place in places if place in usable]
             for places in split(self._examples, settings.sft.holdout, settings.seed)
         )
+        held_out = [samples[place] for place in held]
         if not training:
             raise InputError("The model's chat template makes no token of any reply. Name another in chat_template.")
         if held_out:
@@ -84,31 +85,49 @@ class WarmStart:
             log.info(f"Resuming after step {len(reached.losses)}.")
         else:
             await self._measure(held_out)
-        steps = math.ceil(settings.sft.epochs * math.ceil(len(training) / settings.sft.batch_size))
-        for batch in islice(self._batches(training), len(reached.losses), steps):
-            reached.losses.append(await self._learner.call(LearnerCalls.imitate, batch))
+        steps = len(batches := self._batches(training))
+        for batch in batches[len(reached.losses) :]:
+            reached.losses.append(await self._learner.call(LearnerCalls.imitate, [samples[place] for place in batch]))
             log.info(f"Step {(step := len(reached.losses))}/{steps}: loss {reached.losses[-1]:.3f}")
             if step == steps or step % math.ceil(steps / CHECKPOINTS) == 0:
                 await self._measure(held_out)
                 await self._save(step)
+        await self._learner.note_longest_call()
+        if late := sum(samples[place].length > self._learner.longest_call for place in training):
+            log.warning(f"{late} of the examples {self._learner.too_long}, so they were left out.")
         return self._folder / reached.version.adapters[SHARED_ROLE]
 
-    async def _encoded(self, limit: int | None) -> list[Sample]:
-        samples: list[Sample] = []
-        for start in range(0, len(self._examples), 256):
-            part = [(each, self._settings.chat_template_kwargs) for each in self._examples[start : start + 256]]
-            samples += await self._learner.call(LearnerCalls.encode, part)
-        for number, sample in enumerate(samples, 1):
-            if limit and len(sample.prompt_ids) + len(sample.response_ids) > limit:
-                raise InputError(
-                    f"Example {number} is longer than the context of {limit:,} tokens. Shorten or remove it."
-                )
-        return samples
+    def _usable(self, samples: list[Sample], context: float) -> set[int]:
+        """The places of those that have a reply, and are not too long."""
+        limit, reason = self._learner.longest_call, self._learner.too_long
+        if context <= limit:
+            limit, reason = context, f"are longer than the context of {context:,} tokens"
+        too_long = [number for number, sample in enumerate(samples, 1) if sample.length > limit]
+        if len(too_long) == len(samples):
+            raise InputError(f"All the examples {reason}. Shorten them.")
+        if too_long:
+            log.warning(f"{len(too_long)} of the examples {reason}, so they are left out. The first is {too_long[0]}.")
+        return {place for place, sample in enumerate(samples) if sample.response_ids and sample.length <= limit}
 
-    def _batches(self, samples: list[Sample]) -> Iterator[list[Sample]]:
-        size, random = self._settings.sft.batch_size, Random(self._settings.seed)
-        epochs = (random.sample(samples, len(samples)) for _ in count())
-        return (epoch[start : start + size] for epoch in epochs for start in range(0, len(epoch), size))
+    def _batches(self, places: list[int]) -> list[list[int]]:
+        """Of all the epochs. A conversation's turns stay in one, so that its history is computed once."""
+        conversations: list[list[int]] = []
+        before: list[Json] = []
+        for place in places:
+            prompt = self._examples[place]["prompt"]
+            if not (before and len(prompt) > len(before) and prompt[: len(before)] == before):
+                conversations.append([])
+            conversations[-1].append(place)
+            before = prompt
+        sft, random, batches = self._settings.sft, Random(self._settings.seed), []
+        for epoch in range(math.ceil(sft.epochs)):
+            own: list[list[int]] = []
+            for conversation in random.sample(conversations, len(conversations)):
+                if not own or len(own[-1]) >= sft.batch_size:
+                    own.append([])
+                own[-1] += conversation
+            batches += own[: math.ceil(round((sft.epochs - epoch) * len(own), 9))]
+        return batches
 
     async def _measure(self, held_out: list[Sample]) -> None:
         if held_out:

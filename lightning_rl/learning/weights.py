@@ -3,18 +3,19 @@
 import copy
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import cast
 
 from lightning_rl.config import PolicySettings
 from lightning_rl.errors import RunError, suggest
+from lightning_rl.ids import Ids
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import row
 from lightning_rl.learning.improver import Groups, Improvement, own_attempts
 from lightning_rl.learning.learner.calls import Description, LearnerCalls, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import MISSING_IDS, Findings
-from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip
+from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip, shared_prompt
 from lightning_rl.store import Store
 from lightning_rl.store.history import ImproverFigures
 from lightning_rl.store.state import Progress
@@ -69,31 +70,45 @@ class WeightsImprover:
             log.warning(f"{ignored} `discounted` uses them.", extra=once("call rewards"))
         guided = [episode for group in groups for episode in group if episode.guide]
         pace = 1 - progress.step / self._decay_steps if self._decay_steps else 1.0
-        figures = await self._train(credited, guided, pace)
-        return Improvement(self._learner.version, groups, credited.advantages, credited.skips | skips, state, figures)
+        shown = await self._to_imitate(guided)
+        figures = await self._train(credited, guided, list(shown.values()), pace)
+        await self._learner.note_longest_call()
+        trained = [call for episode in credited.episodes for call in episode.calls if call.id in credited.advantages]
+        skips |= self._too_long({call.id: call for call in trained} | shown)
+        advantages = {call_id: value for call_id, value in credited.advantages.items() if call_id not in skips}
+        return Improvement(self._learner.version, groups, advantages, credited.skips | skips, state, figures)
 
-    async def _to_imitate(self, episodes: list[Episode]) -> list[Sample]:
+    async def _to_imitate(self, episodes: list[Episode]) -> dict[int, Sample]:
         """Guidance and a prompt without its hint are encoded by the run's template. What was sampled keeps its ids."""
-        calls = [call for episode in episodes for call in episode.calls if not (call.skipped or call.choice)]
-        calls = [call for call in calls if call.finish_reason != "length"]
-        examples = [
-            (row(call.messages, call.tools, completion=call.response), call.sampling["chat_template_kwargs"])
-            for call in calls
-            if call.guided
+        calls = [
+            (place, call)
+            for place, episode in enumerate(episodes)
+            for call in episode.calls
+            if not (call.skipped or call.choice or call.finish_reason == "length")
         ]
-        encoded = iter(await self._learner.call(LearnerCalls.encode, examples) if examples else [])
-        samples = []
-        for call in calls:
+        examples = (
+            (row(call.messages, call.tools, completion=call.response), call.sampling["chat_template_kwargs"])
+            for _, call in calls
+            if call.guided
+        )
+        encoded, samples = iter(await self._learner.encode(examples)), {}
+        for place, call in calls:
             ids = next(encoded) if call.guided else call
-            role = self._role(call.agent) or SHARED_ROLE
-            sample = Sample(prompt_ids=ids.prompt_ids, response_ids=call.response_ids or ids.response_ids, role=role)
-            if _length([sample]) <= self._context:
-                samples.append(sample)
-            else:
+            sample = Sample(
+                prompt_ids=shared_prompt(ids),
+                response_ids=call.response_ids or ids.response_ids,
+                episode=place,
+                role=self._role(call.agent) or SHARED_ROLE,
+            )
+            if sample.length > self._context:
                 self._store.skip_calls([call.id], Skip.CONTEXT_OVERFLOW)
                 too_long = f"A guided call is longer than the context of {self._context:,} tokens"
                 log.warning(f"{too_long}, so it is not imitated. `status` counts such calls.", extra=once(too_long))
-        return [sample for sample in samples if sample.response_ids]
+            elif self._too_long({call.id: sample}):
+                self._store.skip_calls([call.id], Skip.TOO_LONG)
+            elif sample.response_ids:
+                samples[call.id] = sample
+        return samples
 
     async def _distil(self, samples: list[Sample]) -> None:
         """Each token gains the amount by which the teacher finds it likelier than the policy did."""
@@ -102,7 +117,9 @@ class WeightsImprover:
             pairs = zip(teachers, sample.logprobs, strict=True)
             sample.token_advantages = [self._distillation_weight * (theirs - own) for theirs, own in pairs]
 
-    async def _train(self, credited: Credited, guided: list[Episode], pace: float) -> ImproverFigures:
+    async def _train(
+        self, credited: Credited, guided: list[Episode], shown: list[Sample], pace: float
+    ) -> ImproverFigures:
         began, held = time.monotonic(), self._learner.version.number
         measured: StepFigures = {"tokens_packed": 0, "logprob_gap": None, "drift": None}
         # A teacher is listened to only on tasks that it has solved.
@@ -113,8 +130,8 @@ class WeightsImprover:
         if is_stale := not all(sample.fresh for sample in samples):
             # The gap needs calls from the learner's own weights. These are measured, and have no weight in the loss.
             recent = [] if any(sample.fresh for sample in samples) else self._store.latest_calls(held, 2)
-            samples += [self._credit.sample(call, held) for call in recent if self._is_in_vocabulary(call)]
-        shown = await self._to_imitate(guided)
+            usable = (call for call in recent if self._is_in_vocabulary(call) and self._fits(call))
+            samples += [self._credit.sample(call, held) for call in usable]
         if samples := samples + shown:
             number = self._store.state.latest_version + 1
             self._learner.version, measured = await self._learner.call(LearnerCalls.step, samples, totals, number, pace)
@@ -130,22 +147,32 @@ class WeightsImprover:
         return cast(ImproverFigures, {**measured, **own})
 
     def _is_in_vocabulary(self, call: Call) -> bool:
-        ids = call.prompt_ids + call.response_ids
-        return min(ids, default=0) >= 0 and max(ids, default=0) < self._vocabulary
+        return max(shared_prompt(call).largest, Ids.of(call.response_ids).largest) < self._vocabulary
+
+    def _fits(self, call: Call | Sample) -> bool:
+        return _length([call]) <= self._learner.longest_call
+
+    def _too_long(self, calls: Mapping[int, Call | Sample]) -> dict[int, Skip]:
+        if skips := {call_id: Skip.TOO_LONG for call_id, call in calls.items() if not self._fits(call)}:
+            message = f"Some calls {self._learner.too_long}, so they are not trained. `status` counts them."
+            log.warning(message, extra=once(message))
+        return skips
 
     def _check_calls(self, groups: Groups) -> dict[int, Skip]:
-        """Warns of learners that never called. Skips the calls with ids that the model lacks, and returns those."""
+        """Warns of learners that never called. Skips the calls that the learner cannot take, and returns those."""
         calls = [call for group in groups for episode in group for call in episode.calls]
         seen = {call.agent for call in calls if call.agent}
         for name in set(self._train_agents) - seen:
             hint = suggest(name, seen) if seen else "No call names its agent: send the header x-lightning-agent."
             absent = f"--train-agents names {name!r}, but no such agent called in this batch."
             log.warning(f"{absent} {hint}", extra=once(f"agent {name}"))
-        unknown = [call for call in calls if call.skipped is None and not self._is_in_vocabulary(call)]
-        for call in unknown:
-            call.skipped = Skip.OUT_OF_VOCABULARY
-        return {call.id: Skip.OUT_OF_VOCABULARY for call in unknown}
+        open_calls = {call.id: call for call in calls if call.skipped is None}
+        skips = self._too_long(open_calls)
+        skips |= {call.id: Skip.OUT_OF_VOCABULARY for call in open_calls.values() if not self._is_in_vocabulary(call)}
+        for call_id, reason in skips.items():
+            open_calls[call_id].skipped = reason
+        return skips
 
 
 def _length(calls: Iterable[Call | Sample]) -> int:
-    return sum(len(call.prompt_ids) + len(call.response_ids) for call in calls)
+    return sum(len(shared_prompt(call)) + len(call.response_ids) for call in calls)

@@ -113,7 +113,7 @@ class LiveSource:
                     store.skip_episode(episode.id, Skip.NO_REWARD)
 
     def _is_unchanged(self, episode: Episode) -> bool:
-        """While the judge read it, it may have been deleted, or opened again by another call."""
+        """Since it was read, it may have been deleted, or opened again by another call."""
         now = self._store.episode(episode.id)
         return now is not None and (now.turns, now.ended) == (episode.turns, episode.ended)
 
@@ -124,10 +124,13 @@ class LiveSource:
             queued = live.awaiting_step(self._store, size, settled, judged=True if self._judge.plugins else None)
             if len(queued) < size:
                 break
-            with self._store.transaction():
-                for listed in (each for each in queued if each.id not in usable):
-                    episode = self._store.with_details(listed, self._settings.reward_weights)
-                    episode.reward = episode.score(self._settings.reward_weights, with_calls=True)
+            weights = self._settings.reward_weights
+            read = [self._store.with_details(each, weights) for each in queued if each.id not in usable]
+            with self._store.transaction():  # what has changed since it was read is read again in the next round
+                for episode in read:
+                    if not self._is_unchanged(episode) or self._store.rewards(episode.id) != episode.rewards:
+                        continue
+                    episode.reward = episode.score(weights, with_calls=True)
                     if not episode.rewards:  # a later reward puts it back
                         self._store.update_episode(episode.id, due=None)
                     elif self._is_usable(episode, version):

@@ -23,6 +23,7 @@ SKIPS: dict[str, tuple[str, str]] = {
     **dict.fromkeys(_INEXACT, ("came back without an exact record of their tokens", _DOCTOR)),
     Skip.NOT_TEXT: ("hold images, and the learner is text-only", "Leave those agents out of --train-agents."),
     Skip.CONTEXT_OVERFLOW: ("outgrew the context", "Raise --max-context, or lower --max-tokens or --max-calls."),
+    Skip.TOO_LONG: ("are too long for the learner", "Raise learner.max_call_tokens, or give the learner more memory."),
     Skip.REFUSED: ("were refused by the engine", "Open one of their episodes to read the refusal."),
     Skip.ENGINE_ERROR: ("failed at the engine", _ENGINE),
     Skip.OUTAGE: ("are in episodes lost to an outage", _ENGINE),

@@ -1,14 +1,20 @@
 """Stores sequences by shared prefix, so that a conversation's size grows with its length and not with its square."""
 
 import hashlib
-import struct
-from array import array
+from collections.abc import Container
 from itertools import accumulate
+from typing import Any
 
-from lightning_rl.store.connection import Connection
+import orjson
 
-BLOCK_BYTES = 512
-"""128 token ids."""
+from lightning_rl.ids import NO_IDS, Ids
+from lightning_rl.store.connection import Connection, Row
+
+_CHAIN = """WITH RECURSIVE chain (id, parent, data, steps) AS (
+    SELECT id, parent, data, 1 FROM nodes WHERE id = ?
+    UNION ALL SELECT nodes.id, nodes.parent, nodes.data, steps + 1 FROM nodes JOIN chain ON nodes.id = chain.parent
+    WHERE steps < ?)
+SELECT id, parent, data FROM chain"""
 
 
 def put(db: Connection, pieces: list[bytes], uses: int = 1) -> int | None:
@@ -49,21 +55,33 @@ def release(db: Connection, node: int | None) -> None:
         node = parent
 
 
-def get(db: Connection, node: int | None) -> list[bytes]:
-    rows = db.execute(
-        """WITH RECURSIVE chain (parent, data) AS (
-            SELECT parent, data FROM nodes WHERE id = ?
-            UNION ALL SELECT nodes.parent, nodes.data FROM nodes JOIN chain ON nodes.id = chain.parent)
-        SELECT data FROM chain""",
-        (node,),
-    )
-    return [data for (data,) in rows][::-1]
+class Reader:
+    """Reads each node once, so the sequences that it returns share their parts. It lasts for one transaction."""
 
+    def __init__(self, db: Connection) -> None:
+        self._db = db
+        self._ids: dict[int | None, Ids] = {None: NO_IDS}
+        self._values: dict[int | None, tuple[int | None, Any]] = {None: (None, None)}  # each with its parent
 
-def put_ids(db: Connection, ids: list[int], uses: int) -> int | None:
-    packed = struct.pack(f"{len(ids)}i", *ids)
-    return put(db, [packed[start : start + BLOCK_BYTES] for start in range(0, len(packed), BLOCK_BYTES)], uses)
+    def ids(self, node: int | None) -> Ids:
+        for new, parent, data in self._unread(node, self._ids):
+            self._ids[new] = self._ids[parent].extended(data)
+        return self._ids[node]
 
+    def values(self, node: int | None) -> list[Any]:
+        """A sequence whose pieces are JSON."""
+        for new, parent, data in self._unread(node, self._values):
+            self._values[new] = (parent, orjson.loads(data))
+        values = []
+        while node is not None:
+            node, value = self._values[node]
+            values.append(value)
+        return values[::-1]
 
-def get_ids(db: Connection, node: int | None) -> list[int]:
-    return array("i", b"".join(get(db, node))).tolist()
+    def _unread(self, node: int | None, read: Container[int | None]) -> list[Row]:
+        """From the first to `node`. A call mostly adds few, so few are asked for at first."""
+        rows: list[Row] = []
+        while node not in read and (chain := self._db.execute(_CHAIN, (node, 8 * (len(rows) + 1)))):
+            rows += [row for row in chain if row["id"] not in read]
+            node = rows[-1]["parent"]
+        return rows[::-1]

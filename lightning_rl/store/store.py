@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 import orjson
 
+from lightning_rl.ids import blocks_of, packed
 from lightning_rl.records import Call, Episode, Json, Phase, Reward, Skip, Span, Status
 from lightning_rl.store import prefixes
 from lightning_rl.store.connection import Row
@@ -104,8 +105,9 @@ class Store(Database):
 
     def with_details(self, episode: Episode, weights: dict[str, float]) -> Episode:
         """The episode with its calls and rewards."""
-        calls = list(self._calls("episode_id = ? ORDER BY place", episode.id))
-        episode = msgspec.structs.replace(episode, calls=calls, rewards=self.rewards(episode.id))
+        with self.transaction(writes=False):
+            calls = self._calls("episode_id = ? ORDER BY place", episode.id)
+            episode = msgspec.structs.replace(episode, calls=calls, rewards=self.rewards(episode.id))
         episode.reward = episode.score(weights)
         if any(each.response_id for each in episode.rewards):
             for call in calls:
@@ -145,13 +147,13 @@ class Store(Database):
             shared = [
                 prefixes.put(self.db, [orjson.dumps(message) for message in first.messages], len(calls)),
                 prefixes.put(self.db, [orjson.dumps(first.tools)] if first.tools else [], len(calls)),
-                prefixes.put_ids(self.db, first.prompt_ids, len(calls)),
+                prefixes.put(self.db, blocks_of(packed(first.prompt_ids)), len(calls)),
             ]
             for index, call in enumerate(calls, recorded - len(calls)):
                 row = [
                     index,
                     *shared,
-                    array("i", call.response_ids).tobytes(),
+                    packed(call.response_ids),
                     array("d", call.logprobs).tobytes(),
                     orjson.dumps({name: getattr(call, name) for name in _CALL_DETAIL}),
                     *(getattr(call, name) for name in _CALL_COLUMNS),
@@ -162,12 +164,12 @@ class Store(Database):
 
     def call(self, response_id: str) -> Call | None:
         """The first choice of the reply with this id."""
-        return next(self._calls("response_id = ? ORDER BY id LIMIT 1", response_id), None)
+        return next(iter(self._calls("response_id = ? ORDER BY id LIMIT 1", response_id)), None)
 
     def latest_calls(self, version: int, count: int) -> list[Call]:
         """Trainable calls that a version sampled by itself, from among the most recent."""
         recent = "id > (SELECT max(id) FROM calls) - 1000 AND prompt_ids IS NOT NULL"
-        return list(self._calls(f"{recent} AND policy_version = ? AND skipped IS NULL LIMIT ?", version, count))
+        return self._calls(f"{recent} AND policy_version = ? AND skipped IS NULL LIMIT ?", version, count)
 
     def marked(self, mark: bytes) -> list[str]:
         """Up to two of the running episodes that have this mark."""
@@ -185,14 +187,19 @@ class Store(Database):
     def set_advantages(self, advantages: dict[int, float]) -> None:
         self.db.executemany("UPDATE calls SET advantage = ?2 WHERE id = ?1", advantages.items())
 
-    def _calls(self, condition: str, *values: Any) -> Iterator[Call]:
-        for row in self.db.execute(f"SELECT * FROM calls WHERE {condition}", values):
-            yield decode_call(
-                row,
-                messages=[orjson.loads(piece) for piece in prefixes.get(self.db, row["messages"])],
-                tools=row["tools"] and orjson.loads(prefixes.get(self.db, row["tools"])[0]),
-                prompt_ids=prefixes.get_ids(self.db, row["prompt_ids"]),
-            )
+    def _calls(self, condition: str, *values: Any) -> list[Call]:
+        """They share the messages, tools and ids that their prompts have in common."""
+        reader = prefixes.Reader(self.db)
+        with self.transaction(writes=False):
+            return [
+                decode_call(
+                    row,
+                    messages=reader.values(row["messages"]),
+                    tools=row["tools"] and reader.values(row["tools"])[0],
+                    prompt_ids=reader.ids(row["prompt_ids"]),
+                )
+                for row in self.db.execute(f"SELECT * FROM calls WHERE {condition}", values)
+            ]
 
     # Rewards and spans
 

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar, get_type_hints
 
+import msgspec
+
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process, describe_exit
 from lightning_rl.system.logs import is_verbose, log
-from lightning_rl.system.service import Reply, decode, encode
+from lightning_rl.system.service import Reply, Request, decode, encode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -81,7 +83,8 @@ class Service(Child):
     ) -> T:
         """Has the child run a method of its Protocol, within the time that the setting NAME.timeout gives."""
         _, *arguments = inspect.signature(method).bind(None, *args, **kwargs).arguments.items()
-        self._writer.write(encode({"method": method.__name__, "arguments": dict(arguments)}) + b"\n")
+        request = Request(method.__name__, {name: msgspec.Raw(encode(value)) for name, value in arguments})
+        self._writer.write(encode(request) + b"\n")
         try:
             return await asyncio.wait_for(self.receive(get_type_hints(method)["return"]), seconds)
         except TimeoutError:  # it is ended, so that one that hangs is treated as one that died

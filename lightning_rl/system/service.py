@@ -16,6 +16,7 @@ from typing import Any, TypeVar, get_type_hints
 import msgspec
 
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.ids import Ids, IdsCodec
 from lightning_rl.system.logs import log, log_to_file
 
 T = TypeVar("T")
@@ -37,14 +38,24 @@ class Reply(msgspec.Struct):
 
 
 def encode(value: Any) -> bytes:
-    """JSON, also for paths and settings."""
-    return msgspec.json.encode(value, enc_hook=lambda v: str(v) if isinstance(v, Path) else v.model_dump(mode="json"))
+    """JSON, also for paths, settings and shared ids."""
+    codec = IdsCodec()
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Ids):
+            return codec.write(value)
+        return str(value) if isinstance(value, Path) else value.model_dump(mode="json")
+
+    return msgspec.json.encode(value, enc_hook=plain)
 
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Of settings, only those that `kind` declares are kept."""
+    codec = IdsCodec()
 
     def build(kind: Any, value: Any) -> Any:
+        if kind is Ids:
+            return codec.read(*msgspec.convert(value, tuple[int, bytes]))
         return Path(value) if kind is Path else kind.model_validate(value, extra="ignore")
 
     return msgspec.json.decode(data, type=kind, dec_hook=build)

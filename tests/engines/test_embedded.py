@@ -4,6 +4,7 @@ import json
 import queue
 import random
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rl import InputError
+from lightning_rl.engines.embedded.cache import PrefixCache
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import CachedModel
 from lightning_rl.engines.embedded.replies import CALL_OPEN, Reply, parse_tagged_calls
@@ -76,6 +78,28 @@ def test_a_shared_prefix_and_identical_continuations_are_computed_once(tiny_mode
     assert scheduler.computed_tokens == 50 + 4
     generate(scheduler, [[*range(50), 99]], 1)
     assert scheduler.computed_tokens == 50 + 4 + 1
+
+
+def test_a_long_conversation_is_prefilled_in_chunks_and_keeps_its_cache_across_turns(tiny_model, monkeypatch):
+    monkeypatch.setattr("lightning_rl.engines.embedded.scheduler.STEP_PAIRS", 30_000)
+    model = CachedModel(str(tiny_model()), CPU, torch.float32, 2**22)
+    monkeypatch.setattr(model, "run", run := Mock(wraps=model.run))
+    scheduler, history = Scheduler(model), random.Random(0).choices(range(256), k=900)
+    for length in (600, 750, 900):  # no turn holds the reply before it
+        (draws,) = generate(scheduler, [history[:length]], 3)
+    assert scheduler.computed_tokens == 900 + 3 * 2
+    assert max(len(call.args[0][0].tokens) for call in run.call_args_list) == 30_000 // 600
+    reference = AutoModelForCausalLM.from_pretrained(tiny_model())
+    expected = row_logprobs(reference, history, [drawn.token for drawn in draws])
+    assert [drawn.logprob for drawn in draws] == pytest.approx(expected.tolist(), abs=1e-3)
+
+
+def test_a_full_cache_takes_the_end_of_an_idle_conversation_and_leaves_its_beginning():
+    cache, path, again = PrefixCache(100), [], []
+    cache.extend("root", path, list(range(100)), 100)
+    cache.touch(path)
+    cache.evict(10, [])
+    assert cache.extend("root", again, list(range(100)), 100) == 10
 
 
 def test_a_step_that_fails_tells_its_sequences_and_later_ones_run(tiny_model):

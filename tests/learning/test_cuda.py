@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from lightning_rl.engines.embedded.model import CachedModel, Piece
+from lightning_rl.learning.learner.attention import FAST_KERNELS
 from lightning_rl.records import Sample
 from support.reference import learner_for, packed, relative_error, totals, unpacked
 from support.tiny import write_model
@@ -27,8 +28,9 @@ GROUP = [
 
 @pytest.mark.parametrize(("family", "dtype", "tolerance"), [("qwen", "float32", 1e-3), ("sliding", "bfloat16", 0.15)])
 def test_the_tree_gives_the_gradient_of_rows(tmp_path, device, family, dtype, tolerance):
-    learner = learner_for(write_model(tmp_path, family), tmp_path, dtype, device=device, gradient_checkpointing=True)
-    assert learner.describe()["unpacked_reason"] is None
+    settings = {"device": device, "gradient_checkpointing": True, "token_budget": 400}
+    learner = learner_for(write_model(tmp_path, family), tmp_path, dtype, **settings)
+    assert learner.policy.kernel is FAST_KERNELS[device]
     assert relative_error(packed(learner, GROUP)[1], unpacked(learner, GROUP)[1]) < tolerance
 
 

@@ -9,8 +9,7 @@ import torch
 from lightning_rl import InputError, RunError
 from lightning_rl.config import Settings
 from lightning_rl.engines.modeling.loading import load_model, output_logits
-from lightning_rl.learning.learner import learner as learner_module
-from lightning_rl.learning.learner import ranks
+from lightning_rl.learning.learner import passes, ranks
 from lightning_rl.learning.learner.distillation import Teacher
 from lightning_rl.learning.learner.imitation import imitated, imitation_batches
 from lightning_rl.learning.learner.learner import Learner
@@ -121,8 +120,8 @@ def test_imitated_tokens_add_their_term_and_are_hidden_from_the_loss_plugin_and_
     learner = learner_for(tiny_model(), tmp_path, kl=0.5)
     references, _ = imitated([call("What is 6 x 7?", "45", logprobs=[]), *DEMONSTRATIONS])
     (sampled, ours), (copied, theirs) = packed(learner, GROUP), packed(learner, references)
-    shown, plugin = [], learner._loss
-    learner._loss = Mock(wraps=plugin, side_effect=lambda tokens: shown.append(tokens) or plugin(tokens=tokens))
+    shown, plugin = [], learner._loss.plugin
+    learner._loss.plugin = Mock(wraps=plugin, side_effect=lambda tokens: shown.append(tokens) or plugin(tokens=tokens))
     both, gradient = packed(learner, GROUP + references)
     assert relative_error(gradient, ours + theirs) < 1e-4
     assert both.loss == pytest.approx(sampled.loss + copied.loss, rel=1e-5)
@@ -176,8 +175,13 @@ def test_under_bfloat16_the_heads_product_is_made_in_float32(tiny_model, family)
 
 @pytest.mark.parametrize(("shared", "sizes"), [(10, [12] * 4), (160, [16] * 3), (1000, [24] * 2)])
 def test_imitations_batches_grow_with_the_prompt_that_they_share(shared, sizes):
-    samples = [call([1] * shared + [number] * 5, "reply") for number in range(48)]
+    samples = [call([1] * shared + [number] * 5, "reply", episode=number) for number in range(48)]
     assert list(map(len, imitation_batches(samples))) == sizes
+
+
+def test_imitation_keeps_an_episodes_calls_in_one_batch():
+    samples = [call([number] * 5, "reply", episode=number // 20) for number in range(48)]
+    assert list(map(len, imitation_batches(samples))) == [20, 20, 8]
 
 
 def test_bfloat16_with_checkpointing_points_the_same_way_as_float32(tiny_model, tmp_path, learner):
@@ -197,15 +201,15 @@ def test_the_head_never_makes_more_logits_than_a_tile(learner, monkeypatch):
     assert max(rows) == 4
 
 
-def short_of_memory(monkeypatch, most_tokens):
-    real = learner_module.sampled_logprobs
+def short_of_memory(monkeypatch, most_tokens, most_depth=1000):
+    real = passes.hidden_states
 
-    def limited(model, tree, *rest):
-        if len(tree.tokens) > most_tokens:
+    def limited(model, tokens, depths, attend):
+        if len(tokens) > most_tokens or depths.max() > most_depth:
             raise torch.OutOfMemoryError
-        return real(model, tree, *rest)
+        return real(model, tokens, depths, attend)
 
-    monkeypatch.setattr(learner_module, "sampled_logprobs", limited)
+    monkeypatch.setattr(passes, "hidden_states", limited)
 
 
 def test_running_out_of_memory_halves_the_budget_and_gives_the_same_step(tiny_model, tmp_path, monkeypatch):
@@ -216,9 +220,18 @@ def test_running_out_of_memory_halves_the_budget_and_gives_the_same_step(tiny_mo
     assert figures["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
-def test_a_call_that_can_never_fit_names_the_flags(learner, monkeypatch):
+def test_a_call_that_fits_at_no_budget_is_left_out_and_the_rest_are_trained(tiny_model, tmp_path, monkeypatch):
+    _, expected = learner_for(tiny_model(), tmp_path).step(GROUP, totals(GROUP))
+    learner = learner_for(tiny_model(), tmp_path, token_budget=64)
+    short_of_memory(monkeypatch, 64, most_depth=100)
+    _, figures = learner.step([*GROUP, call("long " * 40, "one")], totals(GROUP))
+    assert 100 < learner.longest_call < 203 and figures["token_budget"] == 64
+    assert figures["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+
+
+def test_a_model_that_can_train_no_call_says_what_helps(learner, monkeypatch):
     short_of_memory(monkeypatch, 4)
-    with pytest.raises(RunError, match="--max-context"):
+    with pytest.raises(RunError, match="Use a smaller model"):
         learner.step(GROUP, totals(GROUP))
 
 

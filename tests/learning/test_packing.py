@@ -1,13 +1,18 @@
 import functools
+from collections import Counter
+from random import Random
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from safetensors.torch import load_file
 
-from lightning_rl.learning.learner import logprobs, packing
-from lightning_rl.learning.learner.packing import pack
+from lightning_rl.ids import Ids
+from lightning_rl.learning.learner import logprobs
+from lightning_rl.learning.learner.attention import cpu
+from lightning_rl.learning.learner.packing import pack, rows
 from lightning_rl.records import Sample
 from support.reference import learner_for, packed, relative_error, unpacked
 
@@ -37,24 +42,25 @@ def batches(draw):
     return samples
 
 
-@given(batches(), st.integers(1, 40), st.booleans())
-def test_every_sampled_token_is_predicted_once_from_its_own_context(samples, budget, branching):
-    trees = pack(samples, budget, branching)
+@given(batches(), st.booleans())
+def test_every_sampled_token_is_predicted_once_from_its_own_context(samples, branching):
+    trees = [pack(samples)] if branching else list(rows(samples))
     assert sorted(id(sample) for tree in trees for sample in tree.samples) == sorted(map(id, samples))
     for tree in trees:
-        seen = [[tree.tokens[a] for a in range(node + 1) if node < tree.ends[a]] for node in tree.predictors]
-        assert seen == [
-            call.prompt_ids + call.response_ids[:n] for call in tree.samples for n in range(len(call.response_ids))
-        ]
-        is_row = tree.depths == list(range(len(tree.tokens)))
-        assert is_row or (branching and len(tree.tokens) <= budget)
+        for call, nodes in zip(tree.samples, tree.predictors, strict=True):
+            seen = [[tree.tokens[a] for a in range(node + 1) if node < tree.ends[a]] for node in nodes]
+            assert seen == [call.prompt_ids + call.response_ids[:n] for n in range(len(call.response_ids))]
+        assert branching or tree.depths.tolist() == list(range(len(tree.tokens)))
 
 
-@given(batches())
-def test_a_tree_holds_each_distinct_prefix_once(samples):
-    contexts = [sample.prompt_ids + sample.response_ids[:-1] for sample in samples]
-    (tree,) = pack(samples, 10_000)
-    assert len(tree.tokens) == len({tuple(context[:n]) for context in contexts for n in range(1, len(context) + 1)})
+@given(batches(), st.integers(1, 40), st.sampled_from([0, 120, 250]))
+def test_each_distinct_prefix_is_in_one_pass_and_no_pass_is_over_the_budget(samples, budget, lead):
+    samples = [replace(each, prompt_ids=Ids.of([7] * lead + each.prompt_ids.tolist())) for each in samples]
+    contexts, tree = [sample.prompt_ids + sample.response_ids[:-1] for sample in samples], pack(samples)
+    distinct, cuts = {tuple(own[:n]) for own in contexts for n in range(1, len(own) + 1)}, list(tree.cuts(budget))
+    assert [node for nodes in cuts for node in nodes] == list(range(len(distinct)))
+    assert max(map(len, cuts)) <= budget
+    assert [call for nodes in cuts for call in tree.samples[tree.ending_in(nodes)]] == tree.samples
 
 
 @pytest.fixture(scope="module")
@@ -68,14 +74,21 @@ def learners(tiny_model, tmp_path_factory):
     [*((family, "lora") for family in ("llama", "qwen", "sliding", "mixed", "hybrid")), ("llama", "full")],
 )
 @settings(max_examples=20)
-@given(batches(), st.sampled_from([6, 16, 1000]), st.sampled_from([3, 128]), st.sampled_from([1000, 2**26]))
-def test_packed_and_unpacked_give_the_same_loss_and_gradient(learners, family, weights, samples, budget, block, tile):
+@given(batches(), st.integers(1, 30), st.sampled_from([3, 128]), st.sampled_from([1000, 2**26]), st.booleans())
+def test_packed_and_unpacked_give_the_same_loss_and_gradient(
+    learners, family, weights, samples, budget, block, tile, checkpointing
+):
     learner = learners(family, weights)
-    assert (learner.describe()["unpacked_reason"] is None) == (family != "hybrid")
+    assert (
+        (learner.describe()["unpacked_reason"] is None) == (family != "hybrid") == (learner.policy.kernel is cpu.kernel)
+    )
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(learner, "_budget", budget)  # a call over the budget also switches on gradient checkpointing
-        patch.setitem(logprobs.BLOCK_TOKENS, "cpu", block)
-        patch.setattr(packing, "MIN_TRUNK", 1)
+        patch.setattr(learner, "_budget", budget)
+        patch.setattr(
+            learner, "_settings", learner._settings.model_copy(update={"gradient_checkpointing": checkpointing})
+        )
+        patch.setattr(cpu, "BLOCK_QUERIES", block)
+        patch.setattr(cpu, "FEWEST_UNMASKED", 2)
         patch.setattr(logprobs, "TILE_LOGITS", tile)
         figures, gradient = packed(learner, samples)
     loss, expected = unpacked(learner, samples)
@@ -91,15 +104,38 @@ def siblings(prompt, count):
     ]
 
 
-@pytest.mark.parametrize("budget", [40, 70])
-def test_a_prompt_is_computed_once_though_its_calls_fill_several_trees(tiny_model, tmp_path, budget):
-    learner = learner_for(tiny_model(), tmp_path, token_budget=budget)
-    samples = siblings(list(range(60)), 4) + siblings(list(range(100, 160)), 3)
-    trees, passes = pack(samples, budget), []
-    assert len(trees) == 7
-    learner.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: passes.append(ids[0].numel()))
+def tokens_computed(learner, samples):
+    """With gradient and without, as the model itself counts them, and the gradient."""
+    counts = Counter()
+    hook = learner.policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: counts.update({torch.is_grad_enabled(): ids[0].numel()})
+    )
     _, gradient = packed(learner, samples)
-    assert sum(passes) == sum(tree.computed for tree in trees) == 2 * 60 + 7 * 7
+    hook.remove()
+    return counts[True], counts[False], gradient
+
+
+def test_a_prompt_within_the_budget_is_computed_once_though_its_calls_fill_several_passes(tiny_model, tmp_path):
+    learner = learner_for(tiny_model(), tmp_path, token_budget=70)
+    samples = siblings(list(range(60)), 14) + siblings(list(range(100, 160)), 3)
+    learning, ahead, gradient = tokens_computed(learner, samples)
+    assert (learning, ahead) == (2 * 60 + 17 * 7, 0)
+    assert relative_error(gradient, unpacked(learner, samples)[1]) < 1e-4
+
+
+@pytest.mark.parametrize("family", ["llama", "mixed"])
+def test_a_long_rewritten_and_compacted_conversation_is_trained_once_a_token(tiny_model, tmp_path, family):
+    learner, random = learner_for(tiny_model(family), tmp_path, token_budget=150), Random(0)
+    history, samples = [], []
+    for turn in range(16):
+        history = (history[:30] if turn == 12 else history) + random.choices(range(256), k=60)
+        reply = random.choices(range(256), k=9)
+        samples.append(
+            Sample(prompt_ids=history, response_ids=reply, logprobs=[-5.0] * 9, advantage=turn - 7.2, weight=1)
+        )
+        history = history + reply[4:]  # its reasoning is dropped
+    learning, ahead, gradient = tokens_computed(learner, samples)
+    assert ahead < learning == len(pack(samples).tokens) < 16 * 73
     assert relative_error(gradient, unpacked(learner, samples)[1]) < 1e-4
 
 
@@ -121,11 +157,12 @@ def test_adapters_compute_what_pefts_own_layers_do(tiny_model, tmp_path):
 @pytest.mark.parametrize("tile", [1000, 2**26])
 def test_entropies_come_only_when_asked_for_and_carry_gradient(learners, monkeypatch, tile):
     monkeypatch.setattr(logprobs, "TILE_LOGITS", tile)
-    model, samples = learners("llama", "full").policy.model, siblings([1, 2, 3], 1)
-    (tree,), head = pack(samples, 100), model.get_output_embeddings().weight
-    assert logprobs.sampled_logprobs(model, tree, True, with_entropy=False)[1] is None
-    entropies = logprobs.sampled_logprobs(model, tree, True, with_entropy=True)[1]
-    logits = model.get_output_embeddings()(logprobs._tree_states(model, tree))[2:]
+    learner, samples = learners("llama", "full"), siblings([1, 2, 3], 1)
+    model, (part,) = learner.policy.model, learner._passes("policy").over(samples)
+    head, arguments = model.get_output_embeddings().weight, (model, samples, part.hidden, part.predictors)
+    assert logprobs.sampled_logprobs(*arguments)[1] is None
+    entropies = logprobs.sampled_logprobs(*arguments, with_entropy=True)[1]
+    logits = model.get_output_embeddings()(part.hidden)[2:]
     expected = torch.distributions.Categorical(logits=logits).entropy()
     assert relative_error(*(torch.autograd.grad(each.sum(), head)[0] for each in (entropies, expected))) < 1e-4
 

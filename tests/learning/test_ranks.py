@@ -66,7 +66,7 @@ def test_the_update_is_one_processs_and_checkpoints_resume_on_another_number_of_
     """One run goes from one rank to two and back, and the other stays on one."""
     roles = ["writer", "critic"] if own.get("adapter_per_agent") else []
     values = {"model": str(tiny_model(family)), "dtype": "float32", "train_agents": roles}
-    alone, both = (Settings(**values, learner=own | {"device": "cpu", "token_budget": 150, "ranks": n}) for n in (1, 2))
+    alone, both = (Settings(**values, learner=own | {"device": "cpu", "token_budget": 70, "ranks": n}) for n in (1, 2))
     batches, (one, two) = [batch(seed, alone.roles) for seed in range(3)], (tmp_path / "one", tmp_path / "two")
     learner = Learner(alone, one, PolicyVersion(0))
     first, _ = learner.step(batches[0], totals(batches[0]))
@@ -91,6 +91,6 @@ def test_ranks_get_every_call_once_and_about_the_same_work(count):
     samples[0].prompt_ids += [1] * 400
     parts = shares(samples, count)
     assert sorted(sample.episode for part in parts for sample in part) == list(range(200))
-    work = [pack(part, 10**6)[0].computed for part in parts]
-    assert max(work) < 1.15 * sum(work) / count and sum(work) <= pack(samples, 10**6)[0].computed + 62 * count
+    work = [len(pack(part).tokens) for part in parts]
+    assert max(work) < 1.15 * sum(work) / count and sum(work) <= len(pack(samples).tokens) + 62 * count
     assert sorted(map(len, shares(samples[:1], count))) == [0] * (count - 1) + [1]

@@ -68,6 +68,14 @@ def test_a_killed_warm_start_resumes_on_two_ranks_to_the_same_adapter_and_report
     assert not list(project.folder.glob("*.unfinished"))
 
 
+def test_a_conversation_is_one_batch_and_only_its_turns_past_the_limit_are_left_out(project, tiny_model):
+    turns = [{"role": ("user", "assistant")[place % 2], "content": f"{place:30}"} for place in range(40)]
+    flags = ["--model", tiny_model(), "--data", project.tasks([{"messages": turns}]), "--epochs", 1, "--json"]
+    ran = project.run("sft", *flags, "--set", "learner.max_call_tokens=1500")
+    assert ran.json["steps"] == 1
+    assert "2 of the examples are longer than the 1,500 tokens of learner.max_call_tokens" in ran.stderr
+
+
 def test_the_turns_of_a_conversation_are_held_out_together():
     def turn(*questions):
         return {"prompt": [{"role": "user", "content": text} for text in ("a worked example", *questions)]}

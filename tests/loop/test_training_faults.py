@@ -30,6 +30,15 @@ def test_an_id_past_the_vocabulary_skips_only_its_own_call(project, engine, scri
     assert project.status()["policy_version"] == 1
 
 
+def test_a_call_too_long_for_the_learner_is_skipped_and_the_setting_named(project, engine, scripted_training):
+    engine.script = in_turn("42", "no" * 200, "no", "no")
+    project.tasks(1)
+    ran = project.run(*scripted_training, *ONE_TASK, "--set", "learner.max_call_tokens=300", *project.agent())
+    assert "300 tokens of learner.max_call_tokens" in ran.stderr
+    status = project.status()
+    assert (status["policy_version"], status["calls"]["skipped"]) == (1, {"too_long_to_train": 1})
+
+
 def test_only_whole_replies_are_trained_and_failures_are_the_policys(project, engine, scripted_training):
     first = in_turn("42", Say("cut", [("f", '{"a": 6, "b')]), "overflow", Say("frag", finish="abort"))
 

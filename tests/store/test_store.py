@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 from lightning_rl import Call, Episode, InputError
-from lightning_rl.records import Phase, Reward, Skip, Span, Status
+from lightning_rl.records import Phase, Reward, Skip, Span, Status, shared_prompt
 from lightning_rl.store import Store, erase, leases, live, schema
 from lightning_rl.store.writer import Writer
 
@@ -54,6 +54,15 @@ def test_a_conversation_grows_with_its_length_and_reads_back_whole(store):
         sizes.append(size(store))
     assert sizes[119] - sizes[79] < 1.3 * (sizes[40] - sizes[0])
     assert store.with_details(store.episode("e"), {}).calls == calls
+
+
+def test_calls_that_are_read_share_their_history_and_need_no_write_lock(store, tmp_path):
+    for number in (30, 31):
+        store.add_calls([turn(number)])
+    with closing(Store(tmp_path)) as writer, writer.transaction():
+        first, second = store.with_details(store.episode("e"), {}).calls
+    assert first.messages[0] is second.messages[0]
+    assert shared_prompt(first).blocks()[0] is shared_prompt(second).blocks()[0]
 
 
 def test_the_same_prompt_again_stores_nothing_twice(store):

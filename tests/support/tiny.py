@@ -17,7 +17,7 @@ FAMILIES = {
 }
 
 
-def write_model(folder, family="llama", seed=0):
+def write_model(folder, family="llama", seed=0, context=4096):
     import tokenizers
     import torch
     import transformers
@@ -39,7 +39,7 @@ def write_model(folder, family="llama", seed=0):
         vocab_size=VOCABULARY,
         num_attention_heads=2,
         num_key_value_heads=1,
-        max_position_embeddings=4096,
+        max_position_embeddings=context,
         bos_token_id=START,
         eos_token_id=END,
         pad_token_id=None,

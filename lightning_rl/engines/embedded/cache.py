@@ -31,14 +31,15 @@ class PrefixCache:
                     break
                 slot = self._slots[edge] = self._free.pop()
                 self._edges[slot] = edge
-                self._last_used[slot] = self._clock
+                self._last_used[slot] = -np.inf  # until its path is touched, it is in use
                 made += 1
             path.append(slot)
         return made
 
     def touch(self, path: list[int]) -> None:
         self._clock += 1
-        self._last_used[path] = self._clock
+        # A little earlier for each deeper node, so that a long conversation loses its end and not all of itself.
+        self._last_used[path] = self._clock - np.arange(len(path)) / (self.capacity + 1)
 
     def evict(self, wanted: int, in_use: Iterable[list[int]]) -> None:
         """Frees the least recently used slots, `wanted` or more of them if that many are not in use."""

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from lightning_rl.engines.modeling.attention import Block, hidden_states, use_tree_attention
+from lightning_rl.engines.modeling.attention import Block, head_shapes, hidden_states, use_tree_attention
 from lightning_rl.engines.modeling.loading import load_model, output_logits
 from lightning_rl.errors import InputError
 
@@ -69,14 +69,8 @@ class CachedModel:
         self._adapter_rows: list[tuple[Adapter, slice]] = []  # of the pass that is running
         self._take_over_linears()
 
-        shapes: dict[int, tuple[torch.Size, torch.Size]] = {}
-
-        def measure(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
-            shapes[layer] = (key[:, 0].shape, value[:, 0].shape)
-            return query.new_zeros(1, len(query), value.shape[-1])
-
-        with torch.no_grad():
-            width = hidden_states(self._model, self._ints([0]), self._ints([0]), measure).shape[-1]
+        shapes = {layer: own[1:] for layer, own in head_shapes(self._model).items()}  # of keys and values
+        width = self._model.get_output_embeddings().in_features
         per_token = width + sum(shape.numel() for pair in shapes.values() for shape in pair)
         self.capacity = min(int(cache_bytes) // (per_token * dtype.itemsize), 2**20)
         empty = partial(torch.empty, device=device, dtype=dtype)

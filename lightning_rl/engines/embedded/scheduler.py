@@ -15,6 +15,8 @@ from lightning_rl.engines.embedded.model import Adapter, CachedModel, Piece
 from lightning_rl.engines.embedded.sampling import Draw, Sampler, draw
 
 STEP_TOKENS = 1024
+STEP_PAIRS = 2**23
+"""Of a new token and a key. Deep in a long prompt, a step takes fewer tokens, so that its masks stay small."""
 MAX_RUNNING = 256
 DRAWN_ROWS = 16
 """Rows of logits that are sampled together: a GPU is waited for seldom, and a CPU's cache still holds them."""
@@ -88,7 +90,8 @@ class Scheduler:
         pieces, budget = [], STEP_TOKENS
         for sequence in running:
             root = ("root", sequence.adapter.serial if sequence.adapter else None)
-            if new := self._cache.extend(root, sequence.path, sequence.tokens, budget):
+            limit = min(budget, max(1, STEP_PAIRS // len(sequence.tokens)))
+            if new := self._cache.extend(root, sequence.path, sequence.tokens, limit):
                 pieces.append(Piece(sequence.adapter, sequence.tokens[: len(sequence.path)][-new:], sequence.path))
                 budget -= new
         if pieces:

@@ -67,6 +67,20 @@ def hidden_states(model: Any, tokens: Tensor, depths: Tensor, attend: Attend) ->
 
 
 @torch.no_grad()
+def head_shapes(model: Any) -> dict[int, tuple[torch.Size, ...]]:
+    """By layer, the [heads, width] of a token's query, key and value."""
+    shapes = {}
+
+    def measure(layer: int, query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+        shapes[layer] = tuple(each[:, 0].shape for each in (query, key, value))
+        return query.new_zeros(1, len(query), value.shape[-1])
+
+    zero = torch.tensor([0], device=model.device)
+    hidden_states(model, zero, zero, measure)
+    return shapes
+
+
+@torch.no_grad()
 def use_tree_attention(model: Any) -> str | None:
     """Switches the model to tree attention, or leaves it as it was and says why that would be wrong."""
     config = model.config.get_text_config()

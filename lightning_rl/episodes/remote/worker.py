@@ -35,7 +35,7 @@ from lightning_rl.text import printable
 
 T = TypeVar("T")
 
-VERSION = f"{version('lightning-rl')} (worker protocol 2)"
+VERSION = f"{version('lightning-rl')} (worker protocol 3)"
 """A run and its workers must have the same. Raise the number when their messages change."""
 MAX_TAKEN = 8
 """The most episodes taken at once, so that workers share them."""
@@ -146,7 +146,7 @@ class _Link:
         with contextlib.suppress(Unreachable):
             closed = await self.client.ask(self.url, f"/control/episodes/{episode.id}/close?record", Closed)
             if closed.process == self.process and closed.episode:
-                return closed.episode, None if closed.recorded else LOST_CALL
+                return closed.episode.episode(), None if closed.recorded else LOST_CALL
         return episode, LOST_GATEWAY
 
 

@@ -52,6 +52,9 @@ class LearnerCalls(Protocol):
     ) -> tuple[PolicyVersion, StepFigures]:
         """Trains on the samples at `pace` times its rate, and saves the version with this number."""
 
+    def longest_call(self) -> int | None:
+        """The length above which it leaves calls out, if it has run out of memory."""
+
     def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
         """Rows of `demonstrations`, each with its template's variables, as the run's template renders them."""
 

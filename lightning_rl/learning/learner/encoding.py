@@ -6,6 +6,7 @@ from typing import Any
 import jinja2
 
 from lightning_rl.errors import InputError
+from lightning_rl.ids import Ids
 from lightning_rl.records import Json, Sample
 from lightning_rl.text import parse_json
 
@@ -24,4 +25,4 @@ def encoded(tokenizer: Any, template: str, example: Json, **variables: Any) -> S
     conversation = text(example["prompt"] + example["completion"], **variables)
     reply = conversation[len(os.path.commonprefix([prompt, conversation])) :].rstrip()  # noqa: RUF071
     prompt_ids, reply_ids = (tokenizer.encode(part, add_special_tokens=False) for part in (prompt, reply))
-    return Sample(prompt_ids=prompt_ids, response_ids=reply_ids)
+    return Sample(prompt_ids=Ids.of(prompt_ids), response_ids=reply_ids)

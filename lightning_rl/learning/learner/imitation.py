@@ -1,7 +1,7 @@
 """Makes batches of replies to imitate."""
 
 import math
-import os
+from collections import defaultdict
 from statistics import fmean
 
 from msgspec.structs import replace
@@ -21,10 +21,17 @@ def imitated(samples: list[Sample]) -> tuple[list[Sample], Totals]:
 
 
 def imitation_batches(samples: list[Sample]) -> list[list[Sample]]:
-    """Small ones learn most from a reply. But each computes the shared prompt, which must not be most of the work."""
+    """Small ones learn most from a reply. But each computes the shared prompt, which must not be most of the work.
+
+    For the same reason, an episode's calls stay together.
+    """
     if not samples:
         return []
-    shared = len(os.path.commonprefix([sample.prompt_ids for sample in samples]))  # noqa: RUF071
-    own = fmean(len(sample.prompt_ids) + len(sample.response_ids) for sample in samples) - shared
+    shared = min(sample.prompt_ids.common_length(samples[0].prompt_ids) for sample in samples)
+    own = fmean(sample.length for sample in samples) - shared
     count = math.ceil(len(samples) / min(max(SMALLEST_BATCH, shared / own), LARGEST_BATCH))
-    return [samples[part * len(samples) // count : (part + 1) * len(samples) // count] for part in range(count)]
+    homes: dict[int, int] = {}  # by episode
+    batches = defaultdict(list)
+    for place, sample in enumerate(samples):
+        batches[homes.setdefault(sample.episode, place * count // len(samples))].append(sample)
+    return list(batches.values())

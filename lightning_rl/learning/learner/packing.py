@@ -1,26 +1,13 @@
-"""Packs calls into prefix trees, so that a token shared by many calls is computed once."""
+"""Packs calls into a prefix tree, so that a token shared by many calls is computed once."""
 
 from bisect import bisect_left
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
+from lightning_rl.ids import BLOCK_IDS, Ids, packed
 from lightning_rl.records import Sample
-
-MIN_TRUNK = 48
-"""A shorter one saves less than its own pass through the model costs."""
-
-
-@dataclass
-class Trunk:
-    """The first nodes of several trees, which are the same in each, and so are computed once for all."""
-
-    length: int
-    waiting: int = 1  # its trees that are yet to be computed
-    states: dict[str, Any] = field(default_factory=dict)  # its keys, values and output, while it is in use
-    copies: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -30,101 +17,93 @@ class Tree:
     Node `a` is an ancestor of node `b`, or `b` itself, exactly when a <= b < ends[a].
     """
 
-    tokens: list[int] = field(default_factory=list)
-    depths: list[int] = field(default_factory=list)
-    ends: list[int] = field(default_factory=list)
-    samples: list[Sample] = field(default_factory=list)
-    predictors: list[int] = field(default_factory=list)  # per sampled token of those calls, the node just before it
-    trunk: Trunk | None = None
-    computed: int = 0  # its nodes, less a trunk that an earlier tree has computed
-    _path: list[int] = field(default_factory=list)
+    tokens: np.ndarray
+    depths: np.ndarray
+    ends: np.ndarray
+    samples: list[Sample]  # in the order of their last nodes
+    predictors: list[np.ndarray]  # per call: for each token of its reply, the node just before it
 
-    def add(self, sample: Sample, context: list[int], shared: int) -> None:
-        """Adds a call whose first `shared` tokens are those of the call added last."""
-        first = len(self.tokens)
-        self.tokens += context[shared:]
-        self.computed = len(self.tokens)
-        self.depths += range(shared, len(context))
-        self.ends += [0] * (len(context) - shared)
-        self._path[shared:] = range(first, len(self.tokens))
-        for node in self._path:
-            self.ends[node] = len(self.tokens)
-        self.samples.append(sample)
-        self.predictors += self._path[len(sample.prompt_ids) - 1 :]
+    def cuts(self, budget: int) -> Iterator[range]:
+        """Runs of at most `budget` nodes, each for one pass through the model.
+
+        A run is whole subtrees where it can be. Otherwise it is a trunk: it begins and ends with a node whose subtree
+        is over the budget, and later runs go on from it.
+        """
+        is_heavy, first = self.ends - np.arange(len(self.ends)) > budget, 0
+        while (stop := first) < len(self.ends):
+            if is_heavy[first]:
+                stop = first + int(np.flatnonzero(is_heavy[first : first + budget])[-1]) + 1
+            else:
+                while stop < len(self.ends) and self.ends[stop] <= first + budget:
+                    stop = int(self.ends[stop])
+            yield range(first, stop)
+            first = stop
+
+    def ending_in(self, nodes: range) -> slice:
+        """The places of the calls whose last node is one of these."""
+        return slice(*(bisect_left(self.predictors, at, key=lambda own: own[-1]) for at in (nodes.start, nodes.stop)))
 
 
-def pack(samples: list[Sample], budget: int, branching: bool = True, trunks: bool = True) -> list[Tree]:
-    """Trees of at most `budget` tokens. A call is never cut, so one that is longer has a tree to itself.
+def pack(samples: list[Sample]) -> Tree:
+    order = list(_in_order(samples))
+    size = sum(len(context) - shared for _, context, shared in order)
+    tokens, depths, ends = np.full((3, size), size)
+    path = np.zeros(max((len(context) for _, context, _ in order), default=0), int)  # the latest call's nodes
+    predictors, first, length = [], 0, 0
+    for sample, context, shared in order:
+        ends[path[shared:length]] = first
+        length = len(context)
+        path[shared:length] = new = np.arange(first, first := first + length - shared)
+        tokens[new] = np.frombuffer(b"".join(context.blocks()[shared // BLOCK_IDS :]), np.int32)[shared % BLOCK_IDS :]
+        depths[new] = np.arange(shared, length)
+        predictors.append(path[len(sample.prompt_ids) - 1 : length].copy())
+    return Tree(tokens, depths, ends, [sample for sample, _, _ in order], predictors)
 
-    Without `branching` each tree is a single row, for models whose layers cannot take a tree's mask.
-    """
-    trees: list[Tree] = []
-    previous: list[int] = []
-    for sample in sorted(samples, key=_context):  # so each call is beside the one that it shares most with
-        context = _context(sample)
-        shared = _common_length(previous, context)
-        extends_row = bool(trees) and shared == len(previous) == len(trees[-1].tokens)
-        fits = bool(trees) and branching and len(trees[-1].tokens) + len(context) - shared <= budget
-        if not (extends_row or fits):
-            trees.append(Tree())
-            shared = 0
-        trees[-1].add(sample, context, shared)
-        previous = context
-    if branching and trunks:
-        _share_trunks(trees)
-    return trees
+
+def rows(samples: list[Sample]) -> Iterator[Tree]:
+    """Trees without branches, for models whose layers cannot take a tree's mask."""
+    runs: list[list[Sample]] = []
+    length = -1
+    for sample, context, shared in _in_order(samples):
+        if shared != length:
+            runs.append([])
+        runs[-1].append(sample)
+        length = len(context)
+    return map(pack, runs)
 
 
 def shares(samples: list[Sample], count: int) -> list[list[Sample]]:
     """Cuts the batch's tree into `count` runs of neighbouring calls, so that the dearest run costs least."""
     if count == 1:
         return [samples]
-    order = sorted(samples, key=lambda sample: sample.prompt_ids + sample.response_ids)
-    contexts = list(map(_context, order))
-    shared = [_common_length(a, b) for a, b in pairwise([[], *contexts])]
+    order = list(_in_order(samples))
 
-    def cost(place: int, known: int) -> int:
+    def cost(sample: Sample, known: int) -> int:
         """In tokens. Attention doubles the cost of one at a depth of some 8,000, and logits add about a quarter."""
-        length = len(contexts[place])
-        return length - known + (length**2 - known**2) // 16384 + len(order[place].response_ids) // 4
+        length = sample.length - 1
+        return length - known + (length**2 - known**2) // 16384 + len(sample.response_ids) // 4
 
     def runs(limit: int) -> list[list[Sample]]:
         found: list[list[Sample]] = []
         spent = 0
-        for place, sample in enumerate(order):
-            spent += cost(place, shared[place])
+        for sample, _, shared in order:
+            spent += cost(sample, shared)
             if not found or spent > limit:  # a new run pays for its prefix again
                 found.append([])
-                spent = cost(place, 0)
+                spent = cost(sample, 0)
             found[-1].append(sample)
         return found
 
-    limits = range(sum(cost(place, 0) for place in range(len(order))) + 1)
+    limits = range(sum(cost(sample, 0) for sample in samples) + 1)
     best = runs(bisect_left(limits, True, key=lambda limit: len(runs(limit)) <= count))
     return best + [[] for _ in range(count - len(best))]
 
 
-def _share_trunks(trees: list[Tree]) -> None:
-    """Gives runs of neighbours a trunk. A tree joins a run unless shortening the trunk loses more than it saves."""
-    for before, tree in pairwise(trees):
-        a, b = _context(before.samples[0]), _context(tree.samples[0])
-        common = min(_common_length(a, b), len(a) - 1, len(b) - 1)  # each tree keeps a node of its own
-        trunk = before.trunk or Trunk(common)
-        length = min(common, trunk.length)
-        if length >= MIN_TRUNK and length * trunk.waiting > trunk.length * (trunk.waiting - 1):
-            trunk.length, trunk.waiting = length, trunk.waiting + 1
-            before.trunk = tree.trunk = trunk
-    for before, tree in pairwise(trees):
-        if tree.trunk and tree.trunk is before.trunk:
-            tree.computed -= tree.trunk.length
-
-
-def _context(sample: Sample) -> list[int]:
-    """The tokens to compute: the reply's last one predicts nothing."""
-    return sample.prompt_ids + sample.response_ids[:-1]
-
-
-def _common_length(a: list[int], b: list[int]) -> int:
-    length = min(len(a), len(b))
-    different = np.flatnonzero(np.array(a[:length]) != np.array(b[:length]))
-    return int(different[0]) if len(different) else length
+def _in_order(samples: list[Sample]) -> Iterator[tuple[Sample, Ids, int]]:
+    """Each call after the one that it shares most with: its tokens to compute, and how many of them are shared."""
+    # A reply's last token predicts nothing.
+    contexts = [Ids.of(sample.prompt_ids).extended(packed(sample.response_ids[:-1])) for sample in samples]
+    previous = Ids.of([])
+    for sample, context in sorted(zip(samples, contexts, strict=True), key=lambda pair: pair[1].blocks()):
+        yield sample, context, context.common_length(previous)
+        previous = context

@@ -15,6 +15,7 @@ from lightning_rl.engines.modeling.attention import use_tree_attention
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
+from lightning_rl.learning.learner.attention import choose_kernel
 from lightning_rl.records import PolicyVersion
 
 ADAPTER_FILE = "adapter_model.safetensors"
@@ -56,6 +57,7 @@ class Policy:
         home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
         self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
         self.unpacked_reason = use_tree_attention(self.model)
+        self.kernel = None if self.unpacked_reason else choose_kernel(self.model, self.device, self.dtype)
         if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method
             enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})

@@ -105,6 +105,8 @@ def sum_gradients(parameters: list[Tensor]) -> None:
 def clip_gradients(parameters: list[Tensor], limit: float) -> float:
     """Returns their norm before."""
     kinds = by_kind(each for each in parameters if each.grad is not None)
+    if not kinds:  # every call was too long
+        return 0.0
     norms: list[Any] = [torch.nn.utils.get_total_norm([each.grad for each in kind]) for kind in kinds]  # type: ignore[misc]
     norm = torch.stack([each.full_tensor() if is_shard(each) else each for each in norms]).norm()
     for kind in kinds:

@@ -31,6 +31,9 @@ class Requests(LearnerCalls):
     ) -> tuple[PolicyVersion, StepFigures]:
         return self.learner.step(samples, totals, number, pace)
 
+    def longest_call(self) -> int | None:
+        return self.learner.longest_call
+
     def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
         template = (self._run_dir / TEMPLATE_FILE).read_text()
         return [encoded(self._tokenizer, template, example, **variables) for example, variables in examples]

@@ -1,0 +1,57 @@
+"""Tree attention on CUDA, by FlexAttention."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from lightning_rl.learning.learner.attention.mask import Attention, TreeMask
+
+BLOCK = 128
+
+
+def _padded(tensor: Tensor) -> Tensor:
+    """To whole blocks, and at least two: the compiler makes another kernel for each exception to that."""
+    size = max(2, -(-len(tensor) // BLOCK)) * BLOCK
+    return F.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, size - len(tensor)])
+
+
+def block_mask(mask: TreeMask) -> BlockMask:
+    """Made from the vectors, since `create_block_mask` would try every pair. No query sees the padding."""
+    starts, ends, depths, query_depths = map(_padded, (mask.starts, mask.ends, mask.depths, mask.query_depths))
+    reaches = depths + mask.window
+
+    def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        return (starts[key] <= query) & (query < ends[key]) & (query_depths[query] < reaches[key])
+
+    used, whole = ends.new_zeros((2, len(query_depths) // BLOCK, len(ends) // BLOCK), dtype=torch.bool)
+    for row, (queries, by_some, by_all) in enumerate(mask.blocks(BLOCK)):
+        used[row] = _padded(by_some).view(-1, BLOCK).any(1)
+        whole[row] = _padded(by_all).view(-1, BLOCK).all(1) & (queries.stop - queries.start == BLOCK)
+
+    def listed(flags: Tensor) -> tuple[Tensor, Tensor]:
+        """For each row, how many are set, and their places first."""
+        ones = flags.int()[None, None]
+        return ones.sum(-1).int(), ones.argsort(dim=-1, descending=True, stable=True).int()
+
+    return BlockMask.from_kv_blocks(*listed(used & ~whole), *listed(whole), BLOCK_SIZE=BLOCK, mask_mod=sees)
+
+
+@cache
+def _compiled() -> Any:
+    return torch.compile(flex_attention, dynamic=True)
+
+
+def kernel(mask: TreeMask) -> Attention:
+    blocks = block_mask(mask)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+        tensors = (_padded(tensor).transpose(0, 1)[None] for tensor in (query, key, value))
+        with torch.autocast(query.device.type, enabled=False):
+            mixed = _compiled()(*tensors, block_mask=blocks, scale=scale, enable_gqa=True)
+        return mixed[0].transpose(0, 1)[: len(query)]
+
+    return attend
