@@ -137,9 +137,13 @@ def _unwrapped(document: dict[str, Any]) -> Any:
         return rows
     columns = [dict(enumerate(each)) if isinstance(each, list) else each for each in document.values()]
     alike = all(isinstance(each, dict) and len(each) > 1 and each.keys() == columns[0].keys() for each in columns)
-    if columns and alike:
+    if columns and alike and not any(map(_is_conversation, document.values())):
         return [{name: column[row] for name, column in zip(document, columns, strict=True)} for row in columns[0]]
     return document
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and all(isinstance(each, dict) and {"role", "from"} & set(each) for each in value)
 
 
 def _table_rows(path: Path, text: str, wanted: list[str]) -> _Rows:

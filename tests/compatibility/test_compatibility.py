@@ -60,7 +60,8 @@ def plugin_surface():
     """What a plugin can import: the names that these modules define, with their members and arguments."""
     for module in (records, hooks, errors, text):
         for node in ast.parse(inspect.getsource(module)).body:
-            named = [node.name] if hasattr(node, "name") else [each.id for each in getattr(node, "targets", [])]
+            targets = [each for each in getattr(node, "targets", []) if isinstance(each, ast.Name)]
+            named = [node.name] if hasattr(node, "name") else [each.id for each in targets]
             for name in (name for name in named if not name.startswith("_")):
                 value, label = getattr(module, name), f"import {module.__name__.rpartition('.')[2]}.{name}"
                 yield label
