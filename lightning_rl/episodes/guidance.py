@@ -30,7 +30,12 @@ class GuidanceSources:
         if (field := settings.reference) and all(task.fields.get(field) in (None, "") for task in tasks):
             hint = suggest(field, {name for task in tasks for name in task.fields} - {field})
             raise InputError(f"--reference names {field!r}, which no training task has filled in. {hint}")
-        self.guided_from_outside = [task for task in tasks if list(self.offers(task, None))]
+        by_guidance: dict[bytes, list[Task]] = {}
+        for task in tasks:
+            if offers := list(self.offers(task, None)):
+                by_guidance.setdefault(msgspec.json.encode(offers[0]), []).append(task)
+        self.guided_alike = list(by_guidance.values())  # such as the tasks of one class
+        self.guided_from_outside = [task for alike in self.guided_alike for task in alike]
 
     def offers(self, task: Task, successes: Successes | None) -> Iterator[Offer]:
         """In the order in which to try them. Without `successes`, only those that come from outside the run."""

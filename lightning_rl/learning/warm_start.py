@@ -10,7 +10,7 @@ import msgspec
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.errors import InputError
-from lightning_rl.learning.learner.calls import LearnerCalls
+from lightning_rl.learning.learner.calls import LearnerCalls, Pace
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.records import SHARED_ROLE, Json, PolicyVersion, Sample
 from lightning_rl.system.keys import digest
@@ -67,7 +67,7 @@ class WarmStart:
             )
 
     async def run(self) -> Path:
-        """Trains at a constant rate, and returns the adapter's folder."""
+        """Trains, and returns the adapter's folder."""
         settings, reached = self._settings, self.reached
         description = await self._learner.start(reached.version)
         samples = await self._learner.encode((each, settings.chat_template_kwargs) for each in self._examples)
@@ -87,7 +87,8 @@ class WarmStart:
             await self._measure(held_out)
         steps = len(batches := self._batches(training))
         for batch in batches[len(reached.losses) :]:
-            reached.losses.append(await self._learner.call(LearnerCalls.imitate, [samples[place] for place in batch]))
+            shown, pace = [samples[place] for place in batch], Pace(imitation=1 - len(reached.losses) / steps)
+            reached.losses.append(await self._learner.call(LearnerCalls.imitate, shown, pace))
             log.info(f"Step {(step := len(reached.losses))}/{steps}: loss {reached.losses[-1]:.3f}")
             if step == steps or step % math.ceil(steps / CHECKPOINTS) == 0:
                 await self._measure(held_out)

@@ -12,7 +12,7 @@ from lightning_rl.ids import Ids
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import row
 from lightning_rl.learning.improver import Groups, Improvement, own_attempts
-from lightning_rl.learning.learner.calls import Description, LearnerCalls, StepFigures
+from lightning_rl.learning.learner.calls import Description, LearnerCalls, Pace, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import MISSING_IDS, Findings
 from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip, shared_prompt
@@ -69,7 +69,7 @@ class WeightsImprover:
             ignored = f"The credit method {self._credit.method.name!r} ignores rewards given to single calls."
             log.warning(f"{ignored} `discounted` uses them.", extra=once("call rewards"))
         guided = [episode for group in groups for episode in group if episode.guide]
-        pace = 1 - progress.step / self._decay_steps if self._decay_steps else 1.0
+        pace = Pace(1 - progress.step / self._decay_steps if self._decay_steps else 1.0, progress.imitation_pace)
         shown = await self._to_imitate(guided)
         figures = await self._train(credited, guided, list(shown.values()), pace)
         await self._learner.note_longest_call()
@@ -118,7 +118,7 @@ class WeightsImprover:
             sample.token_advantages = [self._distillation_weight * (theirs - own) for theirs, own in pairs]
 
     async def _train(
-        self, credited: Credited, guided: list[Episode], shown: list[Sample], pace: float
+        self, credited: Credited, guided: list[Episode], shown: list[Sample], pace: Pace
     ) -> ImproverFigures:
         began, held = time.monotonic(), self._learner.version.number
         measured: StepFigures = {"tokens_packed": 0, "logprob_gap": None, "drift": None}

@@ -18,6 +18,16 @@ IMITATION_STEP_FACTOR = 12
 """A step of imitation has this many times `batch_size` tasks, since each costs far less than a group."""
 BEGIN_BELOW, END_ABOVE, RECENT_ATTEMPTS = 0.5, 0.9, 24
 """Imitation begins, and ends early, by the share of the policy's recent attempts that succeeded."""
+LEAST_PACE = 0.05
+
+
+def spread_evenly(kinds: list[list[Task]], random: Random) -> list[Task]:
+    """A shuffle in which every stretch has each kind of task in its due share, so that no class is long unseen."""
+    places = []
+    for kind in kinds:
+        offset = random.random()
+        places += [((rank + offset) / len(kind), task) for rank, task in enumerate(random.sample(kind, len(kind)))]
+    return [task for _, task in sorted(places, key=lambda place: place[0])]
 
 
 def imitation_budget(tasks: int) -> int:
@@ -47,9 +57,12 @@ class GuidedSource(TaskSource):
         self._was_imitation = False  # the latest batch
 
     @property
+    def _budget(self) -> int:
+        return imitation_budget(len(self._imitable) - len(self._guide.hopeless))
+
+    @property
     def _is_imitating(self) -> bool:
-        budget = imitation_budget(len(self._imitable) - len(self._guide.hopeless))
-        return self._progress.is_failing and self._progress.imitated < budget
+        return self._progress.is_failing and self._progress.imitated < self._budget
 
     async def next_batch(self, version: int) -> Groups:
         self._was_imitation = self._is_imitating
@@ -89,7 +102,7 @@ class GuidedSource(TaskSource):
         count = min(IMITATION_STEP_FACTOR * settings.batch_size, len(self._imitable) - len(self._guide.hopeless))
         while len(chosen) < count:
             epoch, place = divmod(progress.imitation_position, len(self._imitable))
-            order = Random(f"guided {settings.seed} {epoch}").sample(list(self._imitable.values()), len(self._imitable))
+            order = spread_evenly(self._guide.sources.guided_alike, Random(f"guided {settings.seed} {epoch}"))
             following = order[place : place + count - len(chosen)]
             progress.imitation_position += len(following)
             chosen |= {task.id: task for task in following if task.id not in self._guide.hopeless}
@@ -102,5 +115,6 @@ class GuidedSource(TaskSource):
             own, guided = await gather_all([gather_all(probes), self._guide.solve(tasks, from_outside=True)])
         # A step that yields nothing uses up the budget, since the next would find the policy as it is now.
         progress.imitated += len(tasks) if guided else imitation_budget(len(self._imitable))
+        progress.imitation_pace = max(LEAST_PACE, 1 - progress.imitated / max(self._budget, 1))
         self._guide.successes.note(own)
         return [[episode] for episode in own], guided

@@ -26,6 +26,7 @@ class Progress(msgspec.Struct):
     solved: list[bool] = []  # whether the policy's latest attempts succeeded, in a guided run
     is_failing: bool = False  # so often that whole groups of them are not worth running
     imitated: int = 0  # how much of imitation's budget is spent
+    imitation_pace: float = 1.0  # falls as it is spent
     imitation_position: int = 0  # in their own order of tasks
 
 

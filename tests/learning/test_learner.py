@@ -205,7 +205,9 @@ def short_of_memory(monkeypatch, most_tokens, most_depth=1000):
     real = passes.hidden_states
 
     def limited(model, tokens, depths, attend):
-        if len(tokens) > most_tokens or depths.max() > most_depth:
+        if depths.max() > most_depth:
+            torch.empty(2**60, dtype=torch.uint8)  # a CPU's way to say so
+        if len(tokens) > most_tokens:
             raise torch.OutOfMemoryError
         return real(model, tokens, depths, attend)
 

@@ -17,6 +17,16 @@ class LearnerSpec(Struct):
     version: PolicyVersion
 
 
+class Pace(Struct, frozen=True):
+    """The shares of its full rates at which the learner takes a step."""
+
+    run: float = 1.0
+    imitation: float = 1.0  # a further limit on Muon, whose large updates must shrink for the weights to settle
+
+
+FULL_PACE = Pace()
+
+
 class Description(TypedDict):
     """What the learner says of itself once it has loaded."""
 
@@ -48,9 +58,9 @@ class LearnerCalls(Protocol):
     """The requests that the learner answers."""
 
     def step(
-        self, samples: list[Sample], totals: Totals, number: int, pace: float = 1.0
+        self, samples: list[Sample], totals: Totals, number: int, pace: Pace = FULL_PACE
     ) -> tuple[PolicyVersion, StepFigures]:
-        """Trains on the samples at `pace` times its rate, and saves the version with this number."""
+        """Trains on the samples, and saves the version with this number."""
 
     def longest_call(self) -> int | None:
         """The length above which it leaves calls out, if it has run out of memory."""
@@ -58,7 +68,7 @@ class LearnerCalls(Protocol):
     def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
         """Rows of `demonstrations`, each with its template's variables, as the run's template renders them."""
 
-    def imitate(self, samples: list[Sample]) -> float:
+    def imitate(self, samples: list[Sample], pace: Pace) -> float:
         """One update, which is not saved. Returns the mean cross-entropy of the replies' tokens before it."""
 
     def imitation_loss(self, samples: list[Sample]) -> float:

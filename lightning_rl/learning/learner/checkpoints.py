@@ -5,22 +5,24 @@ import os
 import shutil
 from pathlib import Path
 
-import torch
 from safetensors.torch import load_file, save_file
+from torch.optim import Optimizer
 
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
+from lightning_rl.learning.learner.muon import MOMENTUM, Muon
 from lightning_rl.learning.learner.policy import Policy
 from lightning_rl.records import PolicyVersion
 
 FORMAT = 1
 
 
-def save(policy: Policy, optimiser: torch.optim.Optimizer, run_dir: Path, number: int) -> PolicyVersion:
+def save(policy: Policy, optimisers: list[Optimizer], run_dir: Path, number: int) -> PolicyVersion:
     """Writes a version, which counts only once the loop has committed it to the store."""
     moments = {
         f"{name}/{kind}": tensor
         for name, parameter in policy.parameters.items()
+        for optimiser in optimisers
         for kind, tensor in optimiser.state.get(parameter, {}).items()
     }
     moments = ranks.assembled(moments)  # so the files are the same for any number of ranks
@@ -47,7 +49,7 @@ def save(policy: Policy, optimiser: torch.optim.Optimizer, run_dir: Path, number
     return PolicyVersion(number, adapters, None if adapters else f"{place}/weights")
 
 
-def restore_optimiser(policy: Policy, optimiser: torch.optim.Optimizer, run_dir: Path, number: int) -> None:
+def restore_optimisers(policy: Policy, optimisers: list[Optimizer], run_dir: Path, number: int) -> None:
     folder = run_dir / "versions" / str(number)
     if json.loads((folder / "checkpoint.json").read_text())["format"] > FORMAT:
         raise InputError(f"{folder} was written by a newer lightning-rl. Upgrade to resume this run.")
@@ -56,7 +58,9 @@ def restore_optimiser(policy: Policy, optimiser: torch.optim.Optimizer, run_dir:
     for key, tensor in load_file(folder / "optimiser.safetensors").items():
         name, kind = key.rsplit("/", 1)
         parameter = policy.parameters[name]  # the fused optimiser keeps even its count of steps on that device
-        optimiser.state[parameter][kind] = ranks.divided_like(parameter, tensor.to(parameter.device, copy=True))
+        for optimiser in optimisers:
+            if (kind == MOMENTUM) == isinstance(optimiser, Muon):
+                optimiser.state[parameter][kind] = ranks.divided_like(parameter, tensor.to(parameter.device, copy=True))
 
 
 def _flush(path: Path) -> None:

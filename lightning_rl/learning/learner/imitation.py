@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from lightning_rl.records import Sample, Totals
 
 IMITATION_RATE_FACTOR = 2.5
-"""How much higher imitation's default rate is than the policy gradient's."""
+"""How much higher imitation's default rate is than the policy gradient's, for weights that Muon does not train."""
 SMALLEST_BATCH, LARGEST_BATCH = 12, 32
 
 

@@ -1,6 +1,7 @@
 """Turns a batch of samples into the next version, by one update or several."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,19 +12,22 @@ from typing import TypeVar
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.errors import RunError
 from lightning_rl.learning.learner import checkpoints, ranks
-from lightning_rl.learning.learner.calls import Description, StepFigures
-from lightning_rl.learning.learner.imitation import IMITATION_RATE_FACTOR, imitated, imitation_batches
+from lightning_rl.learning.learner.calls import FULL_PACE, Description, Pace, StepFigures
+from lightning_rl.learning.learner.imitation import IMITATION_RATE_FACTOR, SMALLEST_BATCH, imitated, imitation_batches
 from lightning_rl.learning.learner.loss import Loss, Measured
+from lightning_rl.learning.learner.muon import Muon, lora_steps
 from lightning_rl.learning.learner.packing import shares
 from lightning_rl.learning.learner.passes import Passes
 from lightning_rl.learning.learner.policy import Policy
 from lightning_rl.records import PolicyVersion, Sample, Totals
 
 T = TypeVar("T")
+NO_CPU_MEMORY = re.compile("can't allocate memory|bad_alloc")
 HALVINGS = 4
 """Of the token budget. If memory is still short, what fills it is the longest call's keys and values."""
 
@@ -31,6 +35,11 @@ HALVINGS = 4
 def default_learning_rate(weights: str, width: int) -> float:
     """Adam moves every weight by about the rate, so a layer's output moves in proportion to its width."""
     return (4e-4 if weights == "lora" else 2e-5) * min(1.0, 576 / width)
+
+
+def _set_rate(optimiser: Optimizer, rate: float) -> None:
+    for group in optimiser.param_groups:
+        group["lr"] = rate
 
 
 class Learner:
@@ -50,8 +59,11 @@ class Learner:
         self._parameters: list[Tensor] = list(self.policy.parameters.values())
         groups = [{"params": kind} for kind in ranks.by_kind(self._parameters)]
         self._optimiser = torch.optim.AdamW(groups, self._rate, weight_decay=0.0, fused=True)
+        steps = {} if self._settings.learning_rate else lora_steps(self.policy.model, self.policy.weight_size)
+        self._muon = Muon(steps) if steps else None
+        self._optimisers: list[Optimizer] = [each for each in (self._optimiser, self._muon) if each]
         if version.number:
-            checkpoints.restore_optimiser(self.policy, self._optimiser, run_dir, version.number)
+            checkpoints.restore_optimisers(self.policy, self._optimisers, run_dir, version.number)
 
     def describe(self) -> Description:
         return {
@@ -65,12 +77,12 @@ class Learner:
         }
 
     def step(
-        self, samples: list[Sample], totals: Totals, number: int | None = None, pace: float = 1.0
+        self, samples: list[Sample], totals: Totals, number: int | None = None, pace: Pace = FULL_PACE
     ) -> tuple[PolicyVersion, StepFigures]:
         """Trains on the sampled calls, then imitates the others. Saves the next version, under `number` if given."""
         samples, shown = ([each for each in samples if bool(each.logprobs) == kind] for kind in (True, False))
         parts = self._minibatches(samples) if samples else []
-        self._set_rate(pace)
+        _set_rate(self._optimiser, self._rate * pace.run)
         if len(parts) > 1:
             self._fix_old_logprobs(samples)
         updates = [self.update(part, totals, len(parts) / self._epochs) for part in parts]
@@ -95,22 +107,23 @@ class Learner:
         return self.save(number or self._version.number + 1), figures
 
     def save(self, number: int) -> PolicyVersion:
-        saved, before = checkpoints.save(self.policy, self._optimiser, self._run_dir, number), self._version.number
+        saved, before = checkpoints.save(self.policy, self._optimisers, self._run_dir, number), self._version.number
         self._version = saved if number == before + 1 else replace(saved, parent=before)
         return self._version
 
-    def imitate(self, samples: list[Sample], pace: float = 1.0) -> tuple[Measured, float]:
+    def imitate(self, samples: list[Sample], pace: Pace = FULL_PACE) -> tuple[Measured, float]:
         """One update on the mean cross-entropy of the replies' tokens."""
-        self._set_rate(pace * (1 if self._settings.learning_rate else IMITATION_RATE_FACTOR))
+        if self._muon:  # its updates are all of one size, which a few replies should not have
+            _set_rate(self._muon, min(pace.run, pace.imitation) * min(1, len(samples) / SMALLEST_BATCH))
+            return self.update(*imitated(samples), optimiser=self._muon)
+        _set_rate(
+            self._optimiser, self._rate * pace.run * (1 if self._settings.learning_rate else IMITATION_RATE_FACTOR)
+        )
         return self.update(*imitated(samples))
 
     @torch.no_grad()
     def imitation_loss(self, samples: list[Sample]) -> float:
         return self.accumulate(*imitated(samples)).loss
-
-    def _set_rate(self, factor: float) -> None:
-        for group in self._optimiser.param_groups:
-            group["lr"] = self._rate * factor
 
     def _minibatches(self, samples: list[Sample]) -> list[list[Sample]]:
         """Runs of whole episodes, so that a group's calls still share their prefixes, in a new order each epoch."""
@@ -121,7 +134,9 @@ class Learner:
         random = Random(self._version.number)
         return [part for _ in range(self._epochs) for part in random.sample(parts, count)]
 
-    def update(self, samples: list[Sample], totals: Totals, scale: float = 1.0) -> tuple[Measured, float]:
+    def update(
+        self, samples: list[Sample], totals: Totals, scale: float = 1.0, optimiser: Optimizer | None = None
+    ) -> tuple[Measured, float]:
         """Moves the weights once, by `scale` times the samples' loss, and saves nothing. Gives the gradient's norm."""
         samples = [
             replace(each, weight=each.weight * scale, imitation_weights=[w * scale for w in each.imitation_weights])
@@ -131,7 +146,7 @@ class Learner:
         ranks.sum_gradients(self._parameters)
         if not math.isfinite(norm := ranks.clip_gradients(self._parameters, self._settings.max_grad_norm)):
             raise RunError("The gradient is not finite, so the step was not applied. Try --dtype float32.")
-        self._optimiser.step()
+        (optimiser or self._optimiser).step()
         self._optimiser.zero_grad()
         return measured, norm
 
@@ -159,8 +174,9 @@ class Learner:
             self._optimiser.zero_grad()
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                pass  # leaving the handler frees the tensors that its traceback holds
+            except (RuntimeError, MemoryError) as error:  # leaving the handler frees what its traceback holds
+                if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or NO_CPU_MEMORY.search(str(error))):
+                    raise
             if self._settings.sharded:  # the other ranks are in the middle of a pass with this one
                 raise RunError(
                     "The learner ran out of memory. Lower learner.token_budget or learner.max_call_tokens, "

@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import peft
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.engines.modeling.attention import use_tree_attention
@@ -19,6 +21,7 @@ from lightning_rl.learning.learner.attention import choose_kernel
 from lightning_rl.records import PolicyVersion
 
 ADAPTER_FILE = "adapter_model.safetensors"
+LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
 
 
 def lora_config(settings: WeightSettings) -> Any:
@@ -56,6 +59,9 @@ class Policy:
             raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
         home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
         self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
+        linear = (each.weight for each in self.model.base_model.modules() if isinstance(each, LINEAR_LAYERS))
+        # Their mean root mean square, which differs tenfold between models.
+        self.weight_size = fmean(weight.detach().float().norm().item() / weight.numel() ** 0.5 for weight in linear)
         self.unpacked_reason = use_tree_attention(self.model)
         self.kernel = None if self.unpacked_reason else choose_kernel(self.model, self.device, self.dtype)
         if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from lightning_rl.engines.template import TEMPLATE_FILE
 from lightning_rl.learning.learner import ranks
-from lightning_rl.learning.learner.calls import LearnerCalls, LearnerSpec, StepFigures
+from lightning_rl.learning.learner.calls import FULL_PACE, LearnerCalls, LearnerSpec, Pace, StepFigures
 from lightning_rl.learning.learner.distillation import Teacher, have_same_tokens
 from lightning_rl.learning.learner.encoding import encoded
 from lightning_rl.learning.learner.learner import Learner
@@ -27,7 +27,7 @@ class Requests(LearnerCalls):
         self.learner = Learner(spec.settings, spec.run_dir, spec.version)
 
     def step(
-        self, samples: list[Sample], totals: Totals, number: int, pace: float = 1.0
+        self, samples: list[Sample], totals: Totals, number: int, pace: Pace = FULL_PACE
     ) -> tuple[PolicyVersion, StepFigures]:
         return self.learner.step(samples, totals, number, pace)
 
@@ -38,8 +38,8 @@ class Requests(LearnerCalls):
         template = (self._run_dir / TEMPLATE_FILE).read_text()
         return [encoded(self._tokenizer, template, example, **variables) for example, variables in examples]
 
-    def imitate(self, samples: list[Sample]) -> float:
-        return self.learner.imitate(samples)[0].loss
+    def imitate(self, samples: list[Sample], pace: Pace) -> float:
+        return self.learner.imitate(samples, pace)[0].loss
 
     def imitation_loss(self, samples: list[Sample]) -> float:
         return self.learner.imitation_loss(samples)
