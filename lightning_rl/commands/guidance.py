@@ -11,7 +11,7 @@ from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.guidance import GuidanceSources, Guide
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.successes import Successes
-from lightning_rl.episodes.tasks import field_name
+from lightning_rl.episodes.tasks import outer_names
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.providers import is_hosted
 from lightning_rl.records import PolicyVersion, Task
@@ -66,7 +66,7 @@ def guide(
 ) -> Guide:
     """Tasks are compared by the fields that the agent's command names, or else by all but their answers."""
     settings = run.settings
-    hidden = {"id", field_name(settings.expected_field), field_name(settings.reference or "")}
+    hidden = outer_names("id", settings.expected_field, settings.reference)
 
     def text(task: Task) -> str:
         names = command.fields or [name for name in task.fields if name not in hidden]

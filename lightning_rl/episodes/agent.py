@@ -17,7 +17,7 @@ import msgspec
 
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.command import RESERVED, Command
-from lightning_rl.episodes.tasks import field_name
+from lightning_rl.episodes.tasks import field_name, outer_names
 from lightning_rl.episodes.variables import episode_environment, keep_own_environment, shared_environment
 from lightning_rl.errors import InputError, RunError, suggest
 from lightning_rl.records import Episode, Fault, Json, Phase, Task
@@ -122,10 +122,7 @@ class Agent:
         names = [name for name in signature.required + signature.optional if field_name(name) in values]
         if not signature.guessed:
             return {name: values[field_name(name)] for name in names}
-        usable = task.fields.keys() - {
-            "id",
-            *map(field_name, (self._settings.expected_field, self._settings.reference or "")),
-        }
+        usable = task.fields.keys() - outer_names("id", self._settings.expected_field, self._settings.reference)
         if arguments := {name: values[field_name(name)] for name in names if field_name(name) in usable}:
             return arguments
         if len(usable) != 1:

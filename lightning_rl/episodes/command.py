@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.config import AgentSettings
-from lightning_rl.episodes.tasks import field_name
-from lightning_rl.errors import InputError
+from lightning_rl.episodes.tasks import Fields, field_name
+from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import Task
 from lightning_rl.text import as_text
 
@@ -20,7 +20,7 @@ MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 
 INVOKE = Path(__file__).parent / "inside" / "invoke.py"
 RESERVED = ("episode", "workdir")
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w-]*(?: [\w-]+)*)\}")
+_PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w-]*(?:[ .][\w-]+)*)\}")
 
 
 class Command:
@@ -80,13 +80,23 @@ class Command:
 
     @property
     def fields(self) -> list[str]:
-        """The task fields that the command names."""
-        names = [field_name(name) for argument in self._settings.command for name in _PLACEHOLDER.findall(argument)]
+        """The task fields that the command names. Inside a longer argument, `{a.b}` may be the agent's own code."""
+        names = [
+            field_name(name)
+            for argument in self._settings.command
+            for name in _PLACEHOLDER.findall(argument)
+            if "." not in name or argument == f"{{{name}}}"
+        ]
         return [name for name in dict.fromkeys(names) if name not in RESERVED]
 
     def check(self, tasks: list[Task]) -> None:
         for task in tasks:
-            for argument in self.filled({"episode": "", "workdir": "", **task.fields}):
+            try:
+                arguments = self.filled({"episode": "", "workdir": "", **task.fields})
+            except KeyError as error:
+                nearest = suggest(error.args[0], Fields(task.fields).names())
+                raise InputError(f"Task {task.id} has no {error.args[0]!r}. {nearest}") from None
+            for argument in arguments:
                 if "\0" in argument or len(os.fsencode(argument)) > MAX_ARGUMENT_BYTES:
                     raise InputError(
                         f"Task {task.id} does not fit in a command: an argument has a NUL or is over 128 KiB. "
@@ -97,9 +107,16 @@ class Command:
         """One pass, so that braces in a value are never themselves replaced."""
         if self._settings.agent:
             return self.argv
-        return [
-            _PLACEHOLDER.sub(lambda match: as_text(values[field_name(match[1])]), argument) for argument in self.argv
-        ]
+        fields = Fields(values)
+
+        def text(placeholder: re.Match[str]) -> str:
+            name = placeholder[1]
+            is_code = "." in name and name not in fields and not fields.has_parts(name.partition(".")[0])
+            if "." in name and not is_code and fields[name] is None:
+                raise KeyError(name)
+            return placeholder[0] if is_code else as_text(fields[name])
+
+        return [_PLACEHOLDER.sub(text, argument) for argument in self.argv]
 
     def python_arguments(self, argv: list[str]) -> list[str]:
         """What follows the interpreter, if the command is plainly `python SCRIPT.py ...` or `python -m MODULE ...`."""

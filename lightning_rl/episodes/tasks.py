@@ -30,18 +30,48 @@ def field_name(name: str) -> str:
 
 
 class Fields(dict[str, Any]):
-    """A task's fields, found in any case."""
+    """A task's fields, found in any case. A name with dots, such as `extra_info.question`, reaches inside a field."""
 
     def __missing__(self, name: str) -> Any:
-        if name not in self:
+        wanted = field_name(name)
+        if super().__contains__(wanted):
+            return self[wanted]
+        outer, dot, inner = wanted.rpartition(".")
+        parts = _parts(self.get(outer)) if dot else {}
+        if inner not in parts:
             raise KeyError(name)
-        return self[field_name(name)]
+        return parts[inner]
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and super().__contains__(field_name(name))
+        return isinstance(name, str) and self.get(name, self) is not self
 
     def get(self, name: str, default: Any = None) -> Any:
-        return super().get(field_name(name), default)
+        try:
+            return self[name]
+        except KeyError:
+            return default
+
+    def has_parts(self, name: str) -> bool:
+        return bool(_parts(self.get(name)))
+
+    def names(self) -> list[str]:
+        """With those that are one level inside a field."""
+        return [*self, *(f"{name}.{inner}" for name, value in self.items() for inner in _parts(value))]
+
+
+def _parts(value: Any) -> dict[str, Any]:
+    """What an object or a list holds, by name or by place. A table's cell may hold either as JSON."""
+    if isinstance(value, str) and value.startswith(("{", "[")):
+        with contextlib.suppress(ValueError):
+            value = parse_json(value)
+    if isinstance(value, list):
+        return {str(place): item for place, item in enumerate(value)}
+    return {field_name(name): item for name, item in value.items()} if isinstance(value, dict) else {}
+
+
+def outer_names(*names: str | None) -> set[str]:
+    """These fields, and the fields that hold them."""
+    return {field_name(each) for name in names if name for each in (name, name.partition(".")[0])}
 
 
 def read_tasks(path: Path, needed: Collection[str] = (), filled: Collection[str] = ()) -> list[Task]:
@@ -50,8 +80,8 @@ def read_tasks(path: Path, needed: Collection[str] = (), filled: Collection[str]
     rows = [(where, _fields(f"{path}, {where}", row)) for where, row in _rows(path, wanted)]
     if not rows:
         raise InputError(f"{path} has no tasks. Give one JSON object per line, or a table with a header and rows.")
-    present = {name for _, fields in rows for name in fields}
-    if missing := [name for name in wanted if name not in present]:
+    if missing := [name for name in wanted if not any(name in fields for _, fields in rows)]:
+        present = {name for _, fields in rows[:_HEADER_SEARCH_ROWS] for name in fields.names()}
         raise InputError(f"No task in {path} has the field {missing[0]!r}. {suggest(missing[0], present)}")
     tasks, places = [], dict[str, str]()
     for position, (where, fields) in enumerate(rows):
@@ -78,13 +108,20 @@ def _lacking(fields: Fields, needed: Collection[str], filled: Collection[str]) -
 def _fields(where: str, row: Any) -> Fields:
     if not isinstance(row, dict):
         raise InputError(f'{where}: a task must be an object such as {{"question": "..."}}, not {as_text(row)[:60]}.')
-    _refuse_repeated_names(where, list(row))
-    return Fields((field_name(name), value) for name, value in row.items())
+    fields = Fields((field_name(name), value) for name, value in row.items())
+    if len(fields) < len(row):
+        _refuse_repeated_names(where, list(row))
+    return fields
 
 
 def _refuse_repeated_names(where: str, names: list[str]) -> None:
     if repeated := [name for name, count in Counter(map(field_name, names)).items() if name and count > 1]:
         raise InputError(f"{where}: two fields are named {repeated[0]!r}. Rename one; case and spaces do not count.")
+
+
+def is_arrow(path: Path) -> bool:
+    """Whether the rows come from Parquet or from a Hugging Face dataset, where a column has one type."""
+    return not path.is_file() or path.suffix.lower() in (".parquet", ".pq")
 
 
 def _rows(path: Path, wanted: list[str]) -> _Rows:
@@ -93,7 +130,7 @@ def _rows(path: Path, wanted: list[str]) -> _Rows:
         return _dataset_rows(path)
     if suffix in (".xlsx", ".xls", ".ods", ".numbers", ".gz", ".zip"):
         raise InputError(f"{path} is a workbook or an archive. Save the tasks as CSV or JSONL.")
-    if suffix in (".parquet", ".pq"):
+    if is_arrow(path):
         return _parquet_rows(path)
     text = read_text(path).rstrip("\x1a\0")
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in (".csv", ".tsv") and text.lstrip()[:1] in "{["):

@@ -8,14 +8,15 @@ from typing import Any
 from msgspec.structs import replace
 
 from lightning_rl.engines.template import renderable
-from lightning_rl.episodes.tasks import read_tasks
+from lightning_rl.episodes.tasks import Fields, is_arrow, read_tasks
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
+from lightning_rl.learning.chat_files import chat_of, without_padding
 from lightning_rl.learning.credit import calls_of, named_agents
 from lightning_rl.records import Call, Episode, Json, Phase, Skip, Status
 from lightning_rl.store import Store, exists
-from lightning_rl.text import as_text, parse_json
+from lightning_rl.text import as_text
 
 
 def _contests(store: Store, only_agent: str | None) -> Iterator[list[Episode]]:
@@ -101,14 +102,16 @@ def _spoken(messages: Iterable[Json]) -> list[object]:
 
 
 def read(source: Path, min_reward: float | None) -> list[Json]:
-    """From a run directory, or from a file whose rows have `messages`, or `prompt` and `completion`."""
+    """From a run directory, or from a file of conversations."""
     if exists(source):
         with closing(Store(source)) as store:
             rows = _sharing_parts(best_calls(store, min_reward))
     else:
-        chats = enumerate(read_tasks(source), 1)
+        chats = [without_padding(each.fields) if is_arrow(source) else each.fields for each in read_tasks(source)]
         rows = _sharing_parts(
-            each for number, chat in chats for each in _turns(f"{source}, example {number}", chat.fields, min_reward)
+            each
+            for number, chat in enumerate(chats, 1)
+            for each in _turns(f"{source}, example {number}", Fields(chat), min_reward)
         )
     if not rows:
         raise InputError(
@@ -128,27 +131,23 @@ def _sharing_parts(rows: Iterable[Json]) -> list[Json]:
     return [each | {"prompt": list(map(shared, each["prompt"])), "tools": shared(each["tools"])} for each in rows]
 
 
-def _turns(where: str, fields: Json, min_reward: float | None) -> list[Json]:
-    """One example for each of the assistant's turns, or none if the chat's reward is too low."""
+def _turns(where: str, fields: Fields, min_reward: float | None) -> list[Json]:
+    """One example for each of the assistant's turns that the file marks, or none if the chat's reward is too low."""
     try:
         if min_reward is not None and not float(fields["reward"]) >= min_reward:
             return []
     except (KeyError, ValueError, TypeError, OverflowError):
         raise InputError(f"{where}: --min-reward needs a number in `reward`. Add it, or leave the flag out.") from None
 
-    def listed(name: str, role: str) -> list[Json]:
-        value = fields.get(name) or []
-        return [{"role": role, "content": value}] if isinstance(value, str) else value
-
     try:
-        prompt, tools = listed("prompt", "user"), fields.get("tools")
-        messages = [*prompt, *listed("completion", "assistant")] if prompt else listed("messages", "user")
-        tools = parse_json(tools) if tools and isinstance(tools, str) else tools or None
-        requests.check({"messages": messages, "tools": tools})
-        return [
-            row(messages[:place], tools, completion=message)
-            for place, message in enumerate(messages)
-            if message["role"] == "assistant" and place >= max(1, len(prompt))
-        ]
+        chat = chat_of(fields)
+        requests.check({"messages": chat.messages, "tools": chat.tools})
+        whole = row(chat.messages, chat.tools) | ({"chat_template_kwargs": chat.variables} if chat.variables else {})
     except (ApiError, ValueError, TypeError) as error:
         raise InputError(f"{where}: give chat `messages`, or a `prompt` and a `completion`. {error}") from None
+    return [
+        whole
+        | {"prompt": whole["prompt"][:place], "completion": [whole["prompt"][place]]}
+        | ({"prefilled": True} if place == chat.continued else {})
+        for place in chat.taught
+    ]

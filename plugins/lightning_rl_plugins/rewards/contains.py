@@ -3,9 +3,9 @@
 from typing import Any
 
 from lightning_rl import hookimpl
-from lightning_rl_plugins.rewards import accepted
+from lightning_rl_plugins.rewards import accepted, folded
 
 
 @hookimpl(specname="reward")
 def contains(answer: str, expected: Any) -> float:
-    return float(any(text.casefold() in answer.casefold() for text in accepted(expected)))
+    return float(any(folded(text) in folded(answer) for text in accepted(expected)))

@@ -3,9 +3,9 @@
 from typing import Any
 
 from lightning_rl import hookimpl
-from lightning_rl_plugins.rewards import accepted
+from lightning_rl_plugins.rewards import accepted, as_seen
 
 
 @hookimpl(specname="reward")
 def exact(answer: str, expected: Any) -> float:
-    return float(answer.strip() in accepted(expected))
+    return float(as_seen(answer) in map(as_seen, accepted(expected)))

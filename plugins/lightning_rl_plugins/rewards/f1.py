@@ -1,15 +1,20 @@
 """The overlap of words between the answer and the expected text, without case, punctuation or English articles."""
 
-import re
 from collections import Counter
 from typing import Any
 
+import regex
+
 from lightning_rl import hookimpl
-from lightning_rl_plugins.rewards import accepted
+from lightning_rl_plugins.rewards import accepted, folded
+
+UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]"
+WORD = regex.compile(rf"(?={UNSPACED})\X|(?:(?!{UNSPACED})\S)+")
+"""In a script that puts no spaces between its words, each character counts as one."""
 
 
 def words(text: str) -> Counter[str]:
-    found = re.sub(r"[^\w\s]", "", text.casefold()).split()
+    found = WORD.findall(regex.sub(r"[^\w\s]", "", folded(text))) or folded(text).split()
     return Counter([word for word in found if word not in ("a", "an", "the")] or found)
 
 
