@@ -1,8 +1,8 @@
 """The run's one chat template, and the parsers that read what a model writes under it."""
 
-import re
 from pathlib import Path
 
+from lightning_rl.engines.adaptation import adapted
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.text import message_text, parse_json, read_text
@@ -11,6 +11,7 @@ TEMPLATE_FILE, TEACHERS_TEMPLATE_FILE = "chat_template.jinja", "teachers_templat
 
 # vLLM's parser for each family, known by what its template tells the model to write. The first match wins.
 _TOOL_PARSERS = [
+    ("Added by lightning-rl: the template below knows nothing of tools", "hermes"),
     ("<function=", "qwen3_xml"),
     ("<arg_key>", "glm45"),
     ("<tool_call>", "hermes"),
@@ -34,13 +35,6 @@ def parsers(template: str) -> tuple[str | None, str | None]:
     # Some templates strip old reasoning though their model never reasons. Only one that opens it counts.
     opens_reasoning = "<think>" in template.rpartition("add_generation_prompt")[2]
     return tools, "deepseek_r1" if opens_reasoning else None
-
-
-def with_tools(template: str) -> str:
-    """The template itself if it renders tools. Otherwise it follows a prelude that writes them into the messages."""
-    if re.search(r"\{[%{][^}]*\btools\b", template):
-        return template
-    return (Path(__file__).parent / "tools_prelude.jinja").read_text() + template
 
 
 def model_file(model: str, name: str) -> Path | None:
@@ -73,7 +67,7 @@ def model_template(model: str) -> str:
 
 
 def run_template(model: str, users_file: Path | None) -> str:
-    return with_tools(read_text(users_file) if users_file else model_template(model))
+    return adapted(read_text(users_file) if users_file else model_template(model))
 
 
 def renderable(message: Json) -> Json:

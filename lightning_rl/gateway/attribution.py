@@ -55,7 +55,14 @@ def continued_episode(store: Store, messages: list[Json]) -> str | None:
 
 def reply_marks(calls: list[Call]) -> list[bytes]:
     """What `continued_episode` will recognise these replies by."""
-    return [mark for call in calls if call.response for mark in _marks([*call.messages, call.response])]
+    return [mark for call in calls if call.response for mark in _marks(_finished_conversation(call))]
+
+
+def _finished_conversation(call: Call) -> list[Json]:
+    reply = call.response or {}
+    if not call.sampling.get("continue_final_message"):
+        return [*call.messages, reply]
+    return [*call.messages[:-1], reply | {"content": message_text(call.messages[-1]) + message_text(reply)}]
 
 
 def _marks(messages: list[Json]) -> Iterator[bytes]:

@@ -86,8 +86,7 @@ class Relay:
         except (TypeError, AttributeError) as error:
             raise ApiError(400, f"The request is not valid: a field has the wrong type ({error}).") from None
         requests.check(chat)
-        variables = self._settings.chat_template_kwargs | (chat.get("chat_template_kwargs") or {})
-        return chat | {"chat_template_kwargs": variables or None}
+        return requests.prepared(chat, self._settings)
 
     async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:
         """The engine's count of the prompt. Where none can be had, an estimate that errs high and says what it is."""
@@ -144,7 +143,7 @@ class Relay:
         episode_id = (
             attribution.named_episode(request)
             or (protocol.continues.episode_id if protocol.continues else None)
-            or attribution.continued_episode(self._store, chat["messages"])
+            or attribution.continued_episode(self._store, chat["messages"][: -1 if requests.prefill(chat) else None])
             or secrets.token_hex(8)
         )
         known = self.episode(episode_id)
@@ -207,6 +206,7 @@ class Relay:
             parts = self._sample(call, chat, episode, turn, serving)
         if guidance and (recorded or hosted):
             guiding.mark_as_guided(call, chat)
+        call.sampling = call.sampling | requests.prefill(chat)
         calls: list[Call] = []
         self.calls_by_version[call.policy_version] += 1
         try:
@@ -281,7 +281,7 @@ class Relay:
                 await stream.chunk(chunk)
             reply = assembler.completion()
             completion = cleaner.completion(reply)
-            await stream.chunk(cleaner.missing_arguments(reply))
+            await stream.chunk(cleaner.unsent_arguments(reply))
             return completion
         except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
             raise outage(f"The engine's reply is malformed: {type(error).__name__}: {error}") from None

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from lightning_rl.gateway.errors import outage
+from lightning_rl.gateway.requests import unquoted
 from lightning_rl.records import Call, Json, Skip
 from lightning_rl.system.wire import new_call_id, token_usage, tool_call
 
@@ -20,6 +21,7 @@ class Cleaner:
     def __init__(self, call: Call) -> None:
         self._head = {"id": call.response_id, "created": int(call.started), "model": call.model}
         self._begun: set[tuple[int, int | None]] = set()  # (choice, tool call), with None for the message itself
+        self._passes_arguments: dict[tuple[int, int], bool] = {}  # False if they are held back until they are whole
 
     def completion(self, raw: Json) -> Json:
         choices = [self._choice(choice, place) for place, choice in enumerate(raw["choices"])]
@@ -57,7 +59,8 @@ class Cleaner:
             index, delta = _index(choice), _known_fields(choice.get("delta") or {})
             if self._is_first(index, None) or "role" in delta:
                 delta = {"content": ""} | delta | {"role": "assistant"}
-            for call in delta.get("tool_calls", []):
+            calls = delta.get("tool_calls", [])
+            for call in calls:
                 call["index"] = _index(call)
                 call["function"] = {
                     key: value for key, value in (call.get("function") or {}).items() if value is not None
@@ -67,21 +70,31 @@ class Cleaner:
                     call["function"].setdefault("arguments", "")
                 elif "type" in call:
                     call["type"] = "function"
+            delta |= {"tool_calls": [self._without_held_arguments(index, call) for call in calls]} if calls else {}
             extras = {name: choice.get(name) for name in ("logprobs", "token_ids")}
             choices.append({"index": index, "delta": delta, "finish_reason": None} | extras)
         ids = _ids(raw.get("prompt_token_ids")) or None
         return self._head | {"object": "chat.completion.chunk", "choices": choices, "prompt_token_ids": ids}
 
-    def missing_arguments(self, assembled: Json) -> Json:
-        """The chunk that gives `{}` to each streamed tool call that never got arguments."""
+    def _without_held_arguments(self, choice: int, call: Json) -> Json:
+        """Arguments that open with a quote may be an object inside a string, which only their end can tell."""
+        key, text = (choice, call["index"]), call["function"].get("arguments", "")
+        if text.strip():
+            self._passes_arguments.setdefault(key, not text.lstrip().startswith('"'))
+        held = not self._passes_arguments.get(key, True)
+        return call | {"function": call["function"] | {"arguments": ""}} if held else call
+
+    def unsent_arguments(self, assembled: Json) -> Json:
+        """The chunk with the arguments that were held back, and with `{}` for each streamed call that got none."""
         choices = []
         for choice in assembled["choices"]:
-            indexes = sorted(call for owner, call in self._begun if owner == choice["index"] and call is not None)
-            calls = zip(indexes, choice["message"].get("tool_calls", []), strict=True)
-            if empty := [
-                {"index": i, "function": {"arguments": "{}"}} for i, call in calls if not call["function"]["arguments"]
-            ]:
-                choices.append({"index": choice["index"], "delta": {"tool_calls": empty}})
+            owner, unsent = choice["index"], []
+            indexes = sorted(call for each, call in self._begun if each == owner and call is not None)
+            for index, call in zip(indexes, choice["message"].get("tool_calls", []), strict=True):
+                if not self._passes_arguments.get((owner, index)):
+                    self._passes_arguments[owner, index] = True
+                    unsent.append({"index": index, "function": {"arguments": _arguments(call["function"])}})
+            choices += [{"index": owner, "delta": {"tool_calls": unsent}}] if unsent else []
         return self.chunk({"choices": choices})
 
     def _is_first(self, choice: int, call: int | None) -> bool:
@@ -110,7 +123,12 @@ def _index(part: Json) -> int:
 
 def _completed_call(call: Json) -> Json:
     function = call["function"]
-    return tool_call(call.get("id") or new_call_id(), function.get("name") or "", function.get("arguments") or "{}")
+    return tool_call(call.get("id") or new_call_id(), function.get("name") or "", _arguments(function))
+
+
+def _arguments(function: Json) -> str:
+    text = function.get("arguments") or ""
+    return unquoted(text) if text.strip() else "{}"
 
 
 def transitions(call: Call, completion: Json) -> list[Call]:

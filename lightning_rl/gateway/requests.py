@@ -1,6 +1,8 @@
 """Checks a chat request, and rewrites it into what the engine is sent."""
 
+import contextlib
 import hashlib
+import re
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -11,7 +13,7 @@ from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Episode, Json, Phase
 from lightning_rl.system.wire import tool_call
-from lightning_rl.text import parse_json
+from lightning_rl.text import message_text, parse_json
 
 NEUTRAL = {
     "temperature": 1.0,
@@ -24,10 +26,12 @@ NEUTRAL = {
 }
 """Always sent, or a server would fill the gaps from the model's generation_config.json."""
 
+_SHAPE_THE_PROMPT = ("chat_template_kwargs", "continue_final_message", "add_generation_prompt")
 _PASSED_ON = (
     *("tools", "tool_choice", "parallel_tool_calls", "response_format", "structured_outputs", "stop", "stop_token_ids"),
-    *("n", "top_logprobs", "reasoning_effort", "chat_template_kwargs"),
+    *("n", "top_logprobs", "reasoning_effort", *_SHAPE_THE_PROMPT),
 )
+_BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 
 
@@ -67,6 +71,8 @@ class _Request(Struct):
     stream: bool | None = None
     stream_options: Json | None = None
     chat_template_kwargs: Json | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     n: Annotated[int, Meta(ge=1, le=128)] | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
@@ -78,6 +84,34 @@ def check(chat: Json) -> None:
         msgspec.convert(chat, _Request)
     except msgspec.ValidationError as error:
         raise ApiError(400, f"The request is not valid: {error}.") from None
+
+
+def prepared(chat: Json, settings: GatewaySettings) -> Json:
+    """A checked request, with the messages and the template's variables that the model is to be given."""
+    messages = [kept for message in chat["messages"] if (kept := _without_billing_line(message))] or chat["messages"]
+    variables = settings.chat_template_kwargs | (chat.get("chat_template_kwargs") or {})
+    prefilled = chat.get("continue_final_message")
+    if prefilled and (messages[-1]["role"] != "assistant" or chat.get("add_generation_prompt")):
+        raise ApiError(400, "`continue_final_message` needs the assistant's message last, and no generation prompt.")
+    if prefilled and len(messages) > 1 and not message_text(messages[-1]):  # nothing to go on from
+        messages, prefilled = messages[:-1], None
+        chat = chat | {"continue_final_message": None, "add_generation_prompt": None}
+    if prefilled:  # the answer has begun, and vLLM would otherwise take its rest for reasoning
+        chat, variables = chat | {"add_generation_prompt": False}, variables | {"enable_thinking": False}
+    return chat | {"messages": messages, "chat_template_kwargs": variables or None}
+
+
+def _without_billing_line(message: Json) -> Json | None:
+    """Claude Code opens its system prompt with a line that differs in every call, so that no prefix would be shared."""
+    if message["role"] not in ("system", "developer") or not _BILLING_LINE.match(message_text(message)):
+        return message
+    text = _BILLING_LINE.sub("", message_text(message))
+    return message | {"content": text} if text else None
+
+
+def prefill(chat: Json) -> Json:
+    """What a call's `sampling` says of a reply that goes on from the last message."""
+    return {"continue_final_message": True} if chat.get("continue_final_message") else {}
 
 
 def token_limit(chat: Json, settings: GatewaySettings) -> Json:
@@ -132,7 +166,7 @@ def for_engine(chat: Json, model: str, decoding: Json) -> Json:
 
 
 def for_counting(chat: Json, model: str) -> Json:
-    body = {name: chat[name] for name in ("tools", "chat_template_kwargs") if chat.get(name)}
+    body = {name: chat[name] for name in ("tools", *_SHAPE_THE_PROMPT) if chat.get(name) not in (None, [])}
     return body | {"model": model, "messages": list(map(_acceptable, chat["messages"]))}
 
 
@@ -149,6 +183,14 @@ def _acceptable(message: Json) -> Json:
 def _acceptable_call(call: Json) -> Json:
     function = call["function"]
     return tool_call(call.get("id") or "call", function["name"], object_text(function.get("arguments")))
+
+
+def unquoted(arguments: str) -> str:
+    """Models also write a call's arguments as a string that holds the object. Agents parse them only once."""
+    with contextlib.suppress(ValueError):
+        if arguments.lstrip().startswith('"') and isinstance(parse_json(inner := parse_json(arguments)), dict):
+            return inner
+    return arguments
 
 
 def object_text(arguments: Any) -> str:

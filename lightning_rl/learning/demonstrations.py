@@ -63,6 +63,11 @@ def row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) ->
     return {"prompt": rendered(prompt), **{k: rendered([v or {}]) for k, v in replies.items()}, "tools": tools_text}
 
 
+def example_of(call: Call) -> Json:
+    prefilled = {"prefilled": True} if call.sampling.get("continue_final_message") else {}
+    return row(call.messages, call.tools, completion=call.response) | prefilled
+
+
 def best_calls(store: Store, min_reward: float | None, agent: str | None = None) -> Iterator[Json]:
     """By default, the calls of episodes that are their task's best and scored above 0, or all if none was scored."""
     rated = min_reward is None and any(store.rewards(episode.id) for group in store.groups() for episode in group)
@@ -75,7 +80,7 @@ def best_calls(store: Store, min_reward: float | None, agent: str | None = None)
                 good = not rated or (best is not None and episode.reward == best > 0)
             if good and not episode.error:
                 finished = (call for call in episode.calls if call.finish_reason != "length")
-                yield from (row(call.messages, call.tools, completion=call.response) for call in finished)
+                yield from map(example_of, finished)
 
 
 def preferences(store: Store, agent: str | None = None) -> Iterator[Json]:

@@ -10,7 +10,7 @@ from lightning_rl.config import PolicySettings
 from lightning_rl.errors import RunError, suggest
 from lightning_rl.ids import Ids
 from lightning_rl.learning.credit import Credit, Credited
-from lightning_rl.learning.demonstrations import row
+from lightning_rl.learning.demonstrations import example_of
 from lightning_rl.learning.improver import Groups, Improvement, own_attempts
 from lightning_rl.learning.learner.calls import Description, LearnerCalls, Pace, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
@@ -86,11 +86,7 @@ class WeightsImprover:
             for call in episode.calls
             if not (call.skipped or call.choice or call.finish_reason == "length")
         ]
-        examples = (
-            (row(call.messages, call.tools, completion=call.response), call.sampling["chat_template_kwargs"])
-            for _, call in calls
-            if call.guided
-        )
+        examples = ((example_of(call), call.sampling["chat_template_kwargs"]) for _, call in calls if call.guided)
         encoded, samples = iter(await self._learner.encode(examples)), {}
         for place, call in calls:
             ids = next(encoded) if call.guided else call

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -157,6 +158,30 @@ def test_a_history_with_tool_calls_is_rendered_and_counted(server):
     )
     counted = server.request("/tokenize", {"model": str(server.folder), "messages": messages, "tools": TOOLS})
     assert counted.json["count"] == len(ids)
+
+
+def test_a_prefilled_turn_is_left_open(server):
+    messages = [{"role": "user", "content": "Pick"}, {"role": "assistant", "content": "My pick is"}]
+    prefill = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    reply = server.chat(**prefill, structured_outputs={"regex": " B"}, logit_bias={END: 100})
+    assert server.tokenizer.decode(reply["prompt_token_ids"]).endswith("assistant\nMy pick is")
+    assert reply["choices"][0]["message"]["content"] == " B"
+    assert server.request("/tokenize", prefill).json["count"] == len(reply["prompt_token_ids"])
+
+
+def test_several_system_messages_and_repeated_roles_all_reach_the_prompt(server):
+    roles = ["system", "system", "user", "user", "assistant", "assistant", "system", "user"]
+    reply = server.chat(messages=[{"role": role, "content": f"#{n}"} for n, role in enumerate(roles)])
+    assert re.findall(r"#(\d)", server.tokenizer.decode(reply["prompt_token_ids"])) == list("01234567")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("text", ['a "b" {c}\n', "é, <think>", "\\"])
+def test_any_text_survives_as_an_argument(server, text, stream):
+    schema = SCHEMA | {"properties": {"text": {"const": text}}, "required": ["text"]}
+    tools = [{"type": "function", "function": {"name": "say", "parameters": schema, "strict": True}}]
+    reply = server.chat(tools=tools, tool_choice="required", stream=stream, max_tokens=300, logit_bias={END: 100})
+    assert json.loads(reply["choices"][0]["message"]["tool_calls"][0]["function"]["arguments"]) == {"text": text}
 
 
 def test_adapters_are_loaded_by_name_and_share_no_cache(server, tmp_path):

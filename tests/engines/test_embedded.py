@@ -16,9 +16,10 @@ from lightning_rl import InputError
 from lightning_rl.engines.embedded.cache import PrefixCache
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import CachedModel
-from lightning_rl.engines.embedded.replies import CALL_OPEN, Reply, parse_tagged_calls
+from lightning_rl.engines.embedded.replies import Reply
 from lightning_rl.engines.embedded.sampling import Options, Sampler, draw
 from lightning_rl.engines.embedded.scheduler import Scheduler, Sequence
+from lightning_rl.engines.embedded.tool_calls import CALL_OPEN, FORMATS
 from support.reference import row_logprobs
 
 CPU = torch.device("cpu")
@@ -142,7 +143,10 @@ def test_tokens_come_as_often_as_their_reported_probabilities(options, expected)
 
 
 def read(pieces, streamed):
-    reply, message = Reply(["STOP"], parse_tagged_calls, CALL_OPEN, thinking=False), Counter()
+    reply, message = (
+        Reply(["STOP"], lambda text: FORMATS["hermes"].parse(text, []), CALL_OPEN, thinking=False),
+        Counter(),
+    )
     deltas = []
     for piece in pieces:
         reply.add(piece)

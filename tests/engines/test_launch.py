@@ -94,7 +94,7 @@ def test_parsers_are_chosen_by_the_familys_real_template(family, parsers):
 
     text = getattr(chat_template_utils, f"{family}_chat_template")
     assert template.parsers(text) == parsers
-    assert template.with_tools(text) == text
+    assert template.parsers(template.adapted(text)) == parsers
 
 
 def test_memory_is_estimated_from_the_configuration_alone():

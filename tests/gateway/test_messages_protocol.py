@@ -130,7 +130,6 @@ def test_count_tokens_is_a_marked_estimate_when_the_engine_cannot_count(project)
     [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
         ({"container": "c1"}, "container"),
-        ({"messages": [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "{"}]}, "prefilled"),
         ({"messages": [{"role": "user", "content": [{"type": "document", "source": {"type": "url"}}]}]}, "document"),
     ],
 )

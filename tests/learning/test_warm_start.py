@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 from lightning_rl import Call, Episode, InputError, Reward
-from lightning_rl.engines.template import with_tools
+from lightning_rl.engines.adaptation import adapted
 from lightning_rl.learning import demonstrations
 from lightning_rl.learning.learner.encoding import encoded
 from lightning_rl.learning.warm_start import split
@@ -101,7 +101,7 @@ def test_trl_loads_the_sft_and_dpo_exports(project, engine, tiny_model):
     ] * 2
     assert len(project.export("sft", "--min-reward", 0)) == 4
 
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model(), chat_template=with_tools(TEMPLATE))
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model(), chat_template=adapted(TEMPLATE))
     for form, trainer, config, column in [
         ("sft", trl.SFTTrainer, trl.SFTConfig, "input_ids"),
         ("dpo", trl.DPOTrainer, trl.DPOConfig, "chosen_ids"),

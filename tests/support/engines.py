@@ -36,7 +36,7 @@ def real_engine(kind, model, folder):
     settings = Settings(
         model=str(model), dtype="float32", max_context=1024, vllm={"command": str(VLLM), "args": VLLM_ARGS}
     )
-    text = template.with_tools(template.model_template(str(model)))
+    text = template.run_template(str(model), None)
     if kind == "embedded":
         argv, env = [sys.executable, "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"], {}
     else:

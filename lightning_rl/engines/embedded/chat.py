@@ -2,6 +2,7 @@
 
 import inspect
 import random
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,14 @@ from tokenizers.decoders import DecodeStream
 
 from lightning_rl.engines.embedded.grammar import Grammars
 from lightning_rl.engines.embedded.model import Adapter, CachedModel
-from lightning_rl.engines.embedded.replies import CALL_OPEN, THINK_OPEN, CallParser, Reply, parse_tagged_calls
+from lightning_rl.engines.embedded.replies import THINK_OPEN, CallParser, Reply
 from lightning_rl.engines.embedded.sampling import Draw, Options, Sampler
 from lightning_rl.engines.embedded.scheduler import Sequence
+from lightning_rl.engines.embedded.tool_calls import FORMATS
 from lightning_rl.engines.template import parsers, renderable
 from lightning_rl.records import Json
+
+_CALL_MARKUP = re.compile(r"tool.calls?|tool.sep|function|parameter|arg_(key|value)|\[(ARGS|CALL_ID)\]", re.I)
 
 
 class Chat:
@@ -26,8 +30,12 @@ class Chat:
         ends = model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         tool_parser, reasoning_parser = parsers(template)
-        self._tagged_calls, self._may_reason = tool_parser == "hermes", reasoning_parser is not None
-        self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._end_tokens), self._tagged_calls)
+        self._call_format, self._may_reason = FORMATS.get(tool_parser or ""), reasoning_parser is not None
+        self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._end_tokens), tool_parser == "hermes")
+        # Special tokens are no part of a reply's text, but for those that mark its reasoning and its calls.
+        special = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        self._unspoken = {id for id, text in special.items() if not (self._may_reason and text.endswith("think>"))}
+        self._call_markup = {id for id, text in special.items() if _CALL_MARKUP.search(text)}
 
     def prompt(self, body: Json) -> list[int]:
         """Raises ValueError for a request that cannot be rendered, or that is too long."""
@@ -39,7 +47,8 @@ class Chat:
                 [renderable(message) for message in body["messages"]],
                 tools=body.get("tools") or None,
                 chat_template=self._template,
-                add_generation_prompt=True,
+                add_generation_prompt=body.get("add_generation_prompt") is not False,
+                continue_final_message=bool(body.get("continue_final_message")),
                 tokenize=False,
                 **variables | ({"enable_thinking": False} if self._may_reason and _constrained(body) else {}),
             )
@@ -81,15 +90,19 @@ class Chat:
         stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop) if stop]
         thinking = self._tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK_OPEN) if self._may_reason else None
         draws: list[Draw] = []
-        reply = Reply(stops, self._call_parser(body, prompt, draws), CALL_OPEN if self._tagged_calls else "", thinking)
-        decoder, sent = DecodeStream(skip_special_tokens=True), 0
+        parse_calls = self._call_parser(body, prompt, draws)
+        reply = Reply(stops, parse_calls, self._call_format.opening if self._call_format else "", thinking)
+        unspoken = self._unspoken - self._call_markup if parse_calls else self._unspoken
+        # It starts from the prompt's end, or SentencePiece would drop the space that a continuation begins with.
+        context = prompt[-4:] if body.get("continue_final_message") else []
+        decoder, sent = DecodeStream(context, skip_special_tokens=False), 0
 
         def on_token(drawn: Draw) -> bool:
             nonlocal sent
             draws.append(drawn)
             stop_token = drawn.token if drawn.token in options.stop_token_ids else None
             ended = stop_token is not None or (drawn.token in self._end_tokens and not options.ignore_eos)
-            if not ended:
+            if not ended and drawn.token not in unspoken:
                 reply.add(decoder.step(self._tokenizer.backend_tokenizer, drawn.token) or "")
             finish = "stop" if ended or reply.stopped_by else "length" if len(draws) == limit else None
             if finish or body.get("stream"):
@@ -118,8 +131,8 @@ class Chat:
     def _call_parser(self, body: Json, prompt: list[int], draws: list[Draw]) -> CallParser | None:
         if not body.get("tools") or body.get("tool_choice") == "none":
             return None
-        if self._tagged_calls:
-            return parse_tagged_calls
+        if form := self._call_format:
+            return lambda text: form.parse(text, body["tools"])
         # Other families' formats are TRL's to know. Without a common opening, their text comes only at the end.
         from trl.chat_template_utils import add_response_schema, parse_response
 

@@ -10,7 +10,7 @@ import llguidance.hf
 import numpy as np
 import torch
 
-from lightning_rl.engines.embedded.replies import CALL_CLOSE, CALL_OPEN
+from lightning_rl.engines.embedded.tool_calls import CALL_CLOSE, CALL_OPEN
 from lightning_rl.records import Json
 
 # The layout of json.dumps. Free whitespace lets a weak model fill its reply with blanks.

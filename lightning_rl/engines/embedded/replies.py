@@ -5,25 +5,11 @@ from collections.abc import Callable
 
 from lightning_rl.records import Json
 from lightning_rl.system.wire import new_call_id, tool_call
-from lightning_rl.text import parse_json
 
-CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 CallParser = Callable[[str], tuple[str, list[Json]]]
 """From the end of a reply to the text that remains of it and its calls, each with a `name` and `arguments`."""
-
-
-def parse_tagged_calls(text: str) -> tuple[str, list[Json]]:
-    """Reads <tool_call>{"name": ..., "arguments": ...}</tool_call>. If any call is malformed, all of it is text."""
-    lead, *bodies = text.split(CALL_OPEN)
-    try:
-        calls = [parse_json(body.partition(CALL_CLOSE)[0]) for body in bodies]
-    except ValueError:
-        return text, []
-    if all(isinstance(call, dict) and isinstance(call.get("name"), str) for call in calls):
-        return lead, calls
-    return text, []
 
 
 def _settled(text: str, markers: list[str]) -> str:

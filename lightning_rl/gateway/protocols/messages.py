@@ -33,11 +33,11 @@ class Messages(BlockProtocol):
             raise unservable(f"`{hosted[0]}`")
         system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
         messages = [message for turn in [*system, *body["messages"]] for message in _messages(turn)]
-        if "max_tokens" in body and messages and messages[-1]["role"] == "assistant":  # counting has no max_tokens
-            raise unservable("A prefilled reply", "end the conversation with a user's message")
+        open_turn = messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
         chat = picked(body, "model", "stream", "max_tokens", "temperature", "top_p", "top_k", stop="stop_sequences")
         chat |= {"messages": messages, "tools": [_function(tool) for tool in body.get("tools") or []]}
+        chat |= {"continue_final_message": True} if open_turn else {}
         if choice := body.get("tool_choice"):
             named = choice["type"] == "tool" and {"type": "function", "function": {"name": choice["name"]}}
             chat["tool_choice"] = named or _CHOICES.get(choice["type"], choice["type"])
