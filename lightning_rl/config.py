@@ -61,7 +61,7 @@ class LearnerSettings(_Frozen):
     max_grad_norm: float = Field(1.0, gt=0, description="gradient clipping")
     epochs: int | None = Field(None, ge=1, description="passes over each batch; 1 unless the loss has its own")
     minibatches: int | None = Field(None, ge=1, description="updates per pass; 1 unless the loss has its own")
-    kl: float = Field(0.0, ge=0, description="weight of a KL term against the base model")
+    kl: float = Field(0.0, ge=0, description="weight of a KL term against version 0")
     distill: float = Field(1.0, ge=0, description="weight of a local teacher's opinion of each sampled token")
     mask_outliers: bool = Field(True, description="leave out tokens on which engine and learner differ widely")
     token_budget: int | None = Field(None, ge=1, description="tokens per pass; 1,024 on a CPU and 16,384 on a GPU")

@@ -21,6 +21,8 @@ Json = dict[str, Any]
 MAX_REWARD = 1e100
 """So that sums and squares of rewards stay finite."""
 
+START_ADAPTER = "versions/0/adapter"
+"""Where a run keeps its copy of the adapter that it started from."""
 SHARED_ROLE = "policy"
 """The role of every agent that has no adapter of its own."""
 

@@ -9,8 +9,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from lightning_rl.commands.run import Run
 from lightning_rl.config import Settings
 from lightning_rl.episodes.agent import Agent
@@ -32,7 +30,6 @@ from lightning_rl.store import Store
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import KEY_VARIABLE
 from lightning_rl.system.logs import BOLD, log, once
-from lightning_rl.versions.catalogue import ADAPTER_FILES
 
 
 async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Task]) -> Environment:
@@ -130,18 +127,3 @@ async def learner_and_engines(
     if reason := description["unpacked_reason"]:
         log.warning(f"This model is trained one row per conversation, which is slower, because {reason}.")
     return learner, description
-
-
-def with_rank_of_start(settings: Settings) -> Settings:
-    """An adapter to start from decides the rank."""
-    if not (source := settings.learner.start_from):
-        return settings
-    try:
-        config = msgspec.json.decode((source / ADAPTER_FILES[0]).read_bytes())
-        (source / ADAPTER_FILES[1]).stat()
-        learner = settings.learner.model_copy(update={"lora_rank": config["r"], "lora_alpha": config["lora_alpha"]})
-    except (OSError, KeyError, msgspec.DecodeError) as error:
-        raise InputError(
-            f"learner.start_from must be a folder with a PEFT LoRA adapter in safetensors: {error}"
-        ) from None
-    return settings.model_copy(update={"learner": learner})

@@ -5,6 +5,7 @@ import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -106,11 +107,12 @@ async def opened(
             settings = settings.model_copy(update={"model": await _servers_model(settings, session)})
         store, estimate = stack.enter_context(directory.opened(run_dir, settings.store)), None
         if remembers:
+            if settings.model and (learns or store.state.model_files):
+                directory.recognise_model(store, run_dir, settings.model, template.model_folder(settings.model))
             directory.remember(store, run_dir, settings, training)
         if learns or placement.replicas:
-            if store.state.progress is None or not (run_dir / template.TEMPLATE_FILE).exists():
-                chat_template = template.run_template(str(settings.model), settings.chat_template)
-                (run_dir / template.TEMPLATE_FILE).write_text(chat_template)
+            written = partial(template.run_template, str(settings.model), settings.chat_template)
+            directory.keep_template(store, run_dir / template.TEMPLATE_FILE, written)
             estimate = memory.checked(settings, placement, gpus, learns)
         stack.push_async_callback((children := Children(run_dir)).close)
 

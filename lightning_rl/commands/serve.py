@@ -28,6 +28,7 @@ from lightning_rl.versions.chooser import Choice
 from lightning_rl.versions.deployment import Deployment
 from lightning_rl.versions.evaluation import Evaluator
 from lightning_rl.versions.gate import Gate
+from lightning_rl.versions.start import with_rank_of_start
 
 
 async def serve(settings: Settings, on_ready: Callable[[Json], None]) -> None:
@@ -41,7 +42,7 @@ async def serve(settings: Settings, on_ready: Callable[[Json], None]) -> None:
             raise InputError(
                 "--learn needs a policy that can change, so it goes with neither --route '*=...' nor version."
             )
-        settings = parts.with_rank_of_start(settings)
+        settings = with_rank_of_start(settings)
         training = None if directory.remembered(run_dir).training else Json()  # what `train` made keeps its settings
     async with opened(settings, runs_agents=False, learns=settings.learn, training=training) as run:
         state = run.store.state

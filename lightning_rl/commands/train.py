@@ -27,6 +27,7 @@ from lightning_rl.versions import conditions
 from lightning_rl.versions.always import Always
 from lightning_rl.versions.deployment import Deployment
 from lightning_rl.versions.evaluation import Evaluator, spread
+from lightning_rl.versions.start import with_rank_of_start
 
 
 async def train(settings: Settings) -> Json:
@@ -40,7 +41,7 @@ async def train(settings: Settings) -> Json:
     settings = settings.model_copy(update=filled_in)
     teacher = guidance.chosen_teacher(settings)
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
-    settings = parts.with_rank_of_start(settings)
+    settings = with_rank_of_start(settings)
 
     async with scorer.started(), opened(settings, runs_agents=True, learns=True, training=training) as run:
         run.versions.begin(settings.learner.start_from, settings.roles)

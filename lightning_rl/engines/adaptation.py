@@ -31,7 +31,7 @@ _TRIALS = [
     ("one_system", "system system user assistant system user", ""),
     ("tools", "user call tool", _LONG_ID),
 ]
-"""A prelude, the turns that it is for, and how their calls' ids begin. Each goes before those that were added earlier."""
+"""A prelude, the turns that it is for, and how their calls' ids begin. Each goes before the earlier ones."""
 
 
 def prelude(name: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import socket
 import time
 from collections.abc import Awaitable, Callable, Collection
@@ -25,6 +26,7 @@ from lightning_rl.system.logs import log
 from lightning_rl.system.processes import Child, Children
 
 HEALTH_SECONDS = 1.0
+CHECKS_PER_LOOK_FOR_A_HANG = 3
 RESTARTS = 3
 """Of an engine that we started, within ten minutes."""
 
@@ -38,6 +40,7 @@ class Load(msgspec.Struct):
     exhausted: bool  # the cost has reached --max-cost
     refusal: str | None  # why a provider turns every call away
     id: str | None = None  # of the gateway that says so, if it joined from elsewhere
+    silent: list[str] = []  # engines that have let a call time out, and have answered no other since it was sent
 
 
 class EmbeddedSpec(msgspec.Struct):
@@ -56,6 +59,7 @@ class Replica:
     gpus: list[str]
     child: Child | None = None
     problem: str | None = "it has not started"
+    down_since: float | None = None
     took_weights: bool = False
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -209,13 +213,17 @@ class Fleet:
 
     async def _watch(self, replica: Replica) -> None:
         deaths: list[float] = []
-        while True:
+        for check in itertools.count(1):
             await asyncio.sleep(HEALTH_SECONDS)
+            if replica.child and check % CHECKS_PER_LOOK_FOR_A_HANG == 0 and await self._hangs(replica):
+                sign = f"answered nothing for {self._settings.engine_timeout:g} s (engine_timeout), and was stopped"
+                await replica.child.stop_as_hung(sign)
             if replica.child and replica.child.process.exit.done():
                 deaths = [moment for moment in deaths if moment > time.monotonic() - 600] + [time.monotonic()]
                 if len(deaths) > RESTARTS:
                     raise replica.child.failure()
-                replica.problem = f"The {replica.child.name} died, and is being started again. See {replica.child.log}."
+                dead = replica.child
+                replica.problem = f"The {dead.name} died, and is being started again. It {dead.end}. See {dead.log}."
                 log.warning(replica.problem)
                 with contextlib.suppress(StoreError):
                     self.announce()
@@ -227,6 +235,13 @@ class Fleet:
             with contextlib.suppress(StoreError):  # the next round tries again
                 self.announce()
 
+    async def _hangs(self, replica: Replica) -> bool:
+        if replica.down_since and time.monotonic() - replica.down_since > self._settings.engine_timeout:
+            return True
+        with contextlib.suppress(RunError):  # a gateway has a watcher of its own
+            return replica.client.url in (await self._gateway_load()).silent
+        return False
+
     async def _align(self, replica: Replica, lenient: bool = False) -> None:
         """Makes the replica hold exactly the wanted versions, or notes why it cannot be used."""
         async with replica.lock:
@@ -235,11 +250,12 @@ class Fleet:
                 while aligned != self._wanted:  # a version may be published meanwhile
                     aligned = dict(self._wanted)
                     await self._load(replica, list(aligned.values()))
-                replica.problem = None
+                replica.problem = replica.down_since = None
             except RunError as error:
                 if not (lenient or isinstance(error, EngineDown)):
                     raise
                 replica.problem = str(error)
+                replica.down_since = (replica.down_since or time.monotonic()) if isinstance(error, EngineDown) else None
 
     async def _load(self, replica: Replica, versions: list[PolicyVersion]) -> None:
         client = replica.client

@@ -52,6 +52,19 @@ def model_file(model: str, name: str) -> Path | None:
         raise InputError(f"--model {model} is neither a folder nor a model that the hub gives us: {reason}") from None
 
 
+def model_folder(model: str) -> Path | None:
+    """Where the model's files are, if they are on this machine."""
+    if Path(model).is_dir():
+        return Path(model)
+    import huggingface_hub as hub
+
+    try:
+        config = hub.try_to_load_from_cache(model, "config.json")
+    except ValueError:  # it is no name that the hub could have
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
 def model_template(model: str) -> str:
     if model_file(model, "config.json") is None:
         raise InputError(f"--model {model} has no config.json here or on the hub. Check its name, and the network.")

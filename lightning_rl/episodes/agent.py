@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import sys
 import tempfile
 import time
@@ -21,6 +22,7 @@ from lightning_rl.episodes.tasks import field_name, outer_names
 from lightning_rl.episodes.variables import episode_environment, keep_own_environment, shared_environment
 from lightning_rl.errors import InputError, RunError, suggest
 from lightning_rl.records import Episode, Fault, Json, Phase, Task
+from lightning_rl.system import machine
 from lightning_rl.system.launcher import SERVER_VARIABLE, Launcher, describe_exit
 from lightning_rl.text import printable
 
@@ -41,6 +43,7 @@ class Outcome:
     stderr: str = ""
     fault: Fault | None = None
     error: str | None = None
+    outage: str | None = None  # trouble of the machine's, which the agent met
 
 
 class Signature(msgspec.Struct):
@@ -212,14 +215,9 @@ class Agent:
             await asyncio.wait([process.pid], timeout=max(settings.timeout, 120))  # preloading has its own time
             if not process.pid.done():
                 raise RunError("The agent's libraries never finished importing. Try --set fork=false.")
-            started, fault, error = time.monotonic(), None, None
-            left = settings.timeout
-            endings: list[asyncio.Future[Any]] = [process.exit, flooded]
-            while not (await asyncio.wait(endings, timeout=left, return_when="FIRST_COMPLETED"))[0]:
-                if (left := settings.timeout - (time.monotonic() - started) + await waited()) <= 0:
-                    fault, error = Fault.TIMEOUT, f"was still running after {settings.timeout:g} s"
-                    break
-                left = max(left, 0.05)
+            fault, error, kills = None, None, machine.kills_for_memory()
+            if not await _ends_in_time([process.exit, flooded], settings.timeout, waited):
+                fault, error = Fault.TIMEOUT, f"was still running after {settings.timeout:g} s"
             if flooded.done():
                 fault, error = Fault.TOO_MUCH_OUTPUT, f"printed more than the limit of {MAX_OUTPUT_BYTES // 2**20} MiB"
             await process.stop()
@@ -228,7 +226,26 @@ class Agent:
         self._pass_on_notices()
         code = process.exit.result()
         error = error or (describe_exit(code) if code != 0 else None)
-        return Outcome(code, stderr=stderr.data.decode(errors="replace"), fault=fault, error=error), stdout.data
+        outcome = Outcome(code, stderr=stderr.data.decode(errors="replace"), fault=fault, error=error)
+        written_to = [workdir, self._command.directory] if code else [workdir]
+        if code is None or process.was_frozen:
+            outcome.outage = "its keeper process was killed" if code is None else "its process was frozen"
+        elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and machine.kills_for_memory() > kills:
+            outcome.outage = "the machine ran out of memory, and killed it"
+        elif full := next((folder for folder in written_to if machine.is_full(folder, workdir)), None):
+            outcome.outage = f"the disk is full at {full}"
+        return outcome, stdout.data
+
+
+async def _ends_in_time(endings: list[asyncio.Future[Any]], seconds: float, waited: Waited) -> bool:
+    """Time is counted a tick at a time, so that a pause of the whole machine is not the agent's."""
+    used, allowed = 0.0, seconds
+    while used < allowed or used < (allowed := seconds + await waited()):
+        began, tick = time.monotonic(), min(max(allowed - used, 0.05), 1)
+        if (await asyncio.wait(endings, timeout=tick, return_when="FIRST_COMPLETED"))[0]:
+            return True
+        used += min(time.monotonic() - began, 2 * tick)
+    return False
 
 
 def _read_start(path: Path) -> bytes:

@@ -68,8 +68,8 @@ class Player:
             if call.skipped == Skip.ENGINE_ERROR
             and not any(later.index > call.index and later.messages == call.messages for later in answered)
         ]
-        if unmet or outage or outcome.exit_code is None:
-            return Result(status=Status.OUTAGE, error=unmet[0] if unmet else outage or "its keeper process was killed")
+        if unmet or outage or outcome.outage:
+            return Result(status=Status.OUTAGE, error=unmet[0] if unmet else outage or outcome.outage)
 
         refusal = next((call.error for call in episode.calls if call.skipped == Skip.REFUSED), None)
         fault, error = outcome.fault, outcome.error

@@ -22,8 +22,14 @@ class _Entry:
     calls_begun: int = 0
     guided_replies: int = 0  # given so far
     waited: float = 0.0
-    since: float = 0.0  # when its calls last began, or all ended
+    since: float = 0.0  # when `waiting` last changed
     replay: Replay | None = None
+    waiting: int = 0  # calls under way, but for those that wait for the agent to read
+
+    def count_waiting(self, change: int) -> None:
+        now = time.monotonic()
+        self.waited += now - self.since if self.waiting else 0
+        self.since, self.waiting = now, self.waiting + change
 
 
 class Activity:
@@ -44,10 +50,10 @@ class Activity:
         return len(entry.handlers) if entry else 0
 
     def waited(self, episode_id: str) -> float:
-        """Seconds during which at least one of the episode's calls was under way."""
+        """Seconds during which at least one of the episode's calls waited for the model."""
         if (entry := self._entries.get(episode_id)) is None:
             return 0.0
-        return entry.waited + (time.monotonic() - entry.since if entry.handlers else 0)
+        return entry.waited + (time.monotonic() - entry.since if entry.waiting else 0)
 
     def live(self) -> list[str]:
         """The episodes of `serve` that have a call under way."""
@@ -63,19 +69,28 @@ class Activity:
     def call(self, episode: Episode) -> Iterator[int]:
         """Gives the call's number in the order of arrival."""
         entry = self._entries.setdefault(episode.id, _Entry(episode))
-        if not entry.handlers:
-            entry.since = time.monotonic()
+        entry.count_waiting(+1)
         entry.handlers.add(handler := asyncio.current_task())
         entry.calls_begun = max(entry.calls_begun, episode.turns) + 1  # another gateway may have answered some
         try:
             yield entry.calls_begun - 1
         finally:
             entry.handlers.remove(handler)
-            if not entry.handlers:
-                entry.waited += time.monotonic() - entry.since
-                entry.since = time.monotonic()
-                if episode.phase == Phase.LIVE:
-                    self._entries.pop(episode.id, None)
+            entry.count_waiting(-1)
+            if not entry.handlers and episode.phase == Phase.LIVE:
+                self._entries.pop(episode.id, None)
+
+    @contextmanager
+    def waiting_for_agent(self, episode_id: str) -> Iterator[None]:
+        """Within one of its calls, time that is the agent's own."""
+        entry = self._entries.get(episode_id)
+        if entry:
+            entry.count_waiting(-1)
+        try:
+            yield
+        finally:
+            if entry:
+                entry.count_waiting(+1)
 
     def replay(self, episode: Episode, store: Store) -> Replay | None:
         """For a branch with a call under way, what is left of its parent's record."""

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import re
+import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -32,6 +33,8 @@ class Engines:
         )
         self._load: Counter[str] = Counter()
         self._homes: OrderedDict[str, str] = OrderedDict()  # each episode's last replica, the oldest first
+        self._last_heard: dict[str, float] = {}
+        self.silent: set[str] = set()
 
     @property
     def in_flight(self) -> int:
@@ -54,17 +57,20 @@ class Engines:
         failure = outage("No engine is ready. Try again shortly.")
         payload = orjson.dumps(body)
         for url in self._order(episode, serving.replicas) or serving.standby:
-            begun = False
+            begun, sent = False, time.monotonic()
             self._remember(episode.id, url)
             self._load[url] += 1
             try:
                 async with aclosing(self._exchange(url, path, payload)) as parts:
                     async for part in parts:
-                        begun = True
+                        begun, self._last_heard[url] = True, (sent := time.monotonic())
+                        self.silent.discard(url)
                         yield part
                 return
             except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, TimeoutError, ValueError) as error:
                 failure = outage(f"The engine at {url} failed: {type(error).__name__}: {error}")
+                if isinstance(error, aiohttp.SocketTimeoutError) and self._last_heard.get(url, 0) <= sent:
+                    self.silent.add(url)
             except ApiError as error:
                 failure = error
             finally:

@@ -28,6 +28,7 @@ from lightning_rl.system.web_server import url_of
 T = TypeVar("T")
 
 LOST_GATEWAY, LOST_CALL = "its gateway was lost", "the gateway could not take or store a call"
+PROBE_SECONDS, PROBES = 5, 9
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -105,7 +106,7 @@ class Gateways:
     async def _watch(self, place: int) -> NoReturn:
         """One that dies is started again on its port, for as long as another lives."""
         while True:
-            await asyncio.wait([(dead := self.own[place]).service.process.exit])
+            await self._until_dead(dead := self.own[place])
             if not any(each.alive for each in self.own):
                 raise dead.service.failure()
             log.warning(f"The {dead.service.name} died, and is being started again. See {dead.service.log}.")
@@ -114,6 +115,16 @@ class Gateways:
             except (InputError, RunError) as error:
                 log.warning(str(error))
                 await asyncio.sleep(10)
+
+    async def _until_dead(self, gateway: GatewayProcess) -> None:
+        """Silence is counted in questions and not by the clock, which also runs while the machine sleeps."""
+        unanswered = 0
+        while not (await asyncio.wait([gateway.service.process.exit], timeout=PROBE_SECONDS))[0]:
+            unanswered = 0 if await self._ask(gateway.url, "GET", "load", Load, PROBE_SECONDS) else unanswered + 1
+            if unanswered == PROBES:
+                await gateway.service.stop_as_hung(
+                    f"gave no answer for {2 * PROBE_SECONDS * PROBES} s, and was stopped"
+                )
 
     async def _ask(self, url: str, method: str, path: str, kind: type[T], seconds: float) -> T | None:
         headers, timeout = {"x-api-key": self._key}, aiohttp.ClientTimeout(seconds, sock_connect=5)
@@ -161,6 +172,7 @@ class Gateways:
             cost=sum(load.cost for load in loads),
             exhausted=any(load.exhausted for load in loads),
             refusal=next((load.refusal for load in loads if load.refusal), None),
+            silent=[url for load in loads for url in load.silent],
         )
 
     async def abandon(self, episode_id: str) -> None:

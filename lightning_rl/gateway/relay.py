@@ -278,7 +278,8 @@ class Relay:
             async for part in parts:
                 chunk = cleaner.chunk(part)
                 assembler.add(part)
-                await stream.chunk(chunk)
+                with self.activity.waiting_for_agent(call.episode_id):
+                    await stream.chunk(chunk)
             reply = assembler.completion()
             completion = cleaner.completion(reply)
             await stream.chunk(cleaner.unsent_arguments(reply))

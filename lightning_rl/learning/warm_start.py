@@ -15,6 +15,7 @@ from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.records import SHARED_ROLE, Json, PolicyVersion, Sample
 from lightning_rl.system.keys import digest
 from lightning_rl.system.logs import log
+from lightning_rl.system.tensor_files import damage
 
 FORMAT, CHECKPOINTS = 1, 10
 LEAST_TO_HOLD_OUT, MOST_HELD_OUT = 100, 200
@@ -49,6 +50,12 @@ def split(examples: list[Json], share: float, seed: int) -> tuple[list[int], lis
     return training, held_out
 
 
+def _refuse_damage(folder: Path, files: list[Path]) -> None:
+    for file in files:
+        if problem := damage(file):
+            raise InputError(f"{file} {problem}. Restore it, or remove {folder} to start again.")
+
+
 class WarmStart:
     """Works in `folder`, which holds the run's template, and where its checkpoints stay until it is done."""
 
@@ -59,7 +66,10 @@ class WarmStart:
         self._file, job = folder / "checkpoint.json", digest(repr((kept, [digest(repr(each)) for each in examples])))
         self.reached = Checkpoint(job)
         if self._file.exists():
+            _refuse_damage(folder, [self._file])
             self.reached = msgspec.json.decode(self._file.read_bytes(), type=Checkpoint)
+            saved = (folder / "versions" / str(self.reached.version.number)).rglob("*")
+            _refuse_damage(folder, [file for file in saved if file.suffix in (".json", ".safetensors")])
         if self.reached.format > FORMAT or self.reached.job != job:
             raise InputError(
                 f"{folder} holds unfinished work with other examples, other settings or a newer lightning-rl. "

@@ -65,6 +65,19 @@ def transaction(db: Connection, durable: bool = False, writes: bool = True) -> I
             db.execute("ROLLBACK")
 
 
+def newest_saved_version(run_dir: Path) -> int:
+    return max((int(each.name) for each in (run_dir / "versions").glob("*") if each.name.isdigit()), default=0)
+
+
+def lost_store(run_dir: Path, problem: str) -> InputError:
+    """A new store would begin at step 0, and write over what was trained."""
+    newest = run_dir / "versions" / str(newest_saved_version(run_dir))
+    return InputError(
+        f"{problem}, though {newest} holds trained weights. Nothing was changed. Restore the store from a backup, "
+        f"or go on in a new --run-dir with --start-from {newest / 'adapter'}."
+    )
+
+
 def exists(run_dir: Path) -> bool:
     return (run_dir / FILE).is_file() or (run_dir / POINTER).is_file()
 

@@ -5,7 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.errors import InputError
-from lightning_rl.store.connection import FILE, Connection, Row, exists, pointer, transaction
+from lightning_rl.store.connection import (
+    FILE,
+    Connection,
+    Row,
+    exists,
+    lost_store,
+    newest_saved_version,
+    pointer,
+    transaction,
+)
 from lightning_rl.store.history import RunStatus, Tallies
 from lightning_rl.store.sqlite import Sqlite
 from lightning_rl.store.state import RunState
@@ -21,6 +30,8 @@ def _connect(run_dir: Path, create: bool, url: str | None = None) -> Connection:
         except ImportError:
             raise InputError("A PostgreSQL store needs psycopg. Install this project's `postgres` extra.") from None
         return Postgres(url, create)
+    if not (exists(run_dir) and (run_dir / FILE).stat().st_size) and newest_saved_version(run_dir):
+        raise lost_store(run_dir, f"The store {run_dir / FILE} is {'empty' if exists(run_dir) else 'missing'}")
     if not create and not exists(run_dir):
         raise InputError(f"{run_dir} is not a run directory: it has no {FILE}.")
     return Sqlite(run_dir / FILE)

@@ -4,7 +4,7 @@ import fcntl
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +13,8 @@ from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json, Phase, Serving, Status
 from lightning_rl.store import Store, exists, leases
-from lightning_rl.store.connection import point, pointer
+from lightning_rl.store.connection import lost_store, newest_saved_version, point, pointer
+from lightning_rl.system.tensor_files import checksum, mapped
 
 _POLICY = (
     "model",
@@ -53,6 +54,9 @@ def opened(run_dir: Path, url: str | None = None) -> Iterator[Store]:
                 f"The store belongs to a run in another directory than {run_dir}. "
                 "For a new run in the same database, end the URL with ?schema=NAME."
             )
+        # A crash can leave one version that was saved and not yet committed.
+        if newest_saved_version(run_dir) > (store.state.latest_version + 1 if store.state.run_id else 0):
+            raise lost_store(run_dir, f"The store of {run_dir} is empty or out of date")
         if url:
             point(run_dir, url)
         with store.transaction():
@@ -100,6 +104,41 @@ def remembered(run_dir: Path) -> Remembered:
         return Remembered({}, None)
     with closing(Store(run_dir)) as store:
         return Remembered(store.state.settings, store.state.training)
+
+
+def has_begun(run_dir: Path) -> bool:
+    if not exists(run_dir):
+        return False
+    with closing(Store(run_dir)) as store:
+        return store.state.progress is not None
+
+
+def recognise_model(store: Store, run_dir: Path, model: str, folder: Path | None) -> None:
+    """A run knows its model by the weights in `folder`, so it follows one that moves and refuses one that changes."""
+    before, now, named = store.state.model_files, {}, store.state.settings.get("model")
+    for file in sorted(folder.glob("*.safetensors")) if folder else []:
+        stat, known = file.stat(), before.get(file.name)
+        same_file = known and known[:2] == (stat.st_size, stat.st_mtime_ns) and model == named
+        with suppress(ValueError), mapped(file) as content:
+            now[file.name] = (stat.st_size, stat.st_mtime_ns, known[2] if known and same_file else checksum([content]))
+    if store.state.progress is not None and before and now:
+        if any(name not in now or now[name][2] != crc32 for name, (_, _, crc32) in before.items()):
+            raise InputError(
+                f"{run_dir} was trained with model = {named}, and {model} now has other weights than that had. "
+                "Put them back to resume, or choose another --run-dir."
+            )
+        store.state.settings = store.state.settings | {"model": (named := model)}
+    if store.state.progress is None or (now and model == named):
+        store.state.model_files = now
+
+
+def keep_template(store: Store, file: Path, written: Callable[[], str]) -> None:
+    """A run that has begun keeps the chat template that it began with."""
+    if store.state.progress is None or not file.exists():
+        file.write_text(written())
+        store.state.template_checksum = checksum([file.read_bytes()])
+    elif store.state.template_checksum not in (None, checksum([file.read_bytes()])):
+        raise InputError(f"{file} is damaged or was edited. Restore it, or delete it to have it written again.")
 
 
 def remember(store: Store, run_dir: Path, settings: Settings, training: Json | None) -> None:

@@ -10,10 +10,20 @@ from lightning_rl.store import schema
 from lightning_rl.store.connection import LOCK_SECONDS, Busy, Row
 
 
-def _failure(error: sqlite3.DatabaseError) -> Exception:
+def _explained(error: sqlite3.DatabaseError, file: Path) -> str:
+    if getattr(error, "sqlite_errorcode", 0) & 0xFF not in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB):
+        return str(error)
+    return (
+        f"{file} is damaged ({error}). Restore it from a backup, or go on in a new --run-dir with --start-from "
+        f"an adapter in {file.parent / 'versions'}"
+    )
+
+
+def _failure(error: sqlite3.DatabaseError, file: Path) -> Exception:
     if getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY:
         return Busy(error)
-    return StoreError(error) if type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError) else error
+    is_the_files = type(error) in (sqlite3.OperationalError, sqlite3.DatabaseError)
+    return StoreError(_explained(error, file)) if is_the_files else error
 
 
 class Sqlite:
@@ -22,6 +32,7 @@ class Sqlite:
     dialect = "sqlite"
 
     def __init__(self, file: Path) -> None:
+        self._file = file
         try:
             self._db = sqlite3.connect(file, timeout=LOCK_SECONDS, isolation_level=None, check_same_thread=False)
             self._db.row_factory, self._durable = sqlite3.Row, False
@@ -31,7 +42,7 @@ class Sqlite:
             if self._pending():
                 self._migrate()
         except sqlite3.DatabaseError as error:
-            raise InputError(f"Cannot open {file}: {error}.") from None
+            raise InputError(f"Cannot open {file}: {_explained(error, file)}.") from None
 
     def _pending(self) -> list[str]:
         return schema.pending(self._db.execute("PRAGMA user_version").fetchone()[0])
@@ -54,7 +65,7 @@ class Sqlite:
         try:
             return self._db.execute(statement, values).fetchall()
         except sqlite3.DatabaseError as error:
-            raise _failure(error) from None
+            raise _failure(error, self._file) from None
         finally:
             if self._durable and not self._db.in_transaction:
                 self._durable = False
@@ -64,7 +75,7 @@ class Sqlite:
         try:
             self._db.executemany(statement, rows)
         except sqlite3.DatabaseError as error:
-            raise _failure(error) from None
+            raise _failure(error, self._file) from None
 
     def begin(self, writes: bool = True, durable: bool = False) -> None:
         if durable:

@@ -108,6 +108,8 @@ class RunState:
     settings = Field[Json]({})
     training = Field[Json | None](None)  # what else `train` must keep the same to resume
     conditions = Field[Conditions](Conditions())
+    model_files = Field[dict[str, tuple[int, int, str]]]({})  # by name: size, time of change and checksum
+    template_checksum = Field[str | None](None)
 
     # How far it has come
     progress = Field[Progress | None](None)  # None until something has been trained or held out

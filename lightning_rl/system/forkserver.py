@@ -40,6 +40,8 @@ PRELOADABLE = {
 _INSIDE_PACKAGES = ("_lightning_rl", "lightning_rl.episodes.inside")
 """The names that our code inside an agent's process has: under the agent's own interpreter, and under ours."""
 Main = Callable[[list[str]], None]
+FROZEN_SECONDS = 10
+"""For which a process may be stopped by a signal, before its keeper takes it for dead."""
 _PDEATHSIG, _SUBREAPER = 1, 36
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
@@ -222,21 +224,25 @@ def _run_keeper(request: Request, descriptors: list[int], main: Main | None, sid
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
     signal.signal(signal.SIGCHLD, lambda *_: None)
-    _report(control, pid=child)
-    status, patience = None, None
+    _report(control, pid=child, keeper=os.getpid())
+    status, patience, stopped = None, None, False
     with contextlib.suppress(OSError):
         while status is None:
-            pid, result = os.waitpid(-1, os.WNOHANG)
+            pid, result = os.waitpid(-1, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+            if pid == child:
+                stopped = os.WIFSTOPPED(result)
+                status = None if stopped or os.WIFCONTINUED(result) else result
             if pid:
-                status = result if pid == child else None
                 continue
-            ready = select.select([woken, control.fileno()], [], [], patience)[0]
+            frozen = stopped and patience is None
+            ready = select.select([woken, control.fileno()], [], [], FROZEN_SECONDS if frozen else patience)[0]
             if woken in ready:
                 os.read(woken, 4096)
             elif ready and control.recv(16):
                 os.kill(child, signal.SIGTERM)
                 patience = request.grace
             else:
+                _report(control, frozen=frozen and not ready)
                 break
     _kill_descendants()
     with contextlib.suppress(OSError):

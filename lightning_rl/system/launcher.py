@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from lightning_rl.system import forkserver
 
 SERVER_VARIABLE = "LIGHTNING_RL_FORK_SERVER"
 """The descriptor of a fork server that already holds the agent, which `lightning_rl.train` was given as an object."""
+UNKILLABLE_SECONDS = 60
 
 
 class Process:
@@ -24,6 +26,8 @@ class Process:
         self._writer = writer
         self.pid: asyncio.Future[int | None] = asyncio.get_running_loop().create_future()
         self.imported: list[str] = []
+        self.was_frozen = False
+        self._keeper: int | None = None
         self.exit = asyncio.create_task(self._follow(reader))
         """The exit code, once the process and all its descendants are gone. None if its keeper was killed."""
 
@@ -34,7 +38,9 @@ class Process:
                     with contextlib.suppress(ValueError):  # an empty line, or one that a dying agent left unfinished
                         report = json.loads(line)
                         self.imported += report.get("imported", [])
+                        self.was_frozen |= report.get("frozen", False)
                         if "pid" in report:
+                            self._keeper = report.get("keeper")
                             self.pid.set_result(report["pid"])
                         if "exit" in report:
                             return report["exit"]
@@ -49,7 +55,12 @@ class Process:
         await asyncio.wait([self.pid])
         if not self.exit.done():
             self._writer.write(b"stop")
-        await asyncio.wait([self.exit])
+            if self._keeper:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._keeper, signal.SIGCONT)  # it may be frozen itself
+        if not (await asyncio.wait([self.exit], timeout=UNKILLABLE_SECONDS))[0]:
+            self.abandon()
+            await asyncio.wait([self.exit])
 
     def abandon(self) -> None:
         """Kills it without waiting."""
@@ -98,6 +109,7 @@ class Launcher:
                 )
             self._socket.setblocking(False)
             self._preloaded = set()
+        self._server.send_signal(signal.SIGCONT)  # no keeper watches over the server
         return self._socket
 
     async def start(

@@ -50,8 +50,19 @@ class Child:
             lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
         causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
         ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
-        how = self._stopped_because or describe_exit(self.process.exit.result())
-        return RunError(f"The {self.name} {how}. The same command resumes the run. {self.log} ends with:\n{ending}")
+        return RunError(
+            f"The {self.name} {self.end}. The same command resumes the run. {self.log} ends with:\n{ending}"
+        )
+
+    @property
+    def end(self) -> str:
+        frozen = "was frozen, and so was killed" if self.process.was_frozen else ""
+        return self._stopped_because or frozen or describe_exit(self.process.exit.result())
+
+    async def stop_as_hung(self, sign: str) -> None:
+        """One that hangs is ended, and from then on treated as one that died."""
+        self._stopped_because = sign
+        await self.process.stop()
 
     async def watch(self) -> NoReturn:
         await asyncio.wait([self.process.exit])
@@ -87,10 +98,9 @@ class Service(Child):
         self._writer.write(encode(request) + b"\n")
         try:
             return await asyncio.wait_for(self.receive(get_type_hints(method)["return"]), seconds)
-        except TimeoutError:  # it is ended, so that one that hangs is treated as one that died
+        except TimeoutError:
             advice = f"if it was only slow, raise {self.name}.timeout"
-            self._stopped_because = f"gave no answer for {seconds:g} s, and was stopped ({advice})"
-            await self.process.stop()
+            await self.stop_as_hung(f"gave no answer for {seconds:g} s, and was stopped ({advice})")
             raise self.failure() from None
 
 

@@ -4,8 +4,10 @@ import shutil
 from pathlib import Path
 
 from lightning_rl.errors import InputError
-from lightning_rl.records import PolicyVersion
+from lightning_rl.records import START_ADAPTER, PolicyVersion
 from lightning_rl.store import Store
+from lightning_rl.system.logs import log
+from lightning_rl.system.tensor_files import damage
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -16,12 +18,14 @@ class Versions:
     def __init__(self, store: Store, run_dir: Path) -> None:
         self._store, self._state, self._run_dir = store, store.state, run_dir
         self._known: list[PolicyVersion] = []
+        self._unchecked = set(range(self._state.latest_version + 1))  # later ones are saved while this process runs
 
     def begin(self, start_from: Path | None, roles: list[str]) -> None:
         """Records version 0 of a run that has not begun: the base model, or a copy of the adapter to start from."""
         if self._state.progress is not None:
+            self._check_resumable(self._state.latest_version)
             return
-        path = "versions/0/adapter"
+        path = START_ADAPTER
         if start_from:
             shutil.rmtree(self._run_dir / "versions/0", ignore_errors=True)
             (self._run_dir / path).mkdir(parents=True)
@@ -32,6 +36,26 @@ class Versions:
             self._state.evaluations.clear()
             self._state.held_out_scores, self._known = {}, []
             self._state.versions.append(PolicyVersion(0, dict.fromkeys(roles if start_from else [], path)))
+
+    def _check_resumable(self, number: int) -> None:
+        self.get(number)
+        if not number:
+            return
+        folder = self._run_dir / "versions" / str(number)
+        self._refuse_damage(number, [folder / "checkpoint.json"])
+        if not (file := folder / "optimiser.safetensors").exists():
+            log.warning(f"{file} is missing, so training goes on from version {number} with a fresh optimiser.")
+        elif problem := damage(file):
+            raise InputError(f"{file} {problem}. Restore it, or delete it to go on with a fresh optimiser.")
+
+    def _refuse_damage(self, number: int, files: list[Path]) -> None:
+        for file in files:
+            if problem := damage(file):
+                others = ", ".join(str(each) for each in self.on_disk() if each != number)
+                raise InputError(
+                    f"{file} {problem}. Restore it from a backup. Or `export --format adapter --policy-version N` "
+                    f"another version ({others or 'none is left'}), and train in a new --run-dir with --start-from."
+                )
 
     def recorded(self, number: int) -> PolicyVersion:
         """Its files may have been pruned."""
@@ -49,6 +73,10 @@ class Versions:
         for path in filter(None, (*version.adapters.values(), version.weights)):
             if not (folder := self._run_dir / path).is_dir():
                 raise InputError(f"Version {version.number} is no longer at {folder}. See learner.keep_versions.")
+            if version.number in self._unchecked:
+                tensors = [folder / "config.json", *folder.glob("*.safetensors")]
+                self._refuse_damage(version.number, tensors if version.weights else [folder / n for n in ADAPTER_FILES])
+        self._unchecked.discard(version.number)
         return version
 
     def distance(self, one: int, other: int) -> int:

@@ -5,13 +5,13 @@ import os
 import shutil
 from pathlib import Path
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch.optim import Optimizer
 
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.muon import MOMENTUM, Muon
-from lightning_rl.learning.learner.policy import Policy
+from lightning_rl.learning.learner.policy import Policy, save_tensors
 from lightning_rl.records import PolicyVersion
 
 FORMAT = 1
@@ -38,7 +38,7 @@ def save(policy: Policy, optimisers: list[Optimizer], run_dir: Path, number: int
             policy.save_adapter(role, draft / subfolder)
         if weights:
             policy.model.save_pretrained(draft / "weights", state_dict=weights)
-        save_file(moments, draft / "optimiser.safetensors")
+        save_tensors(moments, draft / "optimiser.safetensors")
         (draft / "checkpoint.json").write_text(json.dumps({"format": FORMAT, "version": number}))
         for path in [*draft.rglob("*"), draft]:
             _flush(path)

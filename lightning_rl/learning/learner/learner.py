@@ -221,7 +221,8 @@ class Learner:
             base = {}
             if self._settings.kl:
                 sampled = [sample for sample in own if sample.logprobs]
-                base = dict(zip(map(id, sampled), self._passes(None).logprobs(sampled), strict=True))
+                with self.policy.at_the_start(role) as reference:
+                    base = dict(zip(map(id, sampled), self._passes(reference).logprobs(sampled), strict=True))
             has_long_row = not self.policy.kernel and any(sample.length > self._budget for sample in own)
             usual = self._on_gpu or self._settings.sharded or has_long_row
             self.policy.checkpoint_layers(usual if wanted is None else wanted)

@@ -18,7 +18,8 @@ from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, l
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.attention import choose_kernel
-from lightning_rl.records import PolicyVersion
+from lightning_rl.records import START_ADAPTER, PolicyVersion
+from lightning_rl.system.tensor_files import checksum
 
 ADAPTER_FILE = "adapter_model.safetensors"
 LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
@@ -31,6 +32,13 @@ def lora_config(settings: WeightSettings) -> Any:
         target_modules="all-linear",
         task_type="CAUSAL_LM",
     )
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    """With a checksum, so that damage is found before the file is used."""
+    held = {name: tensors[name].detach().cpu().contiguous() for name in sorted(tensors)}
+    crc32 = checksum(tensor.reshape(-1).view(torch.uint8).numpy() for tensor in held.values())
+    save_file(held, file, {"crc32": crc32})
 
 
 def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -107,6 +115,8 @@ class Policy:
                 raise InputError(
                     f"The adapter in {saved} was made for another model: it has {result.unexpected_keys[0]}."
                 )
+            if lacking := [key for key in result.missing_keys if ".lora_" in key and f".{name}." in key]:
+                raise InputError(f"The adapter in {saved} was made for another model: it lacks {lacking[0]}.")
         self.model.eval()
 
     @contextmanager
@@ -124,6 +134,15 @@ class Policy:
                     self._role = role
                 yield
 
+    @contextmanager
+    def at_the_start(self, role: str) -> Iterator[str | None]:
+        """Gives the role to act as, in order to compute as version 0 does."""
+        if (start := self._run_dir / START_ADAPTER).is_dir():
+            with self.borrowing(role, start):
+                yield role
+        else:
+            yield None
+
     def checkpoint_layers(self, on: bool) -> None:
         """Recomputes each layer in the backward pass. The model stays in eval mode, so dropout stays off."""
         for module in self.model.modules():
@@ -137,7 +156,7 @@ class Policy:
             self._saved[name] = peft.get_peft_model_state_dict(self._peft, None, name, save_embedding_layers=False)
         self._peft.peft_config[name].save_pretrained(str(folder))
         tensors = {key: own + noise * torch.randn_like(own) if noise else own for key, own in self._saved[name].items()}
-        save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, folder / ADAPTER_FILE)
+        save_tensors(tensors, folder / ADAPTER_FILE)
 
     @contextmanager
     def borrowing(self, role: str, folder: Path) -> Iterator[None]:

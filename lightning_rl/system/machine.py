@@ -1,0 +1,45 @@
+"""Trouble of the machine's own, which must never be taken for the policy's failure."""
+
+import contextlib
+import errno
+import os
+import re
+import resource
+from pathlib import Path
+
+NEARLY_FULL_BYTES = 2**20
+FILES_OF_THE_RUN, FILES_OF_AN_EPISODE = 48, 6
+
+ADVICE = {
+    errno.ENOSPC: "The disk is full. Free some space, and the same command resumes the run.",
+    errno.EDQUOT: "The disk quota is used up. Free some space, and the same command resumes the run.",
+    errno.EMFILE: "Raise the limit with `ulimit -n`, or lower --concurrency.",
+    errno.ENFILE: "The machine has too many files open. Lower --concurrency.",
+    errno.ENOMEM: "The machine is out of memory. Lower --concurrency.",
+}
+
+
+def episodes_allowed() -> int:
+    """How many may run at once within this process's limit of open files."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return max(1, (limit - FILES_OF_THE_RUN) // FILES_OF_AN_EPISODE) if limit > 0 else 2**31
+
+
+def kills_for_memory() -> int:
+    """How many processes Linux has so far killed for want of memory."""
+    with contextlib.suppress(OSError):
+        if count := re.search(r"^oom_kill (\d+)", Path("/proc/vmstat").read_text(), re.M):
+            return int(count[1])
+    return 0
+
+
+def is_full(folder: Path, own: Path) -> bool:
+    """Whether the folder's disk is full, unless `own` itself holds a tenth of it."""
+    try:
+        disk = os.statvfs(folder)
+        has_room = disk.f_bavail * disk.f_frsize >= NEARLY_FULL_BYTES and (disk.f_favail or not disk.f_files)
+        if has_room or not disk.f_blocks:
+            return False
+        return sum(file.lstat().st_blocks * 512 for file in own.rglob("*")) < disk.f_blocks * disk.f_frsize / 10
+    except OSError:  # the agent has removed its folder
+        return False
