@@ -38,7 +38,7 @@ lint: install
 	$(BIN)/lint-imports
 
 chaos: install
-	$(BIN)/python tests/chaos.py $(ARGS)
+	unshare --map-root-user --mount $(BIN)/python tests/chaos.py $(ARGS)
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)

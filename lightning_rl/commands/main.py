@@ -13,6 +13,13 @@ from lightning_rl.text import printable
 
 _STORE_FAILED = "Is its disk or its server failing? The same command resumes the run."
 _DISK_FULL = "The disk is full. Nothing that was acknowledged is lost: make room, and the same command resumes the run."
+_MACHINE_TROUBLE = {
+    errno.ENOSPC: _DISK_FULL,
+    errno.EDQUOT: _DISK_FULL,
+    errno.EMFILE: "Too many files are open. Raise the limit with `ulimit -n`, or lower --concurrency.",
+    errno.ENFILE: "Too many files are open on this machine. Lower --concurrency.",
+    errno.ENOMEM: "The machine is out of memory. Lower --concurrency.",
+}
 
 
 def main() -> None:
@@ -40,7 +47,7 @@ def main() -> None:
             1,
         )
     except OSError as error:
-        code = _fail(_DISK_FULL if error.errno in (errno.ENOSPC, errno.EDQUOT) else str(error), 1)
+        code = _fail(_MACHINE_TROUBLE.get(error.errno or 0, str(error)), 1)
     except KeyboardInterrupt:
         code = 130
     sys.exit(code)

@@ -307,7 +307,7 @@ class Fleet:
     async def _launch(self, replica: Replica) -> None:
         name = self._name if len(self.replicas) == 1 else f"{self._name} {self.replicas.index(replica)}"
         template = self._run_dir / (TEACHERS_TEMPLATE_FILE if self._is_teacher else TEMPLATE_FILE)
-        env = launch.gpu_environment(replica.gpus)
+        env, replica.down_since = launch.gpu_environment(replica.gpus), None
         if self._placement.kind == "embedded":
             module = "lightning_rl.engines.embedded.server"
             spec = EmbeddedSpec(self._settings, template.read_text(), str(self._key))

@@ -26,6 +26,7 @@ from lightning_rl.store import Store, StoreError
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.logs import log, once
+from lightning_rl.system.machine import affordable
 from lightning_rl.system.progress import ProgressBar
 
 ATTEMPTS = 3
@@ -50,7 +51,8 @@ class Runner:
         """
         self._settings, self._store, self._environment, self._scorer = settings, store, environment, scorer
         self._ready, self._checks, self._reusable_since = ready, checks, reusable_since
-        self.concurrency, self._slots = settings.concurrency, asyncio.Semaphore(settings.concurrency)
+        self.concurrency = settings.concurrency if settings.runner.remote else affordable(settings.concurrency)
+        self._slots = asyncio.Semaphore(self.concurrency)
         self._exporter, self._redact, self.reward_names = Exporter(), Redactor(settings), RewardNames(settings)
         self._bar = ProgressBar("episodes")
         self._pins: dict[str, set[int]] = {}  # by group

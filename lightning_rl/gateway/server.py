@@ -212,7 +212,9 @@ class Gateway:
 
     async def load(self, _: web.Request) -> web.Response:
         calls, versions, hosted = self._relay.engines.in_flight, [*self._relay.calls_by_version], self._relay.providers
-        return struct_response(Load(calls, versions, hosted.cost, hosted.exhausted, hosted.refusal, self._spec.id))
+        load = Load(calls, versions, hosted.cost, hosted.exhausted, hosted.refusal, self._spec.id)
+        load.silent = sorted(self._relay.engines.silent)
+        return struct_response(load)
 
     async def waited(self, request: web.Request) -> web.Response:
         return json_response(self._relay.activity.waited(request.match_info["id"]))

@@ -1,28 +1,26 @@
 """Trouble of the machine's own, which must never be taken for the policy's failure."""
 
 import contextlib
-import errno
 import os
 import re
 import resource
 from pathlib import Path
 
+from lightning_rl.system.logs import log, once
+
 NEARLY_FULL_BYTES = 2**20
 FILES_OF_THE_RUN, FILES_OF_AN_EPISODE = 48, 6
 
-ADVICE = {
-    errno.ENOSPC: "The disk is full. Free some space, and the same command resumes the run.",
-    errno.EDQUOT: "The disk quota is used up. Free some space, and the same command resumes the run.",
-    errno.EMFILE: "Raise the limit with `ulimit -n`, or lower --concurrency.",
-    errno.ENFILE: "The machine has too many files open. Lower --concurrency.",
-    errno.ENOMEM: "The machine is out of memory. Lower --concurrency.",
-}
 
-
-def episodes_allowed() -> int:
-    """How many may run at once within this process's limit of open files."""
+def affordable(concurrency: int) -> int:
+    """How many of so many episodes may run at once within this process's limit of open files."""
     limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return max(1, (limit - FILES_OF_THE_RUN) // FILES_OF_AN_EPISODE) if limit > 0 else 2**31
+    most = max(1, (limit - FILES_OF_THE_RUN) // FILES_OF_AN_EPISODE)
+    if limit < 0 or concurrency <= most:
+        return concurrency
+    message = f"Only {most} episodes run at once, since {limit} files may be open. `ulimit -n` raises that."
+    log.warning(message, extra=once(message))
+    return most
 
 
 def kills_for_memory() -> int:

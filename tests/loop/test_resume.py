@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from chaos import Chaos
+from chaos import Training
 from support.command import eventually
 from support.scripted import Say, refusal
 from support.scripts import in_turn, question
@@ -99,8 +99,8 @@ def test_a_full_disk_at_a_checkpoint_is_named_and_the_run_resumes(project, engin
 
 
 def test_a_short_chaos_run(project, tiny_model):
-    figures = Chaos(project, tiny_model(), seed=0).run(kills=5)
-    assert figures["kills"] == {"trainer": 1, "gateway": 1, "engine": 1, "learner": 1, "agent": 1}
+    figures = Training(project, tiny_model(), seed=0).run([("kill", victim) for victim in Training.VICTIMS])
+    assert figures["faults"] == {"kill": 5}
     assert min(figures["answered_calls"], figures["acknowledged_rewards"], figures["steps"]) > 0
 
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import secrets
+import shutil
 import socket
 import tempfile
 import time
@@ -31,6 +32,7 @@ from lightning_rl.store.state import Work
 from lightning_rl.system.concurrency import cancel_all, watched
 from lightning_rl.system.keys import KEY_VARIABLE, digest
 from lightning_rl.system.logs import log
+from lightning_rl.system.machine import affordable
 from lightning_rl.text import printable
 
 T = TypeVar("T")
@@ -75,7 +77,7 @@ def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
 
 
 def _settings_here(work: Work, directory: Path | None, python: str | None) -> AgentSettings:
-    """Paths inside the agent's folder follow it to where it is on this machine."""
+    """Paths inside the agent's folder follow it to where it is on this machine, unless they were left behind."""
     theirs = work.settings["directory"]
     ours = (directory or Path(theirs if os.path.isdir(theirs) else ".")).absolute()
 
@@ -83,7 +85,10 @@ def _settings_here(work: Work, directory: Path | None, python: str | None) -> Ag
         if isinstance(value, list):
             return list(map(moved, value))
         inside = isinstance(value, str) and f"{value}/".startswith(f"{theirs}/")
-        return str(ours) + value.removeprefix(theirs) if inside else value
+        if not inside:
+            return value
+        here = str(ours) + value.removeprefix(theirs)
+        return value if shutil.which(value) and not os.path.exists(here) else here
 
     values = {name: moved(value) for name, value in work.settings.items()} | ({"python": python} if python else {})
     return validated(AgentSettings, values | {"score_unfinished": work.score_unfinished})
@@ -154,7 +159,7 @@ class Worker:
     """Takes episodes while it has room, keeps their leases, and gives their results."""
 
     def __init__(self, client: Client, concurrency: int) -> None:
-        self._client, self._concurrency = client, concurrency
+        self._client, self._concurrency = client, affordable(concurrency)
         self._running: dict[str, asyncio.Task[None]] = {}  # by episode
         self._unstarted: set[str] = set()  # the tasks on which the agent could not start, since it last did
         self._has_started, self._last_line = False, ""
@@ -249,7 +254,10 @@ async def _set_up(work: Work, settings: AgentSettings, urls: list[str]) -> Async
     try:
         command, scorer = Command(settings), Scorer(settings)
     except InputError as error:
-        raise InputError(f"{error} A worker needs the agent's folder: name it with --directory.") from None
+        advice = "A worker needs the agent's folder: name it with --directory."
+        if ".venv" in str(error):
+            advice = "Environments are not shipped to workers. Install one on each, and name it by its absolute path."
+        raise InputError(f"{error} {advice}") from None
     scorer.several, ours = work.several_rewards, _sources(command, scorer)
     if differing := [name for name, theirs in work.sources.items() if ours.get(name) != theirs]:
         raise InputError(f"In {settings.directory}, {differing[0]} differs from the trainer's. Copy that one here.")

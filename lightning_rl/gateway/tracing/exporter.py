@@ -2,19 +2,22 @@
 
 import os
 import threading
+from collections.abc import Sequence
 from importlib import import_module
 
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
 from lightning_rl.records import Span
 
 FLUSH_SECONDS = 2
+MAX_BATCH_BYTES = 3 * 2**20
+"""A gRPC collector usually refuses a message over 4 MiB."""
 
 
 def _setting(name: str) -> str:
@@ -33,6 +36,24 @@ class _GivenIds(IdGenerator):
         return int(self.span.span_id, 16)
 
 
+class _BySize(SpanExporter):
+    """Halves a batch until it is small enough to send. The SDK only counts its spans."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self._exporter = exporter
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
+
+        if len(spans) < 2 or encode_spans(spans).ByteSize() <= MAX_BATCH_BYTES:
+            return self._exporter.export(spans)
+        results = {self.export(spans[: len(spans) // 2]), self.export(spans[len(spans) // 2 :])}
+        return SpanExportResult.FAILURE if SpanExportResult.FAILURE in results else SpanExportResult.SUCCESS
+
+    def shutdown(self) -> None:
+        self._exporter.shutdown()
+
+
 class Exporter:
     """Queues spans for the collector. When that is down the queue fills and drops them; the store loses nothing."""
 
@@ -45,7 +66,7 @@ class Exporter:
         self._ids = _GivenIds()
         resource = Resource.create({"service.name": os.environ.get("OTEL_SERVICE_NAME") or "lightning-rl"})
         self._provider = TracerProvider(resource=resource, id_generator=self._ids, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(exporter))
+        self._provider.add_span_processor(BatchSpanProcessor(_BySize(exporter)))
         self._tracer = self._provider.get_tracer("lightning_rl")
 
     def export(self, span: Span) -> None:

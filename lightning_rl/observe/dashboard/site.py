@@ -2,6 +2,8 @@
 
 import asyncio
 import os
+import re
+import zlib
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -19,6 +21,7 @@ from lightning_rl.records import Json
 from lightning_rl.store import Store, StoreError
 from lightning_rl.text import well_formed
 
+_HISTORIES = ("steps", "evals", "decisions")
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
@@ -88,10 +91,31 @@ class Site:
         return msgspec.json.encode(body | {"names": self._names}), status
 
     def _overview(self, _: Store, query: Mapping[str, str]) -> Json:
-        runs = []
+        """`held` is the `cursor` of an earlier reply. What that reply had of each history is then left out."""
+        runs, cursor, held = [], list[str](), query.get("held", "").split(",")
         for run in self._runs:
             with closing(Store(run)) as store:
                 status, settings = store.status(), store.state.settings
             about = {name: settings.get(name) for name in ("model", "credit", "steps", "learn")}
-            runs.append(status | {"settings": about, "findings": diagnosis.findings(status)})
-        return {"runs": runs, "skips": {str(reason): why for reason, (why, _) in diagnosis.SKIPS.items()}}
+            shown: Json = status | {"settings": about, "findings": diagnosis.findings(status), "kept": {}}
+            for name in _HISTORIES:
+                entries, theirs = shown[name], "".join(held[len(cursor) : len(cursor) + 1])
+                kept = _held_count(theirs, entries)
+                shown[name], shown["kept"][name] = entries[kept:], kept
+                cursor.append(_place(entries, len(entries)))
+            runs.append(shown)
+        return {
+            "runs": runs,
+            "cursor": ",".join(cursor),
+            "skips": {str(reason): why for reason, (why, _) in diagnosis.SKIPS.items()},
+        }
+
+
+def _place(entries: list[Json], count: int) -> str:
+    """Names a history's first entries. With the last one's checksum, since a run may have been started afresh."""
+    return f"{count}-{zlib.crc32(msgspec.json.encode(entries[:count][-1:]))}"
+
+
+def _held_count(place: str, entries: list[Json]) -> int:
+    count = int(found[0]) if (found := re.match(r"[0-9]{1,9}", place)) else 0
+    return count if count <= len(entries) and place == _place(entries, count) else 0

@@ -12,7 +12,19 @@ const colour = (place) => `var(--series-${place % 6})`;
 const bounds = (entry) => entry?.interval?.map(number).join(" to ");
 const comparable = ({ evals }) => evals.filter((each) => each.conditions === evals.at(-1).conditions);
 
-export const load = () => api("/api/overview");
+let held;
+
+// A poll fetches only the entries that are new since the last one.
+export async function load() {
+  const before = held;
+  const data = await api("/api/overview", { held: before?.cursor });
+  data.runs.forEach((status, place) => {
+    for (const [name, kept] of Object.entries(status.kept)) {
+      if (kept) status[name] = [...before.runs[place][name].slice(0, kept), ...status[name]];
+    }
+  });
+  return (held = data);
+}
 
 function tiles(status) {
   const { steps, calls, usage, settings } = status;
