@@ -290,7 +290,13 @@ class CreditSettings(WeightSettings, PaceSettings, CallSettings, RewardSettings,
     )
 
 
-class EngineSettings(PolicySettings, PaceSettings):
+class PatienceSettings(_Frozen):
+    """When an engine is taken to hang, by the gateways that call it and by the run that started it."""
+
+    engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
+
+
+class EngineSettings(PolicySettings, PaceSettings, PatienceSettings):
     """Which engines answer, and how those that we start are run."""
 
     engine: Names = Field(["auto"], description="auto, embedded, vllm, or the URL of a running server; repeatable")
@@ -319,7 +325,7 @@ class EngineSettings(PolicySettings, PaceSettings):
         return self.engine[0] not in _LAUNCHED_ENGINES
 
 
-class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings, GuidanceSettings):
+class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings, GuidanceSettings, PatienceSettings):
     """What a gateway reads."""
 
     host: str = Field("127.0.0.1", description="the gateway's address")
@@ -329,7 +335,6 @@ class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings
         None, description="this machine's name for others; by default host, or its own name"
     )
     idle_seconds: float = Field(300, gt=0, description="an episode of serve ends after this long without a call")
-    engine_timeout: float = Field(600, gt=0, description="seconds that an engine may stay silent during a call")
 
 
 class PreflightSettings(EngineSettings, CallSettings):

@@ -81,7 +81,7 @@ def _context_and_rest(fields: Fields) -> tuple[list[Json], list[Json]]:
 
 def _first(fields: Fields, names: tuple[str, ...], role: str) -> list[Json]:
     """The turns in the first of these fields that is filled. Plain text is one turn of `role`."""
-    value = next((fields[name] for name in names if fields.get(name) not in (None, "", [])), [])
+    value: Any = next((fields[name] for name in names if fields.get(name) not in (None, "", [])), [])
     for form in (value, _decoded(value)):
         turns = form if isinstance(form, list) else [form]
         if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns):

@@ -147,7 +147,8 @@ def _turns(where: str, fields: Fields, min_reward: float | None) -> list[Json]:
     try:
         chat = chat_of(fields)
         requests.check({"messages": chat.messages, "tools": chat.tools})
-        whole = row(chat.messages, chat.tools) | ({"chat_template_kwargs": chat.variables} if chat.variables else {})
+        whole = row(chat.messages, chat.tools)
+        whole |= {"chat_template_kwargs": chat.variables} if chat.variables else {}
     except (ApiError, ValueError, TypeError) as error:
         raise InputError(f"{where}: give chat `messages`, or a `prompt` and a `completion`. {error}") from None
     return [

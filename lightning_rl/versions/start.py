@@ -13,8 +13,10 @@ from lightning_rl.system.logs import log
 from lightning_rl.system.tensor_files import damage, tensor_names
 from lightning_rl.versions.catalogue import ADAPTER_FILES
 
-_UNSERVED = ("modules_to_save", "trainable_token_indices", "use_dora", "lora_bias", "rank_pattern", "alpha_pattern")
-_UNSERVED += ("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora", "arrow_config")
+_UNSERVED = (
+    *("modules_to_save", "trainable_token_indices", "use_dora", "lora_bias", "rank_pattern", "alpha_pattern"),
+    *("layer_replication", "alora_invocation_tokens", "target_parameters", "use_qalora", "arrow_config"),
+)
 _CHANGES_THE_MODEL = re.compile("pissa|olora|corda|loftq|lora_ga")
 _PLAIN_TENSOR = re.compile(r"(?!.*\blm_head\b).*\.lora_[AB]\.weight")
 

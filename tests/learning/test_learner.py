@@ -13,6 +13,7 @@ from lightning_rl.learning.learner import passes, ranks
 from lightning_rl.learning.learner.distillation import Teacher
 from lightning_rl.learning.learner.imitation import imitated, imitation_batches
 from lightning_rl.learning.learner.learner import Learner
+from lightning_rl.learning.learner.muon import A_STEP
 from lightning_rl.records import PolicyVersion, Sample
 from support.reference import cross_entropy, learner_for, packed, relative_error, row_logprobs, totals, unpacked
 from support.tiny import TH, VOCABULARY
@@ -265,3 +266,18 @@ def test_a_checkpoint_of_a_newer_format_is_refused(tiny_model, tmp_path, learner
     (tmp_path / "versions/1/checkpoint.json").write_text(json.dumps({"format": 99}))
     with pytest.raises(InputError, match="Upgrade"):
         Learner(Settings(model=str(tiny_model())), tmp_path, version)
+
+
+def test_muon_moves_each_matrix_by_its_step_and_resumes_with_its_momentum(tiny_model, tmp_path):
+    samples = [Sample(prompt_ids=[1, 2, n], response_ids=list(range(n, n + 9))) for n in range(3, 15)]
+    learner = learner_for(tiny_model(), tmp_path)
+    name, matrix = next((name, each) for name, each in learner.policy.parameters.items() if ".lora_A" in name)
+    before, width = matrix.detach().clone(), learner.policy.model.config.hidden_size
+    first, _ = learner.imitate(samples)
+    assert (matrix - before).square().mean().sqrt().item() == pytest.approx(A_STEP / width**0.5, rel=0.35)
+
+    resumed = Learner(Settings(model=str(tiny_model()), dtype="float32"), tmp_path, learner.save(1))
+    second, _ = learner.imitate(samples)
+    resumed.imitate(samples)
+    assert second.loss < first.loss
+    assert torch.allclose(resumed.policy.parameters[name], matrix, atol=1e-6)

@@ -1,14 +1,16 @@
 """What the pages are told, from a store with known contents."""
 
 import random
+from contextlib import closing
 
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from lightning_rl.errors import InputError
 from lightning_rl.observe.dashboard import tokens, views
+from lightning_rl.observe.dashboard.site import Site
 from lightning_rl.records import Call, Episode, Phase, Reward, Status
-from lightning_rl.store import queries
+from lightning_rl.store import Store, queries
 
 
 def user(text):
@@ -169,3 +171,18 @@ def test_tokens_keep_their_spaces_and_join_to_make_a_character():
     tokenizer.decoder = decoders.Sequence(steps)
     pieces = tokens.pieces(tokenizer, [0, 1, 2, 3, 0, 2], [-1, -2, -3, -4, -5, -6])
     assert pieces == [("a", -1), (" caf", -2), ("é", -7), (" a", -5), ("\ufffd", -6)]
+
+
+def test_a_poll_of_the_overview_brings_only_what_is_new(project):
+    project.run_dir.mkdir()
+    with closing(Store(project.run_dir, create=True)) as store:
+        site = Site([project.run_dir])
+        store.state.decisions.append({"action": "promoted", "version": 1})
+        held = {"held": site._overview(store, {})["cursor"]}
+        store.state.decisions.append(new := {"action": "promoted", "version": 2})
+        [run] = site._overview(store, held)["runs"]
+        assert (run["kept"]["decisions"], run["decisions"]) == (1, [new])
+        store.state.decisions.clear()
+        store.state.decisions.append(new)
+        [run] = site._overview(store, held)["runs"]
+        assert (run["kept"]["decisions"], run["decisions"]) == (0, [new])
