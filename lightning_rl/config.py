@@ -325,7 +325,7 @@ class EngineSettings(PolicySettings, PaceSettings, PatienceSettings):
         return self.engine[0] not in _LAUNCHED_ENGINES
 
 
-class GatewaySettings(PolicySettings, PaceSettings, CallSettings, RewardSettings, GuidanceSettings, PatienceSettings):
+class GatewaySettings(PolicySettings, PaceSettings, PatienceSettings, CallSettings, RewardSettings, GuidanceSettings):
     """What a gateway reads."""
 
     host: str = Field("127.0.0.1", description="the gateway's address")
