@@ -116,3 +116,8 @@ class IdsCodec:
             self._places[id(prefix)] = len(self._prefixes)
             self._prefixes.append(prefix)
         return self._places[id(ids)]
+
+
+def shared_prompt(call: Any) -> Ids:
+    """A call's or a sample's `prompt_ids`, without making a list of them."""
+    return Ids.of(call._held_prompt if hasattr(call, "_held_prompt") else call.prompt_ids)

@@ -21,8 +21,6 @@ Json = dict[str, Any]
 MAX_REWARD = 1e100
 """So that sums and squares of rewards stay finite."""
 
-START_ADAPTER = "versions/0/adapter"
-"""Where a run keeps its copy of the adapter that it started from."""
 SHARED_ROLE = "policy"
 """The role of every agent that has no adapter of its own."""
 
@@ -145,17 +143,13 @@ class Call(Struct, kw_only=True):
 _PROMPT_SLOT = vars(Call)["prompt_ids"]
 
 
-def shared_prompt(call: Call | Sample) -> Ids:
-    """The call's `prompt_ids`, without making a list of them."""
-    return Ids.of(_PROMPT_SLOT.__get__(call) if isinstance(call, Call) else call.prompt_ids)
-
-
 def _listed_prompt(call: Call) -> list[int]:
     held = _PROMPT_SLOT.__get__(call)
     return held.tolist() if isinstance(held, Ids) else held
 
 
-# A stored call holds `Ids`, and whoever reads the field gets a plain list.
+# A stored call holds `Ids`, and whoever reads the field gets a plain list. `ids.shared_prompt` reads the slot itself.
+Call._held_prompt = _PROMPT_SLOT  # type: ignore[attr-defined]
 Call.prompt_ids = property(_listed_prompt, _PROMPT_SLOT.__set__)  # type: ignore[assignment]
 
 

@@ -1,8 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_rl.ids import Ids, packed
-from lightning_rl.records import Call, Episode, Phase, Sample, shared_prompt
+from lightning_rl.ids import Ids, packed, shared_prompt
+from lightning_rl.records import Call, Episode, Phase, Sample
 from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.system.service import decode, encode
 

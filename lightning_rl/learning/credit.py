@@ -10,19 +10,8 @@ from msgspec.structs import replace
 from lightning_rl.config import CreditSettings
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import Method
-from lightning_rl.records import (
-    Advantages,
-    Batch,
-    Call,
-    Episode,
-    Json,
-    Reward,
-    Sample,
-    Skip,
-    Task,
-    Totals,
-    shared_prompt,
-)
+from lightning_rl.ids import shared_prompt
+from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Reward, Sample, Skip, Task, Totals
 
 
 @dataclass

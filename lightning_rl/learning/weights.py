@@ -8,14 +8,14 @@ from typing import cast
 
 from lightning_rl.config import PolicySettings
 from lightning_rl.errors import RunError, suggest
-from lightning_rl.ids import Ids
+from lightning_rl.ids import Ids, shared_prompt
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import example_of
 from lightning_rl.learning.improver import Groups, Improvement, own_attempts
 from lightning_rl.learning.learner.calls import Description, LearnerCalls, Pace, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import MISSING_IDS, Findings
-from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip, shared_prompt
+from lightning_rl.records import SHARED_ROLE, Call, Episode, PolicyVersion, Sample, Skip
 from lightning_rl.store import Store
 from lightning_rl.store.history import ImproverFigures
 from lightning_rl.store.state import Progress

@@ -3,8 +3,8 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lightning_rl.ids import IdsCodec
-from lightning_rl.records import Episode, Json, shared_prompt
+from lightning_rl.ids import IdsCodec, shared_prompt
+from lightning_rl.records import Episode, Json
 
 
 class _Prompt(Struct, array_like=True):

@@ -12,6 +12,9 @@ from safetensors import SafetensorError, safe_open
 
 from lightning_rl.records import Json
 
+START_ADAPTER = "versions/0/adapter"
+"""Where a run keeps its copy of the adapter that it started from."""
+
 
 def checksum(parts: Iterable[Any]) -> str:
     """Of buffers, one after another. Our safetensors files keep that of their tensors, in order of name, as `crc32`."""

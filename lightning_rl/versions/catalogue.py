@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 
 from lightning_rl.errors import InputError
-from lightning_rl.records import START_ADAPTER, PolicyVersion
+from lightning_rl.records import PolicyVersion
 from lightning_rl.store import Store
 from lightning_rl.system.logs import log
-from lightning_rl.system.tensor_files import damage
+from lightning_rl.system.tensor_files import START_ADAPTER, damage
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
-from lightning_rl.records import START_ADAPTER, Json
+from lightning_rl.records import Json
 from lightning_rl.store import directory
 from lightning_rl.system.logs import log
-from lightning_rl.system.tensor_files import damage, tensor_names
+from lightning_rl.system.tensor_files import START_ADAPTER, damage, tensor_names
 from lightning_rl.versions.catalogue import ADAPTER_FILES
 
 _UNSERVED = (

@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 from lightning_rl import InputError
 from lightning_rl.config import Settings
 from lightning_rl.learning.learner.learner import Learner
-from lightning_rl.records import SHARED_ROLE, START_ADAPTER, PolicyVersion, Sample
+from lightning_rl.records import SHARED_ROLE, PolicyVersion, Sample
+from lightning_rl.system.tensor_files import START_ADAPTER
 from lightning_rl.versions.start import with_rank_of_start
 from support.reference import learner_for, totals
 from support.scripts import in_turn
@@ -80,6 +81,6 @@ def test_the_kl_term_is_against_the_adapter_that_the_run_started_from(tiny_model
     learner_for(tiny_model(), tmp_path).policy.save_adapter(SHARED_ROLE, tmp_path / START_ADAPTER)
     settings = Settings(model=str(tiny_model()), dtype="float32", learner={"kl": 50, "mask_outliers": False})
     learner = Learner(settings, tmp_path, PolicyVersion(0, {SHARED_ROLE: START_ADAPTER}))
-    samples = [Sample(prompt_ids=[1, 2], response_ids=[3, 4], logprobs=[-5.0, -5.0], advantage=1.0)]
+    samples = [Sample(prompt_ids=[1, 2], response_ids=[3, 4], logprobs=[-5.0, -5.0], advantage=1.0, weight=0.5)]
     first, second = (learner.step(samples, totals(samples))[1]["kl"] for _ in range(2))
     assert abs(first) < 1e-9 < second

@@ -9,7 +9,8 @@ from contextlib import closing
 import pytest
 
 from lightning_rl import Call, Episode, InputError
-from lightning_rl.records import Phase, Reward, Skip, Span, Status, shared_prompt
+from lightning_rl.ids import shared_prompt
+from lightning_rl.records import Phase, Reward, Skip, Span, Status
 from lightning_rl.store import Store, erase, leases, live, schema
 from lightning_rl.store.writer import Writer
 

@@ -18,8 +18,8 @@ from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, l
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.attention import choose_kernel
-from lightning_rl.records import START_ADAPTER, PolicyVersion
-from lightning_rl.system.tensor_files import checksum
+from lightning_rl.records import PolicyVersion
+from lightning_rl.system.tensor_files import START_ADAPTER, checksum
 
 ADAPTER_FILE = "adapter_model.safetensors"
 LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
