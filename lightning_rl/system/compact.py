@@ -3,14 +3,14 @@
 from msgspec import Struct
 from msgspec.structs import replace
 
-from lightning_rl.ids import IdsCodec, shared_prompt
+from lightning_rl.ids import Ids, IdsCodec, shared_prompt
 from lightning_rl.records import Episode, Json
 
 
 class _Prompt(Struct, array_like=True):
-    """A call's messages and tools by their places among the distinct ones, and its ids as `IdsCodec` wrote them."""
+    """A call's messages and tools by their places among the distinct ones, and its ids. `IdsCodec` wrote the pairs."""
 
-    messages: list[int]
+    messages: tuple[int, bytes]
     tools: list[int] | None
     ids: tuple[int, bytes]
 
@@ -28,7 +28,7 @@ class CompactEpisode(Struct):
         places, codec = {key: place for place, key in enumerate(distinct)}, IdsCodec()
         prompts = [
             _Prompt(
-                [places[id(each)] for each in call.messages],
+                codec.write(Ids.of([places[id(each)] for each in call.messages])),
                 None if call.tools is None else [places[id(each)] for each in call.tools],
                 codec.write(shared_prompt(call)),
             )
@@ -42,7 +42,7 @@ class CompactEpisode(Struct):
         calls = [
             replace(
                 call,
-                messages=[self.distinct[place] for place in prompt.messages],
+                messages=[self.distinct[place] for place in codec.read(*prompt.messages)],
                 tools=None if prompt.tools is None else [self.distinct[place] for place in prompt.tools],
                 prompt_ids=codec.read(*prompt.ids),
             )

@@ -16,7 +16,7 @@ from lightning_rl.engines.embedded.sampling import Draw, Sampler, draw
 
 STEP_TOKENS = 1024
 STEP_PAIRS = 2**23
-"""Of a new token and a key. Deep in a long prompt, a step takes fewer tokens, so that its masks stay small."""
+"""Of a new token and a key. Deep in long prompts, a step takes fewer tokens, so that its masks stay small."""
 MAX_RUNNING = 256
 DRAWN_ROWS = 16
 """Rows of logits that are sampled together: a GPU is waited for seldom, and a CPU's cache still holds them."""
@@ -87,13 +87,14 @@ class Scheduler:
             self._cache.touch(sequence.path)
             self._sequences.remove(sequence)
         running = self._make_room()
-        pieces, budget = [], STEP_TOKENS
+        pieces, budget, pairs = [], STEP_TOKENS, STEP_PAIRS
         for sequence in running:
             root = ("root", sequence.adapter.serial if sequence.adapter else None)
-            limit = min(budget, max(1, STEP_PAIRS // len(sequence.tokens)))
+            limit = min(budget, max(1, pairs // len(sequence.tokens)))
             if new := self._cache.extend(root, sequence.path, sequence.tokens, limit):
                 pieces.append(Piece(sequence.adapter, sequence.tokens[: len(sequence.path)][-new:], sequence.path))
                 budget -= new
+                pairs -= new * len(sequence.path)
         if pieces:
             self._model.run(pieces)
             self.computed_tokens += STEP_TOKENS - budget
