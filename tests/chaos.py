@@ -14,6 +14,7 @@ import threading
 import time
 from collections import Counter
 from http.client import HTTPException
+from multiprocessing import Process
 from pathlib import Path
 
 import psutil
@@ -62,7 +63,7 @@ class Chaos:
         client.start()
         try:
             for number, (kind, victim) in enumerate(faults, 1):
-                print(f"{number}/{len(faults)}: {kind} {victim}", file=sys.stderr)
+                print(f"{type(self).__name__} {number}/{len(faults)}: {kind} {victim}", file=sys.stderr)
                 getattr(self, f"_{kind}")(victim)
             self._last_steps()
         finally:
@@ -281,21 +282,30 @@ class Serving(Chaos):
 FILES = ("store.sqlite", "chat_template.jinja", "optimiser.safetensors", "adapter/adapter_model.safetensors")
 
 
+def strike(kind, faults, seed):
+    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
+    print(f"{kind.__name__} works in {folder}", file=sys.stderr)
+    (disk := folder / "disk").mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "none", disk], check=True)
+    kinds = [(fault, victim) for fault in ("kill", "freeze") for victim in kind.VICTIMS]
+    kinds += [("fill", "the disk")] * 3 + [("damage", name) for name in FILES]
+    with contextlib.closing(Project(folder)) as project:
+        project.run_dir, project.env["TMPDIR"] = disk / "run", str(disk)
+        try:
+            figures = kind(project, write_model(folder / "model"), seed).run((kinds * faults)[:faults])
+        finally:
+            shutil.copytree(project.run_dir / "logs", folder / "logs")  # the disk ends with the namespace
+    print(json.dumps({"command": kind.__name__.lower(), **figures}), flush=True)
+
+
 def main(faults=300, seed=0):
-    for kind in (Training, Serving):
-        folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-        print(f"Working in {folder}", file=sys.stderr)
-        (disk := folder / "disk").mkdir()
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=400m", "none", disk], check=True)
-        kinds = [(fault, victim) for fault in ("kill", "freeze") for victim in kind.VICTIMS]
-        kinds += [("fill", "the disk")] * 3 + [("damage", name) for name in FILES]
-        with contextlib.closing(Project(folder)) as project:
-            project.run_dir, project.env["TMPDIR"] = disk / "run", str(disk)
-            try:
-                figures = kind(project, write_model(folder / "model"), seed).run((kinds * faults)[: faults // 2])
-            finally:
-                shutil.copytree(project.run_dir / "logs", folder / "logs")  # the disk ends with the namespace
-        print(json.dumps({"command": kind.__name__.lower(), **figures}), flush=True)
+    """Much of the time is waiting, so the two commands are struck side by side."""
+    halves = [Process(target=strike, args=(kind, faults // 2, seed)) for kind in (Training, Serving)]
+    for half in halves:
+        half.start()
+    for half in halves:
+        half.join()
+    sys.exit(any(half.exitcode for half in halves))
 
 
 if __name__ == "__main__":
