@@ -48,8 +48,8 @@ for turn in "ab":
 class Chaos:
     """The faults. A subclass gives the command, and what must hold at its end."""
 
-    def __init__(self, project, model, seed):
-        self._project, self._rng, self._port = project, random.Random(seed), free_port()
+    def __init__(self, project, model, seed, port):
+        self._project, self._rng, self._port = project, random.Random(seed), port
         for ledger in ("answered", "pids"):
             project.write(ledger, "")
         project.env["LIGHTNING_RL_API_KEY"] = KEY
@@ -207,8 +207,8 @@ class Chaos:
 class Training(Chaos):
     VICTIMS = (*SERVICES, "trainer", "agent")
 
-    def __init__(self, project, model, seed):
-        super().__init__(project, model, seed)
+    def __init__(self, project, model, seed, port):
+        super().__init__(project, model, seed, port)
         project.tasks(TASKS)
         project.tasks([{"question": "held out"}], "eval.jsonl")
         project.write("agent.py", AGENT)
@@ -268,7 +268,7 @@ class Serving(Chaos):
             with (self._project.folder / "answered").open("a") as ledger:
                 ledger.write(reply.json["id"] + "\n")
             self._post(f"episodes/{reply.headers['x-lightning-episode']}/end", {})
-            self._give_reward(reply.json["id"], 1 + reply.json["choices"][0]["token_ids"][0] % 5)
+            self._give_reward(reply.json["id"], 1 + sum(str(reply.json["choices"][0]["message"]).encode()) % 5)
 
     def _last_steps(self):
         self._at_a_random_moment()
@@ -282,7 +282,7 @@ class Serving(Chaos):
 FILES = ("store.sqlite", "chat_template.jinja", "optimiser.safetensors", "adapter/adapter_model.safetensors")
 
 
-def strike(kind, faults, seed):
+def strike(kind, faults, seed, port):
     folder = Path(tempfile.mkdtemp(prefix="chaos-"))
     print(f"{kind.__name__} works in {folder}", file=sys.stderr)
     (disk := folder / "disk").mkdir()
@@ -292,7 +292,7 @@ def strike(kind, faults, seed):
     with contextlib.closing(Project(folder)) as project:
         project.run_dir, project.env["TMPDIR"] = disk / "run", str(disk)
         try:
-            figures = kind(project, write_model(folder / "model"), seed).run((kinds * faults)[:faults])
+            figures = kind(project, write_model(folder / "model"), seed, port).run((kinds * faults)[:faults])
         finally:
             shutil.copytree(project.run_dir / "logs", folder / "logs")  # the disk ends with the namespace
     print(json.dumps({"command": kind.__name__.lower(), **figures}), flush=True)
@@ -300,7 +300,7 @@ def strike(kind, faults, seed):
 
 def main(faults=300, seed=0):
     """Much of the time is waiting, so the two commands are struck side by side."""
-    halves = [Process(target=strike, args=(kind, faults // 2, seed)) for kind in (Training, Serving)]
+    halves = [Process(target=strike, args=(kind, faults // 2, seed, free_port())) for kind in (Training, Serving)]
     for half in halves:
         half.start()
     for half in halves:

@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from chaos import Training
-from support.command import eventually
+from support.command import eventually, free_port
 from support.scripted import Say, refusal
 from support.scripts import in_turn, question
 
@@ -99,7 +99,7 @@ def test_a_full_disk_at_a_checkpoint_is_named_and_the_run_resumes(project, engin
 
 
 def test_a_short_chaos_run(project, tiny_model):
-    figures = Training(project, tiny_model(), seed=0).run([("kill", victim) for victim in Training.VICTIMS])
+    figures = Training(project, tiny_model(), 0, free_port()).run([("kill", victim) for victim in Training.VICTIMS])
     assert figures["faults"] == {"kill": 5}
     assert min(figures["answered_calls"], figures["acknowledged_rewards"], figures["steps"]) > 0
 
