@@ -260,7 +260,9 @@ class Serving(Chaos):
     VICTIMS = (*SERVICES, "trainer")
 
     def _command(self):
-        return ["serve", "--learn", *self._flags, "--set=live.batch_episodes=4", "--set=live.settle_seconds=0"]
+        """The rewards are noise, so without a wide margin learning would wait long for the gate."""
+        settings = ["live.batch_episodes=4", "live.settle_seconds=0", "gate.margin=4", "staleness=1000"]
+        return ["serve", "--learn", *self._flags, *(f"--set={each}" for each in settings)]
 
     def _client_turn(self):
         reply = self._post("chat/completions", {"messages": [{"role": "user", "content": "Hi"}]})
