@@ -232,7 +232,7 @@ class Agent:
             outcome.outage = "its keeper process was killed" if code is None else "its process was frozen"
         elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and machine.kills_for_memory() > kills:
             outcome.outage = "the machine ran out of memory, and killed it"
-        elif full := next((folder for folder in written_to if machine.is_full(folder, workdir)), None):
+        elif full := next((each for each in written_to if machine.is_full(each, workdir, settings.workspace)), None):
             outcome.outage = f"the disk is full at {full}"
         return outcome, stdout.data
 

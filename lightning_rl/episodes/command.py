@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -90,6 +91,10 @@ class Command:
         return [name for name in dict.fromkeys(names) if name not in RESERVED]
 
     def check(self, tasks: list[Task]) -> None:
+        for first in (Fields(task.fields) for task in tasks[:1]):
+            for name in (name for argument in self._settings.command for name in _PLACEHOLDER.findall(argument)):
+                if "." in name and name not in first and (near := get_close_matches(name, first.names(), 1, 0.9)):
+                    raise InputError(f"The tasks have no {name!r}. Did you mean {near[0]!r}?")
         for task in tasks:
             try:
                 arguments = self.filled({"episode": "", "workdir": "", **task.fields})

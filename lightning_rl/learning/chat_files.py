@@ -6,14 +6,17 @@ from typing import Any
 
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.records import Json
+from lightning_rl.system.logs import log, once
 from lightning_rl.system.wire import tool_call
 from lightning_rl.text import as_text, parse_json
 
 _WHOLE = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "input.messages", "instruction", "question", "problem", "query", "input")
+_PARTS_OF_A_PROMPT = ("instruction", "context", "question", "problem", "query", "input")
+_PROMPTS = ("prompt", "input.messages", *_PARTS_OF_A_PROMPT)
 _REPLIES = ("completion", "chosen", "preferred_output", "response", "output", "solution", "answer", "extra_info.answer")
 _ROLES = {"human": "user", "observation": "tool", "function": "tool", "function_response": "tool", "ipython": "tool"}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "model", "bot", "bing", "bard", "function_call"), "assistant")
+_SAID = {"content", "value", "tool_calls", "function_call"}
 _MARKS = ("weight", "train", "training", "loss", "loss_mask")
 _YES, _NO = ("1", "1.0", "true"), ("0", "0.0", "false")
 
@@ -35,7 +38,8 @@ class Chat:
 def chat_of(fields: Fields) -> Chat:
     """Raises ValueError or TypeError."""
     context, rest = _context_and_rest(fields)
-    if isinstance(system := fields.get("system"), str) and system and _role((context + rest)[0]) != "system":
+    system = fields.get("system") or fields.get("system_prompt")
+    if isinstance(system, str) and system and _role((context + rest)[0]) != "system":
         context = [{"role": "system", "content": system}, *context]
     turns = context + rest
     messages = _with_call_ids(list(map(_message, turns)))
@@ -56,7 +60,10 @@ def chat_of(fields: Fields) -> Chat:
 
 
 def _row_marks(fields: Fields) -> list[str]:
-    """In unpaired preferences, `label` says whether the reply is a good one. A `label` of 0 may be a mere class."""
+    """In unpaired preferences, `label` says whether the reply is a good one."""
+    if as_text(fields.get("label")) == "0":
+        message = "Rows whose `label` is 0 are taught, as it may be a class. If it marks bad replies, write false."
+        log.warning(message, extra=once(message))
     return [name for name in ("label", "kto_tag") if as_text(fields.get(name)).lower() in ("true", "false")]
 
 
@@ -71,24 +78,40 @@ def _context_and_rest(fields: Fields) -> tuple[list[Json], list[Json]]:
         return reply[:-1], reply[-1:]
     if not (prompt and reply):
         raise ValueError(f"It has the fields {', '.join(fields)}.")
-    if fields.get("instruction") and not fields.get("prompt") and (more := fields.get("input")):
-        prompt = [{"role": "user", "content": f"{fields['instruction']}\n{as_text(more)}"}]
+    if not (fields.get("prompt") or fields.get("input.messages")):
+        prompt = _assembled(fields) or prompt
+    if isinstance(reasoning := fields.get("reasoning"), str):
+        reply = [*reply[:-1], {"reasoning": reasoning} | reply[-1]]
     if history := _decoded(fields.get("history")):  # Alpaca's earlier exchanges, which are taught too
         pairs = (zip(("user", "assistant"), pair, strict=True) for pair in history)
         return [], [{"role": role, "content": text} for pair in pairs for role, text in pair] + prompt + reply
     return prompt, reply
 
 
+def _assembled(fields: Fields) -> list[Json]:
+    """The user's turn, if several fields hold a part of it each."""
+    if fields.get("choices") or fields.get("options"):
+        raise ValueError("Write its choices into a `prompt`, as the model should see them.")
+    parts = dict.fromkeys(as_text(fields[name]) for name in _PARTS_OF_A_PROMPT if fields.get(name))
+    return [{"role": "user", "content": "\n".join(parts)}] if len(parts) > 1 else []
+
+
 def _first(fields: Fields, names: tuple[str, ...], role: str) -> list[Json]:
     """The turns in the first of these fields that is filled. Plain text is one turn of `role`."""
     value: Any = next((fields[name] for name in names if fields.get(name) not in (None, "", [])), [])
-    for form in (value, _decoded(value)):
-        turns = form if isinstance(form, list) else [form]
-        if all(isinstance(turn, dict) and turn.keys() & {"role", "from"} for turn in turns):
+    if isinstance(value, str):  # a table's cell may hold turns as JSON, but most JSON is simply what is said
+        turns = _decoded(value)
+        if turns and isinstance(turns, list) and all(_is_turn(turn) and turn.keys() & _SAID for turn in turns):
             return turns
+    elif all(map(_is_turn, turns := value if isinstance(value, list) else [value])):
+        return turns
     if names is _WHOLE or isinstance(value, list):
         raise ValueError("Each message is an object with `role` and `content`, or with `from` and `value`.")
     return [{"role": role, "content": as_text(value)}]
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and bool(value.keys() & {"role", "from"})
 
 
 def _decoded(value: Any) -> Any:
@@ -119,7 +142,7 @@ def _is_marked(turn: Json) -> bool:
 
 
 def _message(turn: Json) -> Json:
-    content = turn["value"] if turn.get("content") is None and "value" in turn else turn.get("content")
+    content = next((turn[key] for key in ("content", "value", "refusal") if turn.get(key) is not None), None)
     message = {key: value for key, value in turn.items() if key not in (*_MARKS, "from", "value", "function_call")}
     calls = _decoded(turn.get("tool_calls") or turn.get("function_call")) or []
     if _speaker(turn) == "function_call":

@@ -31,13 +31,17 @@ def kills_for_memory() -> int:
     return 0
 
 
-def is_full(folder: Path, own: Path) -> bool:
-    """Whether the folder's disk is full, unless `own` itself holds a tenth of it."""
+def is_full(folder: Path, own: Path, copied_from: Path | None = None) -> bool:
+    """Whether the folder's disk is full, unless `own` has itself grown by a tenth of it."""
     try:
         disk = os.statvfs(folder)
         has_room = disk.f_bavail * disk.f_frsize >= NEARLY_FULL_BYTES and (disk.f_favail or not disk.f_files)
         if has_room or not disk.f_blocks:
             return False
-        return sum(file.lstat().st_blocks * 512 for file in own.rglob("*")) < disk.f_blocks * disk.f_frsize / 10
+        return _bytes_in(own) - (_bytes_in(copied_from) if copied_from else 0) < disk.f_blocks * disk.f_frsize / 10
     except OSError:  # the agent has removed its folder
         return False
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(file.lstat().st_blocks * 512 for file in folder.rglob("*"))

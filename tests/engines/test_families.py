@@ -17,6 +17,7 @@ from lightning_rl.engines.embedded.replies import Reply
 from lightning_rl.engines.embedded.sampling import Draw
 from lightning_rl.engines.embedded.tool_calls import FORMATS
 from lightning_rl.engines.template import parsers
+from lightning_rl.gateway.requests import for_engine
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "tide_table", "description": "Tides", "parameters": SCHEMA}}]
@@ -114,3 +115,9 @@ def test_a_call_between_special_tokens_is_a_call(tiny_model, stream):
     for token in [*tokenizer.encode('<tool_call>\n{"name": "tide_table"}\n</tool_call>'), tokenizer.eos_token_id]:
         sequence.on_token(Draw(token, 0.0, []))
     assert [list(each["delta"]) for each in sent if each["delta"]] == [["tool_calls"]]
+
+
+def test_a_developers_message_is_shown_as_the_systems():
+    messages = [{"role": "developer", "content": "Sail."}, {"role": "user", "content": "Left?"}]
+    sent = for_engine({"messages": messages}, "", {})["messages"]
+    assert "system\nSail." in render(template_of("qwen2_5"), sent)

@@ -104,6 +104,7 @@ def test_a_full_disk_is_an_outage_unless_the_episode_filled_it(tmp_path, monkeyp
     assert machine.is_full(tmp_path, tmp_path)
     (tmp_path / "own").write_bytes(os.urandom(2**21))
     assert not machine.is_full(tmp_path, tmp_path)
+    assert machine.is_full(tmp_path, tmp_path, copied_from=tmp_path)
 
 
 def test_a_pause_of_the_machine_is_not_the_agents_time(monkeypatch):

@@ -6,6 +6,7 @@ from lightning_rl import InputError
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.tasks import outer_names, read_tasks
+from support.scripts import in_turn
 
 ROW = {
     "prompt": [{"role": "user", "content": "Hi"}],
@@ -28,9 +29,10 @@ def test_a_dotted_name_reaches_inside_a_field(file):
     assert outer_names("reward_model.gt", None) == {"reward_model", "reward_model.gt"}
 
 
-@pytest.mark.parametrize("argument", ["{extra_info.questoin}", "Q: {extra_info.questoin}", "{extra_inof.question}"])
-def test_a_misspelt_name_is_refused_with_the_right_one(file, argument):
-    command = Command(Settings(command=["echo", argument]))
+@pytest.mark.parametrize("lead", ["", "Q: "])
+@pytest.mark.parametrize("name", ["{extra_info.questoin}", "{extra_inof.question}"])
+def test_a_misspelt_name_is_refused_with_the_right_one(file, lead, name):
+    command = Command(Settings(command=["echo", lead + name]))
     with pytest.raises(InputError, match=r"Did you mean .?extra_info\.question"):
         command.check(read_tasks(file, command.fields))
 
@@ -39,3 +41,10 @@ def test_a_cell_of_json_is_reached_too_and_a_column_with_a_dot_wins(tmp_path):
     (tmp_path / "t.csv").write_text('a,a.c\n"{""b"": 1, ""c"": 2}",3\n')
     [task] = read_tasks(tmp_path / "t.csv", ["a.b"])
     assert (task.fields["a.b"], task.fields["a.c"]) == (1, "3")
+
+
+def test_an_answer_is_scored_against_a_nested_field(project, engine, file):
+    engine.script = in_turn("42")
+    flags = ["--engine", engine.url, "--tasks", file, "--reward", "exact", "--expected-field", "reward_model.gt"]
+    agent = [each.replace("{question}", "{extra_info.question}") for each in map(str, project.agent())]
+    assert project.run("eval", "--json", *flags, *agent).json["reward"] == 1

@@ -51,6 +51,20 @@ def test_every_layout_teaches_the_same(tmp_path, row):
     assert taught(examples(tmp_path, row)) == [(["Left?"], "Port")]
 
 
+@pytest.mark.parametrize(
+    ("row", "prompt", "reply"),
+    [
+        ({"instruction": "Be brief.", "question": "Left?", "answer": "Port"}, ["Be brief.\nLeft?"], "Port"),
+        ({"instruction": "When?", "context": "At six.", "response": "Six"}, ["When?\nAt six."], "Six"),
+        ({"system_prompt": "Sail.", "question": "Left?", "response": "Port"}, ["Sail.", "Left?"], "Port"),
+        ({"messages": [ASKED, says("assistant", None, refusal="No.")]}, ["Left?"], "No."),
+        *[({"prompt": "Left?", "completion": text}, ["Left?"], text) for text in ("[]", '{"from": "Cork"}')],
+    ],
+)
+def test_no_part_of_a_row_is_lost_or_taken_for_a_message(tmp_path, row, prompt, reply):
+    assert taught(examples(tmp_path, row)) == [(prompt, reply)]
+
+
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"train": False}, {"loss": False}])
 def test_what_the_file_marks_as_bad_is_read_and_not_taught(tmp_path, mark):
     corrected = {"messages": [ASKED, WRONG | mark, says("user", "Again."), PORT | {"weight": 1}]}
@@ -84,6 +98,7 @@ def test_parquet_adds_no_arguments_to_a_call(tmp_path):
     ("row", "reason"),
     [
         ({"text": "Left? Port"}, "has the fields text"),
+        ({"question": "Left?", "choices": ["Port", "Aft"], "answer": 0}, "its choices"),
         ({"messages": [ASKED, PORT | {"weight": 0.5}]}, "0 or 1"),
         ({"messages": [ASKED, says("parrot", "Port")]}, "'parrot'"),
     ],
@@ -117,6 +132,7 @@ THOUGHT = "count up\n</think>\n\n7[end]"
         (PLAIN, [says("assistant", "7", reasoning="count up")], "[assistant]", "<think>\n" + THOUGHT),
         (OPENS, [says("assistant", "<tag>")], "<think>\n", "\n</think>\n\n<tag>[end]"),
         (PLAIN, [says("assistant", "It is"), says("assistant", " 7")], "[assistant]It is", " 7[end]"),
+        (PLAIN.replace("[end]", ""), [says("assistant", "7")], "[assistant]", "7["),
     ],
 )
 def test_the_reply_is_taught_as_the_model_would_write_it(tmp_path, template, turns, prompt_end, reply):
@@ -124,3 +140,10 @@ def test_the_reply_is_taught_as_the_model_would_write_it(tmp_path, template, tur
     sample = encoded(Letters(), template, example)
     assert "".join(map(chr, sample.prompt_ids)).endswith(prompt_end)
     assert "".join(map(chr, sample.response_ids)) == reply
+
+
+def test_parallel_calls_are_refused_where_the_template_would_teach_only_the_first(tmp_path):
+    calls = [{"name": name, "arguments": {}} for name in "ab"]
+    [example] = examples(tmp_path, {"messages": [ASKED, says("assistant", "", tool_calls=calls)]})
+    with pytest.raises(InputError, match="one tool call in a turn"):
+        encoded(Letters(), PLAIN.replace("[end]", "{{ (m.tool_calls or [''])[0] }}[end]"), example)

@@ -35,7 +35,20 @@ def encoded(tokenizer: Any, template: str, example: Json, **variables: Any) -> S
 
     texts = (_continuation if example.get("prefilled") else _new_turn)(render, example["prompt"], reply)
     prompt_ids, reply_ids = (tokenizer.encode(text, add_special_tokens=False) for text in texts)
-    return Sample(prompt_ids=Ids.of(prompt_ids), response_ids=reply_ids)
+    if len(calls := reply.get("tool_calls") or []) > 1:
+        with_one = [*example["prompt"], reply | {"tool_calls": calls[:1]}]
+        if render(with_one) == render([*example["prompt"], reply]):
+            raise InputError("The model's chat template writes one tool call in a turn. Give each a turn of its own.")
+    ending = tokenizer.encode(_missing_ending(render, "tool" if calls else "user"), add_special_tokens=False)
+    return Sample(prompt_ids=Ids.of(prompt_ids), response_ids=reply_ids + ending[:1])
+
+
+def _missing_ending(render: _Render, next_role: str) -> str:
+    """Some templates close no turn. Their models stop at the token that opens the next one."""
+    exchange = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _STAND_IN}]
+    if render(exchange).rpartition(_STAND_IN)[2].strip():
+        return ""
+    return render([*exchange, {"role": next_role, "content": "Hi"}]).rpartition(_STAND_IN)[2].strip()
 
 
 def _continuation(render: _Render, messages: list[Json], reply: Json) -> tuple[str, str]:

@@ -15,7 +15,7 @@ def close(given: Decimal, wanted: Decimal) -> bool:
     """Two whole numbers must be equal. Otherwise the rounding of floating point is forgiven."""
     if given == given.to_integral() and wanted == wanted.to_integral():
         return given == wanted
-    return math.isclose(given, wanted, rel_tol=1e-9)
+    return math.isclose(given, wanted, rel_tol=1e-9) and abs(given - wanted) < 0.001
 
 
 def same(given: Number, wanted: Number) -> bool:
@@ -36,5 +36,7 @@ def expected_number(text: str) -> Number:
 @hookimpl(specname="reward")
 def numeric(answer: str, expected: Any) -> float:
     wanted = [expected_number(text) for text in accepted(expected)]
+    if not answer:
+        return 0.0
     given = last_number(answer) if (marked := marked_answer(answer)) is None else only_number(marked)
     return float(given is not None and any(same(given, number) for number in wanted))
