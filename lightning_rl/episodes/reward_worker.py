@@ -5,6 +5,7 @@ socket that carries a line of JSON each way per episode.
 """
 
 import asyncio
+import contextlib
 import inspect
 import math
 import os
@@ -95,4 +96,5 @@ def main(target: str) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    with contextlib.suppress(ConnectionError):  # the run has ended, and says why itself
+        main(sys.argv[1])
