@@ -38,3 +38,11 @@ def test_bankings_files_are_copied_unchanged_and_a_missing_one_is_named(tmp_path
     files["categories.json"] = '["card_arrival"]'
     assert prepare(tmp_path, "banking77", files).returncode == 0
     assert {name: (tmp_path / name).read_text() for name in files} == files
+
+
+def test_the_demo_holds_out_queries_that_it_does_not_train_on():
+    folder = Path(__file__).parents[1] / "examples/text_to_sql"
+    trained, held_out = (
+        {task.fields["sql"] for task in read_tasks(folder / f"{name}.jsonl")} for name in ("train", "held_out")
+    )
+    assert held_out and not trained & held_out

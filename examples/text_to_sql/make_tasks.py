@@ -1,6 +1,7 @@
-"""Generates train.jsonl and held_out.jsonl: twelve kinds of question, with no question in both files."""
+"""Generates train.jsonl and held_out.jsonl: twelve kinds of question, with no question and no query in both files."""
 
 import json
+import math
 import random
 from pathlib import Path
 
@@ -111,17 +112,17 @@ KINDS = [
 def splits():
     rng, train, held_out = random.Random(0), [], []
     for column, selected, condition, phrasings in KINDS:
-        tasks = [
-            {
-                "question": phrasing.format(value),
-                "sql": f"SELECT {selected} FROM employees WHERE {condition.format(value)};",
-            }
-            for value in VALUES[column]
-            for phrasing in phrasings
-        ]
-        rng.shuffle(tasks)
-        held_out += tasks[:HELD_OUT]
-        train += tasks[HELD_OUT : HELD_OUT + TRAIN]
+        values, count = rng.sample(VALUES[column], len(VALUES[column])), math.ceil(HELD_OUT / len(phrasings))
+        for split, own_values, size in ((held_out, values[:count], HELD_OUT), (train, values[count:], TRAIN)):
+            tasks = [
+                {
+                    "question": phrasing.format(value),
+                    "sql": f"SELECT {selected} FROM employees WHERE {condition.format(value)};",
+                }
+                for value in own_values
+                for phrasing in phrasings
+            ]
+            split += rng.sample(tasks, min(size, len(tasks)))
     return train, held_out
 
 
