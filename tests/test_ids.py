@@ -1,6 +1,8 @@
+import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
+from lightning_rl.episodes import reward_worker
 from lightning_rl.ids import Ids, packed, shared_prompt
 from lightning_rl.records import Call, Episode, Phase, Sample
 from lightning_rl.system.compact import CompactEpisode
@@ -47,3 +49,15 @@ def test_what_crosses_grows_with_a_conversations_length_and_not_its_square():
 def test_an_episode_that_has_crossed_gives_its_ids_as_plain_lists():
     crossed = decode(encode(CompactEpisode.of(episode := conversation(3))), CompactEpisode).episode()
     assert crossed == episode and type(crossed.calls[0].prompt_ids) is list
+
+
+def test_a_reward_function_can_serialise_its_episode():
+    episode = Episode(
+        task_id="t",
+        group_id="g",
+        phase=Phase.TRAIN,
+        calls=[Call(episode_id="e", response_id="r", messages=[], prompt_ids=[1, 2, 3])],
+    )
+    sent = msgspec.json.decode(msgspec.json.encode(CompactEpisode.of(episode)))
+    assert msgspec.to_builtins(reward_worker._OFFERED["episode"](sent)) == msgspec.to_builtins(episode)
+    assert msgspec.to_builtins(CompactEpisode.of(episode).episode(), enc_hook=list) == msgspec.to_builtins(episode)

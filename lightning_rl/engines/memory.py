@@ -1,6 +1,5 @@
 """Estimates, from a model's config.json alone, the memory that serving and training it take."""
 
-import os
 from dataclasses import dataclass
 
 from lightning_rl.config import EngineSettings
@@ -9,6 +8,7 @@ from lightning_rl.engines.launch import Placement
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.system.logs import log
+from lightning_rl.system.machine import memory_bytes
 from lightning_rl.text import parse_json, read_text
 
 GIB = 2**30
@@ -74,7 +74,7 @@ def estimate(
     layer = size * (10 * width + 5 * inner)
     learner = (weights + tokens * (layer + layers * (size * width if used else layer)) + GIB) * learns
     learner *= 1 if used else settings.learner.ranks
-    device = min(gpus[gpu] for gpu in used) if used else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / GIB
+    device = min(gpus[gpu] for gpu in used) if used else memory_bytes() / GIB
     share = settings.vllm.shared_memory_fraction if placement.shared and placement.kind == "vllm" else 1
     shared = placement.shared or not used
     if not device:

@@ -22,17 +22,27 @@ from lightning_rl.episodes.inside.invoke import class_refusal
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import import_function
-from lightning_rl.records import MAX_REWARD, Reward
+from lightning_rl.ids import shared_prompt
+from lightning_rl.records import MAX_REWARD, Episode, Reward
 from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.text import well_formed
 
+MOST_LISTED_IDS = 100_000
 RAISED = "the reward function raised"
 _OFFERED: dict[str, Callable[[Any], Any]] = {
     "task": Fields,
     "answer": str,
-    "episode": lambda value: msgspec.convert(value, CompactEpisode).episode(),
+    "episode": lambda value: _with_lists_if_short(msgspec.convert(value, CompactEpisode).episode()),
     "workdir": Path,
 }
+
+
+def _with_lists_if_short(episode: Episode) -> Episode:
+    """So that a function can serialise it. A long one's prompts stay shared, and are listed only as they are read."""
+    if sum(len(shared_prompt(call)) for call in episode.calls) <= MOST_LISTED_IDS:
+        for call in episode.calls:
+            call.prompt_ids = list(call.prompt_ids)
+    return episode
 
 
 class Unscorable(Exception):

@@ -74,6 +74,11 @@ def outer_names(*names: str | None) -> set[str]:
     return {field_name(each) for name in names if name for each in (name, name.partition(".")[0])}
 
 
+def read_rows(path: Path) -> Iterator[Fields]:
+    """One at a time, for a reader that does not keep them whole."""
+    return (_fields(f"{path}, {where}", row) for where, row in _rows(path, []))
+
+
 def read_tasks(path: Path, needed: Collection[str] = (), filled: Collection[str] = ()) -> list[Task]:
     """Every task must have the `needed` fields, and something more than space in the `filled` ones."""
     wanted = [field_name(name) for name in (*needed, *filled)]

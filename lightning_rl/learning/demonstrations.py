@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from lightning_rl.engines.template import renderable
-from lightning_rl.episodes.tasks import Fields, is_arrow, read_tasks
+from lightning_rl.episodes.tasks import Fields, is_arrow, read_rows
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
@@ -112,7 +112,7 @@ def read(source: Path, min_reward: float | None) -> list[Json]:
         with closing(Store(source)) as store:
             rows = _sharing_parts(best_calls(store, min_reward))
     else:
-        chats = [without_padding(each.fields) if is_arrow(source) else each.fields for each in read_tasks(source)]
+        chats = map(without_padding, read_rows(source)) if is_arrow(source) else read_rows(source)
         rows = _sharing_parts(
             each
             for number, chat in enumerate(chats, 1)

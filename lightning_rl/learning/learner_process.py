@@ -27,7 +27,7 @@ class LearnerProcess:
     ) -> None:
         self._settings, self._run_dir, self._children, self._gpus = settings, run_dir, children, gpus
         self.version = PolicyVersion(0)  # the one that it holds
-        self._has_failed, self._memory = False, memory
+        self._has_failed, self._has_run_out, self._memory = False, False, memory
         self.longest_call: float = settings.learner.max_call_tokens or math.inf  # that it can train, in tokens
 
     async def start(self, version: PolicyVersion) -> Description:
@@ -43,11 +43,17 @@ class LearnerProcess:
 
     async def note_longest_call(self) -> None:
         """If the learner has run out of memory, it has left out the calls above some length."""
-        self.longest_call = min(self.longest_call, await self.call(LearnerCalls.longest_call) or math.inf)
+        if found := await self.call(LearnerCalls.longest_call):
+            self.longest_call, self._has_run_out = min(self.longest_call, found), True
 
     @property
     def too_long(self) -> str:
         """Why calls above `longest_call` are skipped, and what helps."""
+        if self._has_run_out:
+            return (
+                f"are longer than {self.longest_call:,} tokens, above which the learner ran out of memory "
+                "(give it more, or lower --max-context so that the agent is told)"
+            )
         if self.longest_call == self._settings.learner.max_call_tokens:
             return f"are longer than the {self.longest_call:,} tokens of learner.max_call_tokens"
         return (

@@ -27,7 +27,7 @@ class Checkpoint(msgspec.Struct):
     job: str  # a digest of the examples, and of the settings that decide the result
     format: int = FORMAT
     version: PolicyVersion = PolicyVersion(0)
-    losses: list[float] = []  # one per step taken
+    losses: list[float | None] = []  # one per step taken; None where no example fitted the memory
     held_out_losses: dict[int, float] = {}  # by step
 
 
@@ -98,12 +98,17 @@ class WarmStart:
         steps = len(batches := self._batches(training))
         for batch in batches[len(reached.losses) :]:
             shown, pace = [samples[place] for place in batch], Pace(imitation=1 - len(reached.losses) / steps)
-            reached.losses.append(await self._learner.call(LearnerCalls.imitate, shown, pace))
-            log.info(f"Step {(step := len(reached.losses))}/{steps}: loss {reached.losses[-1]:.3f}")
+            loss = await self._learner.call(LearnerCalls.imitate, shown, pace)
+            await self._learner.note_longest_call()
+            if all(samples[place].length > self._learner.longest_call for place in training):
+                raise InputError(f"All the examples {self._learner.too_long}. Shorten them.")
+            any_fits = any(each.length <= self._learner.longest_call for each in shown)
+            reached.losses.append(loss if any_fits else None)
+            step = len(reached.losses)
+            log.info(f"Step {step}/{steps}: " + (f"loss {loss:.3f}" if any_fits else "no example fits"))
             if step == steps or step % math.ceil(steps / CHECKPOINTS) == 0:
                 await self._measure(held_out)
                 await self._save(step)
-        await self._learner.note_longest_call()
         if late := sum(samples[place].length > self._learner.longest_call for place in training):
             log.warning(f"{late} of the examples {self._learner.too_long}, so they were left out.")
         return self._folder / reached.version.adapters[SHARED_ROLE]

@@ -110,7 +110,7 @@ class WeightsImprover:
         """Each token gains the amount by which the teacher finds it likelier than the policy did."""
         opinions = await self._learner.call(LearnerCalls.teachers_logprobs, samples) if samples else []
         for sample, teachers in zip(samples, opinions, strict=True):
-            pairs = zip(teachers, sample.logprobs, strict=True)
+            pairs = zip(teachers, sample.logprobs, strict=bool(teachers))
             sample.token_advantages = [self._distillation_weight * (theirs - own) for theirs, own in pairs]
 
     async def _train(

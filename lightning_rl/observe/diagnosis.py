@@ -23,7 +23,10 @@ SKIPS: dict[str, tuple[str, str]] = {
     **dict.fromkeys(_INEXACT, ("came back without an exact record of their tokens", _DOCTOR)),
     Skip.NOT_TEXT: ("hold images, and the learner is text-only", "Leave those agents out of --train-agents."),
     Skip.CONTEXT_OVERFLOW: ("outgrew the context", "Raise --max-context, or lower --max-tokens or --max-calls."),
-    Skip.TOO_LONG: ("are too long for the learner", "Raise learner.max_call_tokens, or give the learner more memory."),
+    Skip.TOO_LONG: (
+        "are too long for the learner",
+        "Give it more memory. If it has enough, raise learner.max_call_tokens.",
+    ),
     Skip.REFUSED: ("were refused by the engine", "Open one of their episodes to read the refusal."),
     Skip.ENGINE_ERROR: ("failed at the engine", _ENGINE),
     Skip.OUTAGE: ("are in episodes lost to an outage", _ENGINE),

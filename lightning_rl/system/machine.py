@@ -9,6 +9,7 @@ from pathlib import Path
 from lightning_rl.system.logs import log, once
 
 NEARLY_FULL_BYTES = 2**20
+CONTAINER_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 FILES_OF_THE_RUN, FILES_OF_AN_EPISODE = 48, 6
 
 
@@ -21,6 +22,12 @@ def affordable(concurrency: int) -> int:
     message = f"Only {most} episodes run at once, since {limit} files may be open. `ulimit -n` raises that."
     log.warning(message, extra=once(message))
     return most
+
+
+def memory_bytes() -> int:
+    """The machine's, or the container's if that is less."""
+    limits = [file.read_text().strip() for file in CONTAINER_MEMORY_LIMITS if file.exists()]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *map(int, filter(str.isdigit, limits))])
 
 
 def kills_for_memory() -> int:

@@ -5,6 +5,7 @@ import contextlib
 import inspect
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process, describe_exit
 from lightning_rl.system.logs import is_verbose, log
+from lightning_rl.system.machine import kills_for_memory
 from lightning_rl.system.service import Reply, Request, decode, encode
 
 P = ParamSpec("P")
@@ -35,6 +37,7 @@ DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+USES_MEMORY = {"learner": "learner.token_budget or learner.max_call_tokens", "engine": "cache_gb or --max-context"}
 
 
 class Child:
@@ -42,7 +45,7 @@ class Child:
 
     def __init__(self, name: str, process: Process, log: Path) -> None:
         self.name, self.process, self.log = name, process, log
-        self._stopped_because = ""
+        self._stopped_because, self._kills_before = "", kills_for_memory()
 
     def failure(self) -> RunError:
         with self.log.open("rb") as file:
@@ -50,9 +53,10 @@ class Child:
             lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
         causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
         ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
-        return RunError(
-            f"The {self.name} {self.end}. The same command resumes the run. {self.log} ends with:\n{ending}"
-        )
+        advice = "The same command resumes the run."
+        if self.end == describe_exit(-signal.SIGKILL) and kills_for_memory() > self._kills_before:
+            advice = f"The machine ran out of memory. Lower {USES_MEMORY.get(self.name, '--concurrency')}, and resume."
+        return RunError(f"The {self.name} {self.end}. {advice} {self.log} ends with:\n{ending}")
 
     @property
     def end(self) -> str:

@@ -18,7 +18,7 @@ from lightning_rl.episodes import agent
 from lightning_rl.episodes.remote.worker import _settings_here
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.records import Span
-from lightning_rl.system import machine
+from lightning_rl.system import machine, processes
 from support.command import eventually
 from support.scripted import Say
 
@@ -146,3 +146,19 @@ def test_a_worker_keeps_an_interpreter_that_was_not_shipped(tmp_path):
     work = SimpleNamespace(settings=settings.model_dump(mode="json", include={"directory", "command"}))
     work.score_unfinished = False
     assert _settings_here(work, tmp_path / "shipped", None).command == [str(python), str(tmp_path / "shipped/agent.py")]
+
+
+def test_a_containers_limit_is_the_memory_that_there_is(tmp_path, monkeypatch):
+    monkeypatch.setattr(machine, "CONTAINER_MEMORY_LIMITS", [limit := tmp_path / "memory.max"])
+    whole = machine.memory_bytes()
+    for written, expected in (("max\n", whole), ("1048576\n", 2**20)):
+        limit.write_text(written)
+        assert machine.memory_bytes() == expected
+
+
+def test_a_learner_that_is_killed_for_memory_names_the_settings(tmp_path, monkeypatch):
+    (tmp_path / "log").touch()
+    killed = SimpleNamespace(was_frozen=False, exit=SimpleNamespace(result=lambda: -9))
+    monkeypatch.setattr(processes, "kills_for_memory", iter([3, 3, 4]).__next__)
+    child = processes.Child("learner", killed, tmp_path / "log")
+    assert ["learner.token_budget" in str(child.failure()) for _ in range(2)] == [False, True]

@@ -143,13 +143,13 @@ def test_tokens_on_which_engine_and_learner_differ_widely_are_masked_and_counted
 
 
 def test_distillation_moves_the_policys_own_samples_towards_the_teacher(tiny_model, learner):
-    teacher = Teacher(str(tiny_model(seed=1)), torch.device("cpu"), torch.float32, 1000)
+    teacher = Teacher(str(tiny_model(seed=1)), torch.device("cpu"), torch.float32)
     samples = [call("Say:", reply, advantage=0.0) for reply in ("ab", "ac", "xyz")]
     rows = [
         row_logprobs(load_model(tiny_model(seed=1), "cpu", torch.float32), s.prompt_ids, s.response_ids)
         for s in samples
     ]
-    wanted = teacher.logprobs(samples)
+    wanted = teacher.logprobs(samples, 1000)
     assert [pytest.approx(row.tolist(), abs=1e-4) for row in rows] == wanted
 
     def differences():
@@ -230,6 +230,22 @@ def test_a_call_that_fits_at_no_budget_is_left_out_and_the_rest_are_trained(tiny
     _, figures = learner.step([*GROUP, call("long " * 40, "one")], totals(GROUP))
     assert 100 < learner.longest_call < 203 and figures["token_budget"] == 64
     assert figures["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
+
+
+def test_the_loss_of_imitation_is_the_mean_over_the_calls_that_fit(tiny_model, tmp_path, monkeypatch):
+    shown = [msgspec.structs.replace(each, logprobs=[]) for each in [*GROUP, call("long " * 40, "one")]]
+    learner = learner_for(tiny_model(), tmp_path, token_budget=64)
+    expected = learner.imitation_loss(shown[:-1])
+    short_of_memory(monkeypatch, 64, most_depth=100)
+    assert learner.imitation_loss(shown) == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_teacher_leaves_out_a_call_that_does_not_fit(tiny_model, tmp_path, monkeypatch):
+    learner = learner_for(tiny_model(), tmp_path, token_budget=64)
+    teacher = Teacher(str(tiny_model(seed=1)), torch.device("cpu"), torch.float32)
+    short_of_memory(monkeypatch, 64, most_depth=100)
+    read = learner.read_by(teacher, [call("long " * 40, "one"), *GROUP])
+    assert list(map(len, read)) == [0, *(len(each.response_ids) for each in GROUP)]
 
 
 def test_a_model_that_can_train_no_call_says_what_helps(learner, monkeypatch):

@@ -7,6 +7,7 @@ from lightning_rl.engines.modeling.attention import use_tree_attention
 from lightning_rl.engines.modeling.loading import load_model
 from lightning_rl.learning.learner.attention import choose_kernel
 from lightning_rl.learning.learner.passes import Passes
+from lightning_rl.records import Sample
 
 
 def have_same_tokens(one_model: str, other_model: str) -> bool:
@@ -17,7 +18,9 @@ def have_same_tokens(one_model: str, other_model: str) -> bool:
 class Teacher:
     """A frozen model with the policy's tokenizer. It reads a batch as a prefix tree, as the policy does."""
 
-    def __init__(self, model: str, device: torch.device, dtype: torch.dtype, token_budget: int) -> None:
-        loaded = load_model(model, device, dtype)
-        kernel = None if use_tree_attention(loaded) else choose_kernel(loaded, device, dtype)
-        self.logprobs = Passes(loaded, kernel, token_budget).logprobs
+    def __init__(self, model: str, device: torch.device, dtype: torch.dtype) -> None:
+        self._model = load_model(model, device, dtype)
+        self._kernel = None if use_tree_attention(self._model) else choose_kernel(self._model, device, dtype)
+
+    def logprobs(self, samples: list[Sample], token_budget: int) -> list[list[float]]:
+        return Passes(self._model, self._kernel, token_budget).logprobs(samples)

@@ -20,6 +20,14 @@ def imitated(samples: list[Sample]) -> tuple[list[Sample], Totals]:
     return weighted, Totals(len(samples), len(samples), tokens)
 
 
+def weighing_as_much(kept: list[Sample], whole: list[Sample]) -> list[Sample]:
+    """Where calls were left out for lack of memory, the loss of imitation is the mean over the rest."""
+    left, before = (sum(sum(each.imitation_weights) for each in part) for part in (kept, whole))
+    if left in (0, before):
+        return kept
+    return [replace(each, imitation_weights=[w * before / left for w in each.imitation_weights]) for each in kept]
+
+
 def imitation_batches(samples: list[Sample]) -> list[list[Sample]]:
     """Small ones learn most from a reply. But each computes the shared prompt, which must not be most of the work.
 

@@ -18,7 +18,14 @@ from lightning_rl.config import WeightSettings
 from lightning_rl.errors import RunError
 from lightning_rl.learning.learner import checkpoints, ranks
 from lightning_rl.learning.learner.calls import FULL_PACE, Description, Pace, StepFigures
-from lightning_rl.learning.learner.imitation import IMITATION_RATE_FACTOR, SMALLEST_BATCH, imitated, imitation_batches
+from lightning_rl.learning.learner.distillation import Teacher
+from lightning_rl.learning.learner.imitation import (
+    IMITATION_RATE_FACTOR,
+    SMALLEST_BATCH,
+    imitated,
+    imitation_batches,
+    weighing_as_much,
+)
 from lightning_rl.learning.learner.loss import Loss, Measured
 from lightning_rl.learning.learner.muon import Muon, lora_steps
 from lightning_rl.learning.learner.packing import shares
@@ -166,7 +173,7 @@ class Learner:
                     f"The learner ran out of memory on calls of only {longest:,} tokens. "
                     "Use a smaller model, --dtype bfloat16, or more GPUs."
                 )
-            self.longest_call = longest * 7 // 8
+            self.longest_call = longest * 3 // 4
 
     def _with_smaller_budgets(self, work: Callable[[], T]) -> T | None:
         """Does the work, with half the token budget each time that it runs out of memory."""
@@ -213,7 +220,23 @@ class Learner:
 
     def accumulate(self, samples: list[Sample], totals: Totals) -> Measured:
         """The batch's loss. Where gradient is enabled, the parameters get the batch's."""
-        return sum(self._within_memory(samples, partial(self._accumulate_own, totals)), Measured())
+
+        def own_part(fitting: list[Sample]) -> Measured:
+            return self._accumulate_own(totals, weighing_as_much(fitting, samples))
+
+        return sum(self._within_memory(samples, own_part), Measured())
+
+    def read_by(self, teacher: Teacher, samples: list[Sample]) -> list[list[float]]:
+        """Its log-probabilities. A call that does not fit has none, and is then not trained either."""
+        places = {id(sample): place for place, sample in enumerate(samples)}
+
+        def read(fitting: list[Sample]) -> dict[int, list[float]]:
+            return dict(
+                zip((places[id(each)] for each in fitting), teacher.logprobs(fitting, self._budget), strict=True)
+            )
+
+        found = self._within_memory(samples, read)[0]
+        return [found.get(place, []) for place in range(len(samples))]
 
     def _accumulate_own(self, totals: Totals, samples: list[Sample]) -> Measured:
         measured, wanted = Measured(), self._settings.gradient_checkpointing

@@ -49,12 +49,11 @@ class Requests(LearnerCalls):
 
     def take_teacher(self, model: str) -> bool:
         if is_usable := have_same_tokens(model, str(self._settings.model)):
-            device, dtype = self.learner.policy.device, self.learner.policy.dtype
-            self._teacher = Teacher(model, device, dtype, self._settings.learner.budget(device.type == "cuda"))
+            self._teacher = Teacher(model, self.learner.policy.device, self.learner.policy.dtype)
         return is_usable
 
     def teachers_logprobs(self, samples: list[Sample]) -> list[list[float]]:
-        return self._teacher.logprobs(samples)
+        return self.learner.read_by(self._teacher, samples)
 
     @cached_property
     def _tokenizer(self) -> Any:
