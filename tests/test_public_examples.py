@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from lightning_rl.episodes.tasks import read_tasks
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PROBLEMS = """Question,Numbers,Equation,Answer
 "Ana has number0 figs , buys number1 and shares them among number2 . How many each ?",4.0 6.0 2.5,/ + number0 number1 number2,4.0
