@@ -261,7 +261,7 @@ class Serving(Chaos):
 
     def _command(self):
         """The rewards are noise, so without a wide margin learning would wait long for the gate."""
-        settings = ["live.batch_episodes=4", "live.settle_seconds=0", "gate.margin=4", "staleness=1000"]
+        settings = ["live.batch_episodes=4", "live.settle_seconds=0", "gate.margin=1000", "staleness=100000"]
         return ["serve", "--learn", *self._flags, *(f"--set={each}" for each in settings)]
 
     def _client_turn(self):
