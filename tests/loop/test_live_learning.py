@@ -184,9 +184,20 @@ def test_a_gate_on_workers_outlives_a_crash_of_the_database(project, engine, tin
 
 
 def test_a_learner_that_hangs_is_replaced(project, engine, tiny_model):
-    with project.serve(*learning(engine, tiny_model, "learner.timeout=10")) as served:
+    hangs_once = """
+        import os, time
+        from lightning_rl import hookimpl
+
+        @hookimpl
+        def loss(tokens):
+            if not os.path.exists(mark := __file__ + ".hung"):
+                open(mark, "w").close()
+                time.sleep(3600)
+            return -(tokens.logprobs * tokens.advantages * tokens.weights).sum()
+    """
+    project.write("hangs_once.py", hangs_once)
+    with project.serve(*learning(engine, tiny_model, "learner.timeout=10", "loss=hangs_once.py")) as served:
         (learner,) = project.processes("learner.service")
-        learner.suspend()
         batch(served, "first")
         eventually(lambda: state(project)["steps"], 180)
         assert "raise learner.timeout" in served.process.log.read_text() and not learner.is_running()
