@@ -257,7 +257,8 @@ class Scorer:
         return [replace(each, name=source) if self.several and each.name == "reward" else each for each in rewards]
 
     async def _awaited(self, result: Any) -> Any:
-        return await asyncio.wait_for(result, self._settings.timeout) if inspect.isawaitable(result) else result
+        async with asyncio.timeout(self._settings.timeout):
+            return await result if inspect.isawaitable(result) else result
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:

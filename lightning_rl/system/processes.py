@@ -101,7 +101,8 @@ class Service(Child):
         request = Request(method.__name__, {name: msgspec.Raw(encode(value)) for name, value in arguments})
         self._writer.write(encode(request) + b"\n")
         try:
-            return await asyncio.wait_for(self.receive(get_type_hints(method)["return"]), seconds)
+            async with asyncio.timeout(seconds):
+                return await self.receive(get_type_hints(method)["return"])
         except TimeoutError:
             advice = f"if it was only slow, raise {self.name}.timeout"
             await self.stop_as_hung(f"gave no answer for {seconds:g} s, and was stopped ({advice})")
