@@ -145,17 +145,23 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     return parser, dict(commands.choices)
 
 
+def _advice(unknown_flag: str, command: argparse.ArgumentParser) -> str:
+    flags = command._option_string_actions
+    if nearest := get_close_matches(unknown_flag, flags, n=1, cutoff=0.75):
+        return f"Did you mean {nearest[0]!r}?"
+    if "--set" in flags:
+        return "See --help; other settings are given with --set."
+    return f"Use it as: {' '.join(command.format_usage().split()[1:])}"
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
     split = argv.index("--") if "--" in argv else len(argv)
     parser, commands = build()
     arguments, unknown = parser.parse_known_args(argv[:split])
     arguments.command, arguments.help = argv[split + 1 :], parser.format_help
     if unknown and unknown[0].startswith("-"):
-        flags = commands.get(arguments.name, parser)._option_string_actions
         flag = unknown[0].partition("=")[0]
-        nearest = get_close_matches(flag, flags, n=1, cutoff=0.75)
-        hint = f"Did you mean {nearest[0]!r}?" if nearest else "See --help; other settings are given with --set."
-        raise InputError(f"There is no flag {flag}. {hint}")
+        raise InputError(f"There is no flag {flag}. {_advice(flag, commands.get(arguments.name, parser))}")
     if unknown:
         raise InputError(f"What is {unknown[0]!r}? The agent's command goes last, after ` -- `.")
     return arguments

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_rl import InputError
-from lightning_rl.commands import settings_files
+from lightning_rl.commands import arguments, settings_files
 from lightning_rl.commands.settings import resolve
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
@@ -79,6 +79,15 @@ def test_bad_input_exits_2_before_anything_starts(project, flags, field, message
     result = project.run("train", *usual, *flags, *project.agent()[:-1], f"{{{field}}}", code=2)
     assert message in result.stderr
     assert not project.run_dir.exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "advice"),
+    [("train", "given with --set"), ("status", r"Use it as: lightning-rl status .* run_dir$")],
+)
+def test_an_unknown_flag_gets_advice_that_its_command_can_follow(command, advice):
+    with pytest.raises(InputError, match=advice):
+        arguments.parse([command, "--folder", "runs/train"])
 
 
 @pytest.mark.parametrize("command", [["--help"], ["status", "run"], ["eval"]])
