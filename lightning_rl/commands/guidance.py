@@ -14,6 +14,7 @@ from lightning_rl.episodes.successes import Successes
 from lightning_rl.episodes.tasks import outer_names
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.providers import is_hosted
+from lightning_rl.loop.run_length import RunLength
 from lightning_rl.records import PolicyVersion, Task
 from lightning_rl.system.logs import log
 from lightning_rl.text import as_text
@@ -64,13 +65,21 @@ async def start_teacher(run: Run, teacher: Teacher) -> None:
 def guide(
     run: Run, sources: GuidanceSources, runner: Runner, command: Command, tasks: list[Task], since: float
 ) -> Guide:
-    """Tasks are compared by the fields that the agent's command names, or else by all but their answers."""
-    settings = run.settings
+    texts = {task.id: _text(task, run.settings, command) for task in tasks}
+    return Guide(sources, Successes(run.settings, run.store, texts, since), run.store, runner, run.is_out_of_money)
+
+
+def run_length(settings: Settings, sources: GuidanceSources, command: Command, tasks: list[Task]) -> RunLength:
+    guided = sources.guided_from_outside
+    characters = sum(
+        len(_text(task, settings, command)) + len(as_text(task.fields.get(settings.reference or "", "")))
+        for task in guided
+    )
+    return RunLength(len(tasks), len(guided), characters / max(len(guided), 1), settings.batch_size)
+
+
+def _text(task: Task, settings: Settings, command: Command) -> str:
+    """The fields that the agent's command names, or else all but the task's answers."""
     hidden = outer_names("id", settings.expected_field, settings.reference)
-
-    def text(task: Task) -> str:
-        names = command.fields or [name for name in task.fields if name not in hidden]
-        return " ".join(as_text(task.fields.get(name, "")) for name in names)
-
-    successes = Successes(settings, run.store, {task.id: text(task) for task in tasks}, since)
-    return Guide(sources, successes, run.store, runner, run.is_out_of_money)
+    names = command.fields or [name for name in task.fields if name not in hidden]
+    return " ".join(as_text(task.fields.get(name, "")) for name in names)

@@ -13,7 +13,7 @@ from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import training_and_held_out
 from lightning_rl.errors import InputError
 from lightning_rl.learning.credit import Credit
-from lightning_rl.loop.guided_source import GuidedSource, default_steps
+from lightning_rl.loop.guided_source import GuidedSource
 from lightning_rl.loop.loop import Loop
 from lightning_rl.loop.task_source import BrokenRewardCheck, TaskSource
 from lightning_rl.observe import plot
@@ -37,7 +37,8 @@ async def train(settings: Settings) -> Json:
     _check_settings(settings, credit)
     sources = GuidanceSources(settings, tasks)
     teaches = any("teacher" in plugin.arguments for plugin in sources.plugins)
-    filled_in = {"steps": _steps(settings, tasks, sources), "teacher": settings.teacher if teaches else None}
+    default_steps = guidance.run_length(settings, sources, command, tasks).default_steps
+    filled_in = {"steps": _steps(settings, default_steps), "teacher": settings.teacher if teaches else None}
     settings = settings.model_copy(update=filled_in)
     teacher = guidance.chosen_teacher(settings)
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
@@ -68,7 +69,7 @@ async def train(settings: Settings) -> Json:
     return {**status, "run_dir": str(settings.run_dir)}
 
 
-def _steps(settings: Settings, tasks: list[Task], sources: GuidanceSources) -> int:
+def _steps(settings: Settings, default: int) -> int:
     """Without --steps, a run keeps the length that it had, unless that was a short trial."""
     if "steps" in settings.model_fields_set:
         return settings.steps
@@ -76,7 +77,7 @@ def _steps(settings: Settings, tasks: list[Task], sources: GuidanceSources) -> i
     stored, training = remembered(settings.run_dir)
     if training and stored.get("steps", 0) >= settings.steps:
         return stored["steps"]
-    return default_steps(len(tasks), len(sources.guided_from_outside), settings.batch_size)
+    return default
 
 
 async def _run_loop(
@@ -100,7 +101,8 @@ async def _run_loop(
         await guidance.start_teacher(run, teacher)
     if sources.plugins:
         guide = guidance.guide(run, sources, runner, command, tasks, scoring.since)
-        source: TaskSource = GuidedSource(settings, store, runner, tasks, guide)
+        length = guidance.run_length(settings, sources, command, tasks)
+        source: TaskSource = GuidedSource(settings, store, runner, tasks, guide, length)
     else:
         source = TaskSource(settings, store, runner, tasks)
     deployment = Deployment(run.fleet, store, versions, settings.learner.keep_versions, runner.versions_in_use)

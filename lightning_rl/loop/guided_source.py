@@ -1,6 +1,5 @@
 """The source of a guided `train`: the policy's own attempts, and guided successes where those fail."""
 
-import math
 from random import Random
 from statistics import fmean
 
@@ -8,14 +7,13 @@ from lightning_rl.config import TaskSettings
 from lightning_rl.episodes.guidance import Guide
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.learning.improver import Groups
+from lightning_rl.loop.run_length import IMITATION_STEP_FACTOR, RunLength
 from lightning_rl.loop.task_source import TaskSource
 from lightning_rl.records import Episode, Phase, Task
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.logs import log
 
-IMITATION_STEP_FACTOR = 12
-"""A step of imitation has this many times `batch_size` tasks, since each costs far less than a group."""
 BEGIN_BELOW, END_ABOVE, RECENT_ATTEMPTS = 0.5, 0.9, 24
 """Imitation begins, and ends early, by the share of the policy's recent attempts that succeeded."""
 LEAST_PACE = 0.05
@@ -30,19 +28,6 @@ def spread_evenly(kinds: list[list[Task]], random: Random) -> list[Task]:
     return [task for _, task in sorted(places, key=lambda place: place[0])]
 
 
-def imitation_budget(tasks: int) -> int:
-    """The guided episodes that steps of imitation may use: four passes, more for few tasks and fewer for many."""
-    return min(max(4 * tasks, min(10 * tasks, 480)), 2400)
-
-
-def default_steps(tasks: int, guided_from_outside: int, batch_size: int) -> int:
-    """Enough for all of the imitation, and for one pass over the tasks that it leaves out, within bounds."""
-    per_step = min(IMITATION_STEP_FACTOR * batch_size, guided_from_outside)
-    imitation = math.ceil(imitation_budget(guided_from_outside) / per_step) if per_step else 0
-    one_pass = math.ceil((tasks - guided_from_outside) / batch_size)
-    return imitation + min(max(one_pass, 5 if imitation else 20), 100)
-
-
 class GuidedSource(TaskSource):
     """In an ordinary step, each group without a success gains a guided episode.
 
@@ -50,15 +35,17 @@ class GuidedSource(TaskSource):
     where the policy stands.
     """
 
-    def __init__(self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], guide: Guide) -> None:
+    def __init__(
+        self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], guide: Guide, length: RunLength
+    ) -> None:
         super().__init__(settings, store, runner, tasks)
-        self._guide, self._tasks = guide, {task.id: task for task in tasks}
+        self._guide, self._length, self._tasks = guide, length, {task.id: task for task in tasks}
         self._imitable = {task.id: task for task in guide.sources.guided_from_outside}
         self._was_imitation = False  # the latest batch
 
     @property
     def _budget(self) -> int:
-        return imitation_budget(len(self._imitable) - len(self._guide.hopeless))
+        return self._length.imitation_budget(self._settings.steps, len(self._guide.hopeless))
 
     @property
     def _is_imitating(self) -> bool:
@@ -114,7 +101,7 @@ class GuidedSource(TaskSource):
         with self._runner.progress(f"Step {progress.step + 1}/{settings.steps}", count + len(probes)):
             own, guided = await gather_all([gather_all(probes), self._guide.solve(tasks, from_outside=True)])
         # A step that yields nothing uses up the budget, since the next would find the policy as it is now.
-        progress.imitated += len(tasks) if guided else imitation_budget(len(self._imitable))
+        progress.imitated += len(tasks) if guided else self._length.imitation_budget(settings.steps, hopeless=0)
         progress.imitation_pace = max(LEAST_PACE, 1 - progress.imitated / max(self._budget, 1))
         self._guide.successes.note(own)
         return [[episode] for episode in own], guided

@@ -5,7 +5,7 @@ import importlib.util
 import pytest
 
 from lightning_rl.gateway.guiding import with_examples
-from lightning_rl.loop.guided_source import default_steps
+from lightning_rl.loop.run_length import RunLength
 from lightning_rl_plugins.guides.reference import reference
 from support import require
 from support.scripted import ScriptedEngine
@@ -143,7 +143,15 @@ def test_examples_follow_the_opening_that_they_share_with_the_conversation():
     ("tasks", "guided", "steps"), [(40, 0, 20), (526, 0, 66), (10_000, 0, 100), (526, 526, 27), (526, 52, 70)]
 )
 def test_the_default_length_of_a_run_follows_its_tasks(tasks, guided, steps):
-    assert default_steps(tasks, guided, batch_size=8) == steps
+    assert RunLength(tasks, guided, characters=100, batch_size=8).default_steps == steps
+
+
+@pytest.mark.parametrize(("characters", "episodes"), [(80, 2112), (250, 1200), (5000, 480)])
+def test_a_default_run_imitates_fewer_of_longer_tasks_and_steps_scale_that(characters, episodes):
+    length = RunLength(10_000, 10_000, characters, batch_size=8)
+    assert length.imitation_budget(length.default_steps, hopeless=0) == episodes
+    assert length.imitation_budget(3 * length.default_steps, hopeless=0) == 3 * episodes
+    assert length.imitation_budget(100_000, hopeless=1000) == 4 * 9000
 
 
 def test_a_policy_that_succeeds_gets_no_guidance(project, engine, scripted_training):
