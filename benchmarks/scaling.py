@@ -17,6 +17,7 @@ import time
 from collections import Counter
 from pathlib import Path
 from statistics import quantiles
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
@@ -25,7 +26,8 @@ import uvloop
 from benchmarks.canned import SHARED_TOKENS
 from benchmarks.harness import ROOT, cpu_seconds, family, free_port, lightning, started
 from lightning_rl.config import Settings
-from lightning_rl.episodes.agent import Outcome
+from lightning_rl.episodes.answer_key import Watch
+from lightning_rl.episodes.execution import Outcome
 from lightning_rl.episodes.play import Player
 from lightning_rl.episodes.remote.worker import Client, Worker
 from lightning_rl.episodes.scoring import Scorer
@@ -44,10 +46,10 @@ class Agents:
         self.delays, self.statuses = [], Counter()
 
     @contextlib.asynccontextmanager
-    async def workspace(self):
-        yield None, None
+    async def room(self, task, gateway):
+        yield SimpleNamespace(limits=None, folders=SimpleNamespace(workspace=None))
 
-    async def run(self, task, episode, gateway, key, folders, waited):
+    async def run(self, task, episode, gateway, key, room, waited):
         messages = [{"role": "system", "content": "Be brief. " * 200}, {"role": "user", "content": task.id * 100}]
         self.running += 1
         self.most = max(self.most, self.running)
@@ -67,7 +69,7 @@ class Agents:
 async def play(session, agents, urls):
     worker, settings = Worker(Client(session, urls), PER_WORKER), Settings()
     work = (await worker.lease("", 0))[1].work
-    await worker.serve(work, Player(settings, agents, False), Scorer(settings))
+    await worker.serve(work, Player(settings, agents, None, Watch([]), False), Scorer(settings))
 
 
 def usage(trainer, server):

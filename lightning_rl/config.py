@@ -98,6 +98,17 @@ class RunnerSettings(_Frozen):
         return self.backend != "local"
 
 
+class IsolationSettings(_Frozen):
+    """The table [isolation]: what an episode in a sandbox may see and use."""
+
+    network: bool | None = Field(None, description="whether it has the network; by default only if its task says so")
+    memory_mb: int | None = Field(None, ge=16, description="by default the task's own, else 4,096")
+    disk_mb: int | None = Field(None, ge=1, description="by default the task's own, else 10,240")
+    processes: int = Field(1024, ge=8, description="processes and threads at once")
+    show: Annotated[list[Path], BeforeValidator(split_names)] = Field([], description="more paths that it may read")
+    image: str | None = Field(None, description="for tasks without their own, under docker or podman")
+
+
 class LiveSettings(_Frozen):
     """The table [live]: learning from live traffic."""
 
@@ -151,6 +162,7 @@ class PolicySettings(_Frozen):
     chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
     chat_template_kwargs: dict[str, Any] = Field({}, description="the template's variables, such as enable_thinking")
     train_agents: Names = Field([], description="which agents of a team learn; all by default")
+    ignore_agents: Names = Field([], description="callers that are not the policy, such as a simulated user")
     learner: LearnerSettings = LearnerSettings()
 
     @property
@@ -159,7 +171,7 @@ class PolicySettings(_Frozen):
 
     def role(self, agent: str | None) -> str | None:
         """The role whose weights answer this agent, or None if it is frozen."""
-        if self.train_agents and agent not in self.train_agents:
+        if agent in self.ignore_agents or (self.train_agents and agent not in self.train_agents):
             return None
         return agent if self.learner.adapter_per_agent else SHARED_ROLE
 
@@ -217,7 +229,9 @@ class RewardSettings(PluginSettings):
     success_above: float | None = Field(None, description="the score that a success exceeds; by default half marks")
     reward_weights: dict[str, float] = Field({}, description="weights of named rewards; 1 by default")
     failure_reward: float | None = Field(None, description="by default the lower of 0 and the group's lowest score")
-    score_unfinished: bool = Field(False, description="score an episode that ran out of calls or time as it stands")
+    score_unfinished: bool | None = Field(
+        None, description="score an episode that ran out of calls or time as it stands; by default if it has a verifier"
+    )
     shaping: Names = Field([], description="plugins that add rewards from an episode's trace")
     redaction: Names = Field([], description="plugins that remove text from what is stored")
 
@@ -255,6 +269,11 @@ class AgentSettings(CallSettings, RewardSettings, GuidanceSettings):
     python: str | None = Field(None, description="the interpreter for --agent")
     directory: Path = Field(Path(), description="where the agent runs; by default where it was named")
     workspace: Path | None = Field(None, description="a folder copied afresh as each episode's working directory")
+    sandbox: Literal["none", "bubblewrap", "docker", "podman"] | None = Field(
+        None, description="none, bubblewrap, docker or podman; by default none, and for a task folder the best there is"
+    )
+    isolation: IsolationSettings = IsolationSettings()
+    environment: Names = Field([], description="more plugins that read tasks or give them environments: FILE.py")
     fork: bool = Field(True, description="start Python agents from a process that has already imported their libraries")
     answer: str = Field("last-line", description="last-line, stdout, last-reply or file:PATH")
     run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
@@ -275,7 +294,9 @@ class EpisodeSettings(AgentSettings, BranchSettings):
 class TaskSettings(PaceSettings, CallSettings, PluginSettings, BranchSettings):
     """Which tasks run, and in what order."""
 
-    tasks: Path | None = Field(None, description="a JSONL, JSON, CSV, TSV or Parquet file, or a Hugging Face dataset")
+    tasks: Path | None = Field(
+        None, description="a JSONL, JSON, CSV, TSV or Parquet file, a folder of Harbor tasks, or a Hugging Face dataset"
+    )
     eval_tasks: Path | None = Field(None, description="held-out tasks; by default some of the tasks")
     schedule: Names = Field([], description="plugins that choose each group's task and its cap on calls")
 
@@ -374,6 +395,12 @@ class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, PreflightS
                 "train_agents, learner.kl, learner.start_from and --learn need a second model beside the policy, "
                 'so they need learner.weights = "lora"'
             )
+        if both := set(self.train_agents) & set(self.ignore_agents):
+            raise ValueError(f"{min(both)!r} is in both --train-agents and --ignore-agents")
+        if learner.weights == "full" and (unrouted := set(self.ignore_agents) - self.route.keys()):
+            raise ValueError(
+                f"with full weights no frozen model is left to answer {min(unrouted)!r}: give it a --route"
+            )
         if self.branches and self.staleness and learner.weights == "full":
             raise ValueError("a branch needs its parent's version, so with full weights --branches needs --staleness 0")
         if self.gateways > 1 and self.max_cost is not None:
@@ -390,7 +417,7 @@ class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, PreflightS
     @property
     def plugins(self) -> list[str]:
         lists = (self.rewards, self.shaping, self.selection, self.schedule, self.redaction, self.sinks, self.guides)
-        return [self.credit, self.loss, *(name for names in lists for name in names)]
+        return [self.credit, self.loss, *self.environment, *(name for names in lists for name in names)]
 
 
 def validated(section: type[BaseModel], values: Json, prefix: str = "") -> Any:

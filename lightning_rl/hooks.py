@@ -17,7 +17,19 @@ from typing import TYPE_CHECKING, Any, Protocol
 import pluggy
 
 from lightning_rl.errors import InputError, suggest
-from lightning_rl.records import Advantages, Batch, Episode, Guidance, Json, Plan, Reward, Span, Tokens
+from lightning_rl.records import (
+    Advantages,
+    Batch,
+    Episode,
+    Guidance,
+    Json,
+    Plan,
+    Reward,
+    Span,
+    Task,
+    TaskEnvironment,
+    Tokens,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,6 +48,14 @@ class Cache(Protocol):
 
 class Hooks:
     """The specifications, in the order in which data meets them."""
+
+    @hookspec(firstresult=True)
+    def tasks(self, path: Path, settings: Any) -> list[Task] | None:
+        """An environment plugin's tasks for what --tasks names, if that is its kind. It may raise ValueError."""
+
+    @hookspec(firstresult=True)
+    def environment(self, task: Json, folder: Path, settings: Any) -> TaskEnvironment | None:
+        """What a row of the task file in `folder` needs, if the plugin knows. It may raise ValueError."""
 
     @hookspec(firstresult=True)
     def schedule(  # type: ignore[empty-body]
@@ -65,7 +85,15 @@ class Hooks:
 
     @hookspec(firstresult=True)
     def reward(
-        self, task: Json, answer: str, expected: Any, episode: Episode, workdir: Path, cache: Cache, settings: Any
+        self,
+        task: Json,
+        answer: str,
+        expected: Any,
+        episode: Episode,
+        workdir: Path,
+        spans: list[Span],
+        cache: Cache,
+        settings: Any,
     ) -> "float | dict[str, float] | list[Reward] | None":
         """Scores a finished episode, and may be async. `expected` is the task's answer field. None is "cannot score".
 
@@ -128,9 +156,11 @@ class Method:
             raise InputError(f"The plugin {self.name!r} does not fit its hook: {error}") from None
         self._hooks = manager.hook
         self._call: pluggy.HookCaller = getattr(manager.hook, hook)
-        if not self._call.get_hookimpls():
+        # An environment plugin may have either of its two hooks.
+        found = self._call.get_hookimpls() + (manager.hook.tasks.get_hookimpls() if hook == "environment" else [])
+        if not found:
             raise InputError(f'The plugin {self.name!r} has no function marked @hookimpl(specname="{hook}").')
-        self.arguments = self._call.get_hookimpls()[0].argnames
+        self.arguments = found[0].argnames
         section = getattr(self.module, "Settings", Section)
         self.settings = validated(section, methods.get(self.name, {}), f"methods.{self.name}.")
 

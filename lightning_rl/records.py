@@ -53,6 +53,8 @@ class Fault(StrEnum):
     CONTEXT_OVERFLOW = "context_overflow"
     TOO_MANY_CALLS = "too_many_calls"
     TOO_MUCH_OUTPUT = "too_much_output"
+    OVER_LIMIT = "over_sandbox_limit"
+    SLOW_REWARD = "reward_timeout"
 
 
 class Skip(StrEnum):
@@ -69,6 +71,8 @@ class Skip(StrEnum):
     HUNG_UP = "client_hung_up"
     HOSTED = "hosted_model"
     FROZEN = "frozen_agent"
+    IGNORED = "ignored_agent"
+    SIDE_CALL = "side_call"
     NO_REWARD = "no_reward"
     OUTAGE = "outage"
     INTERRUPTED = "interrupted"
@@ -83,16 +87,56 @@ class Skip(StrEnum):
     TOO_LONG = "too_long_to_train"
 
 
-class Task(Struct, frozen=True):
-    """One row of a task file."""
+NOT_THE_POLICYS = (Skip.FROZEN, Skip.IGNORED, Skip.SIDE_CALL, Skip.HOSTED)
+"""The reasons of calls that no learning agent made in its work."""
+
+
+class TaskEnvironment(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """What one task needs around its agent. Commands are for `sh`, and paths are absolute."""
+
+    workspace: str | None = None  # a folder, of which the agent's workspace starts as a copy
+    workdir: str | None = None  # where that must be, which only a sandbox can arrange
+    image: str | None = None
+    image_folder: str | None = None  # with a Dockerfile, if there is no image
+    variables: dict[str, str] = {}
+    network: bool = False
+    memory_mb: int | None = None
+    disk_mb: int | None = None
+    setup: str | None = None  # runs in the workspace, before the agent
+    agent_seconds: float | None = None
+    verifier: str | None = None  # runs there after the agent. It gives 1 by exiting with 0, and else 0
+    tests: str | None = None  # a folder, of which the verifier has a fresh copy at $TESTS
+    verifier_seconds: float | None = None
+    verifier_variables: dict[str, str] = {}
+    writes_reward: bool = False  # in /logs/verifier, as reward.txt or reward.json, and its exit code means nothing
+    solution_field: str | None = None  # the task's field, if any, that holds a shell script which solves it
+    hidden: list[str] = []  # more paths that the agent must not see
+
+    @property
+    def needs_sandbox(self) -> bool:
+        return bool(self.workdir or self.writes_reward)
+
+    @property
+    def secrets(self) -> list[str]:
+        return [*self.hidden, *([self.tests] if self.tests else [])]
+
+
+class Task(Struct, frozen=True, omit_defaults=True):
+    """One row of a task file, or one task folder."""
 
     id: str
     fields: Json
+    environment: TaskEnvironment | None = None
 
     @property
     def content(self) -> str:
         """The same for tasks that differ only in their id."""
-        return repr(sorted((name, repr(value)) for name, value in self.fields.items() if name != "id") or self.id)
+        values = sorted((name, repr(value)) for name, value in self.fields.items() if name != "id")
+        return repr(values or self.id) + (repr(self.environment) if self.environment else "")
+
+    @property
+    def has_verifier(self) -> bool:
+        return bool(self.environment and self.environment.verifier)
 
 
 class Call(Struct, kw_only=True):
@@ -133,6 +177,11 @@ class Call(Struct, kw_only=True):
     def request(self) -> list[Any]:
         """What a replay must ask again."""
         return [self.agent, self.model, self.messages, self.tools]
+
+    @property
+    def is_aside(self) -> bool:
+        """Whether it is no part of the agent's work on its task: a side call, or an ignored caller's."""
+        return self.skipped in (Skip.SIDE_CALL, Skip.IGNORED)
 
     @property
     def delivered(self) -> bool:
@@ -251,6 +300,7 @@ class Result(Struct, kw_only=True):
     exit_code: int | None = None
     stderr: str = ""
     rewards: list[Reward] | None = None  # those of the reward functions, if they ran beside the agent
+    verified: list[Reward] = []  # those of its task's verifier
 
 
 class Batch(Struct):

@@ -20,7 +20,10 @@ environment .venv-agents \
     autogen-agentchat==0.7.5 'autogen-ext[openai]==0.7.5' openai-agents==0.28.0 \
     'pydantic-ai-slim[openai]==2.82.0' smolagents==1.26.0 dspy==3.5.1
 environment .venv-crewai crewai==1.15.44
+environment .venv-mini mini-swe-agent==2.4.6
 
 if command -v npm > /dev/null; then
     npm install --prefix .venv-agents/node --silent --no-audit --no-fund --ignore-scripts --save-exact openai@7.79.0
+    npm install --prefix .venv-coding --silent --no-audit --no-fund --save-exact \
+        @openai/codex@0.177.3 @anthropic-ai/claude-code@2.1.358 opencode-ai@1.19.5
 fi

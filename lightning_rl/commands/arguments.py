@@ -9,15 +9,15 @@ from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 
 _MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir", "store"]
-_GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "host", "port"]
+_GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "ignore_agents", "host", "port"]
 _EPISODES = [
-    *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace"),
+    *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace", "sandbox"),
     *("group_size", "timeout", "concurrency", "seed"),
 ]
 _LEARNING = ["reference", "teacher", "steps", "batch_size", "credit", "branches", "staleness", "learner.start_from"]
 _IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
 FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
-_REPEATABLE = ("engine", "reward", "route", "train_agents")
+_REPEATABLE = ("engine", "reward", "route", "train_agents", "ignore_agents")
 
 _DESCRIPTION = "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
 _EXAMPLE = """example:

@@ -11,6 +11,7 @@ from typing import Any
 
 from lightning_rl.commands.run import Run
 from lightning_rl.config import Settings
+from lightning_rl.episodes import answer_key
 from lightning_rl.episodes.agent import Agent
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.environments import Environment, Leased, Local
@@ -18,7 +19,9 @@ from lightning_rl.episodes.play import Player
 from lightning_rl.episodes.remote.cluster import ClusterSpec
 from lightning_rl.episodes.remote.worker import describe_work
 from lightning_rl.episodes.runner import Runner
+from lightning_rl.episodes.sandboxes.choice import is_unconfined, kind_for
 from lightning_rl.episodes.scoring import Scorer
+from lightning_rl.episodes.task_commands import TaskCommands
 from lightning_rl.errors import InputError
 from lightning_rl.learning.credit import Credit
 from lightning_rl.learning.learner.calls import Description, LearnerCalls
@@ -27,6 +30,7 @@ from lightning_rl.learning.preflight import Preflight
 from lightning_rl.learning.weights import WeightsImprover
 from lightning_rl.records import Episode, PolicyVersion, Task
 from lightning_rl.store import Store
+from lightning_rl.store.state import Work
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import KEY_VARIABLE
 from lightning_rl.system.logs import BOLD, log, once
@@ -34,21 +38,38 @@ from lightning_rl.system.logs import BOLD, log, once
 
 async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Task]) -> Environment:
     """It is ready, and has been checked against the tasks as far as that can be done from here."""
-    if run.settings.runner.remote:
-        return await _on_workers(run, command, scorer)
+    settings, secrets = run.settings, answer_key.secrets(run.settings, command, tasks)
+    watched = answer_key.task_files(settings) + answer_key.reward_files(settings.rewards)
+    if unconfined := [task for task in tasks if is_unconfined(task, settings)]:
+        _warn_of_no_sandbox(command, scorer, unconfined[0])
+    if settings.runner.remote:
+        return await _on_workers(run, describe_work(settings, command, scorer, secrets, watched))
+    for task in tasks:
+        kind_for(task, settings)
     # Outside the run directory, so that an agent looking upwards finds neither the store nor the project.
     scratch = Path(tempfile.gettempdir(), f"{run.fleet.prefix}-episodes")
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir(mode=0o700)
     run.stack.callback(shutil.rmtree, scratch, ignore_errors=True)
-    agent = run.stack.enter_context(closing(Agent(run.settings, command, [run.url], scratch)))
+    agent = Agent(settings, command, [run.url], scratch, secrets)
+    player = Player(settings, agent, TaskCommands(settings), answer_key.Watch(watched), scorer.scores_crashes)
+    run.stack.callback(player.close)
+    for task in unconfined:
+        player.watch.note(task)
     await agent.check(tasks)
-    return Local(run.store, Player(run.settings, agent, scorer.scores_crashes), run.gateways.choose)
+    return Local(run.store, player, run.gateways.choose)
 
 
-async def _on_workers(run: Run, command: Command, scorer: Scorer) -> Environment:
+def _warn_of_no_sandbox(command: Command, scorer: Scorer, task: Task) -> None:
+    if command.adapter and not (command.isolated or task.environment):
+        log.warning(f"The agent will edit {command.directory} itself. Give --workspace, or --sandbox bubblewrap.")
+    elif scorer.gives_rewards:
+        log.info("There is no --sandbox, so an agent that runs code can read the answers and change its own tests.")
+
+
+async def _on_workers(run: Run, work: Work) -> Environment:
     urls, settings = [gateway.public_url for gateway in run.gateways.own], run.settings.runner
-    run.store.state.work = describe_work(run.settings, command, scorer)
+    run.store.state.work = work
     if settings.backend == "ray":
         spec = ClusterSpec(run.settings, run.dir, urls, run.gateway_spec.key)
         token = {name: os.environ[name] for name in os.environ.keys() & {"RAY_AUTH_TOKEN"}}

@@ -97,9 +97,9 @@ async def _learning_loop(run: Run, deployment: Deployment) -> Loop:
 async def _evaluator(run: Run, deployment: Deployment, observer: Observer) -> Evaluator:
     settings = run.settings
     command, scorer = Command(settings), Scorer(settings)
-    if not settings.reward:
-        raise InputError("The gate needs --reward, to score the agent on --eval-tasks.")
     tasks = load_tasks(settings.eval_tasks, command, scorer)
+    if not scorer.gives_rewards:
+        raise InputError("The gate needs --reward, to score the agent on --eval-tasks.")
     if len(tasks) < 50:
         log.warning(f"On {len(tasks)} held-out tasks, the gate can promote only large gains. Give it 200.")
     await run.stack.enter_async_context(scorer.started())

@@ -19,11 +19,11 @@ _DEFAULTS: dict[str, Json] = {
     "serve": {"port": 8765, "max_calls": 10_000, "credit": "discounted", "staleness": 16},
 }
 _ABOUT_THE_POLICY = (
-    *("model", "engine", "dtype", "max_context", "train_agents"),
+    *("model", "engine", "dtype", "max_context", "train_agents", "ignore_agents"),
     *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs", "redaction"),
 )
 _ABOUT_THE_EPISODES = (
-    *("command", "agent", "python", "directory", "workspace", "answer"),
+    *("command", "agent", "python", "directory", "workspace", "answer", "sandbox", "isolation", "environment"),
     *("reward", "expected_field", "success_above", "reference", "max_tokens", "max_calls", "route", "max_cost"),
 )
 

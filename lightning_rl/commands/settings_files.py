@@ -46,7 +46,11 @@ def anchored(values: Json, folder: Path) -> Json:
         **dict.fromkeys(["model", "teacher", "tasks", "eval_tasks", "sft.data"], place_if_there),
         **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
         **dict.fromkeys(
-            ["shaping", "selection", "schedule", "guidance", "redaction", "sinks"], lambda v: place_file(split_names(v))
+            ["shaping", "selection", "schedule", "guidance", "redaction", "sinks", "environment"],
+            lambda v: place_file(split_names(v)),
+        ),
+        "isolation.show": lambda names: (
+            list(map(place, found)) if isinstance(found := split_names(names), list) else names
         ),
         **dict.fromkeys(["python", "vllm.command"], place_program),
     }

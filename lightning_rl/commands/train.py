@@ -34,14 +34,14 @@ async def train(settings: Settings) -> Json:
     command, scorer = Command(settings), Scorer(settings)
     tasks, held_out = training_and_held_out(settings, command, scorer)
     credit = parts.credit(settings, tasks)
-    _check_settings(settings, credit)
-    sources = GuidanceSources(settings, tasks)
+    _check_settings(settings, credit, scorer)
+    sources = GuidanceSources(settings, tasks, command.adapter)
     teaches = any("teacher" in plugin.arguments for plugin in sources.plugins)
     default_steps = guidance.run_length(settings, sources, command, tasks).default_steps
     filled_in = {"steps": _steps(settings, default_steps), "teacher": settings.teacher if teaches else None}
     settings = settings.model_copy(update=filled_in)
     teacher = guidance.chosen_teacher(settings)
-    training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(tasks)}
+    training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(conditions.identity(tasks))}
     settings = with_rank_of_start(settings)
 
     async with scorer.started(), opened(settings, runs_agents=True, learns=True, training=training) as run:
@@ -125,8 +125,8 @@ async def _run_loop(
     await run.supervised(first_episode_then_loop())
 
 
-def _check_settings(settings: Settings, credit: Credit) -> None:
-    if not settings.reward:
+def _check_settings(settings: Settings, credit: Credit, scorer: Scorer) -> None:
+    if not scorer.gives_rewards:
         raise InputError(
             "Say how episodes are scored, with --reward exact, contains, numeric, f1, exit-code or FILE.py:FUNCTION."
         )

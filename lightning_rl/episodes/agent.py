@@ -1,49 +1,32 @@
-"""One run of the agent's process: its folder, its deadline, its output and its answer."""
+"""One run of the agent's process: what it is given, and its answer."""
 
 import asyncio
-import contextlib
 import json
 import os
-import shutil
-import signal
 import sys
-import tempfile
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import Any
 
+import aiohttp
 import msgspec
 
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.command import RESERVED, Command
+from lightning_rl.episodes.execution import Outcome, Waited, execute, never_waits
+from lightning_rl.episodes.programs import Connection
+from lightning_rl.episodes.sandboxes.choice import Sandboxes
+from lightning_rl.episodes.sandboxes.room import Job, Room, SandboxFailed, Start
 from lightning_rl.episodes.tasks import field_name, outer_names
-from lightning_rl.episodes.variables import episode_environment, keep_own_environment, shared_environment
+from lightning_rl.episodes.variables import QUIET, episode_environment, keep_own_environment, shared_environment
 from lightning_rl.errors import InputError, RunError, suggest
-from lightning_rl.records import Episode, Fault, Json, Phase, Task
-from lightning_rl.system import machine
-from lightning_rl.system.launcher import SERVER_VARIABLE, Launcher, describe_exit
+from lightning_rl.records import Episode, Fault, Json, Phase, Task, TaskEnvironment
+from lightning_rl.system.launcher import SERVER_VARIABLE, Launcher, Process
 from lightning_rl.text import printable
 
-MAX_OUTPUT_BYTES = 64 * 2**20
 MAX_ANSWER_BYTES = 2**20
-KEPT_STDERR_BYTES = 2**13
-
-Waited = Callable[[], Awaitable[float]]
-"""How many seconds the episode has so far spent waiting for the model."""
-
-
-@dataclass
-class Outcome:
-    """How one run of the agent's process ended."""
-
-    exit_code: int | None
-    answer: str = ""
-    stderr: str = ""
-    fault: Fault | None = None
-    error: str | None = None
-    outage: str | None = None  # trouble of the machine's, which the agent met
+SMALLEST_STATED_WINDOW = 32_768
+"""A coding agent that knows of a smaller one summarises after every call, since its own prompt nearly fills that."""
 
 
 class Signature(msgspec.Struct):
@@ -54,35 +37,18 @@ class Signature(msgspec.Struct):
     guessed: bool = False  # the names are a framework's inputs, not parameters that the user wrote
 
 
-class _Tail(asyncio.Protocol):
-    """Keeps the end of what a process writes to a pipe."""
-
-    def __init__(self, kept: int, flooded: asyncio.Future[None]) -> None:
-        self._kept, self._flooded = kept, flooded
-        self.data, self.total = bytearray(), 0
-        self.closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-
-    def data_received(self, data: bytes) -> None:
-        self.total += len(data)
-        self.data += data
-        del self.data[: -self._kept]
-        if self.total > MAX_OUTPUT_BYTES and not self._flooded.done():
-            self._flooded.set_result(None)
-
-    def connection_lost(self, _: Exception | None) -> None:
-        self.closed.set_result(None)
-
-
 class Agent:
     """Starts the user's agent once per episode, pointed at the gateway, and collects its answer."""
 
-    def __init__(self, settings: AgentSettings, command: Command, gateways: list[str], scratch: Path) -> None:
+    def __init__(
+        self, settings: AgentSettings, command: Command, gateways: list[str], scratch: Path, secrets: list[Path]
+    ) -> None:
+        """`secrets` are what a sandbox hides."""
         self._settings, self._command, self._gateway, self._scratch = settings, command, gateways[0], scratch
+        self._sandboxes = Sandboxes(settings, command, scratch, secrets)
         fork_server = os.environ.pop(SERVER_VARIABLE, None)
         keep_own_environment(scratch, list(settings.route))
         self._env = shared_environment(gateways, scratch) | {"LIGHTNING_RL_AGENT_DIRECTORY": str(command.directory)}
-        if command.isolated and "-m" in command.argv:  # Python looks for that module in the working directory
-            self._env["PYTHONPATH"] += os.pathsep + str(command.directory)
         self._launcher = (
             Launcher(command.argv[:1], self._env, command.directory, int(fork_server) if fork_server else None)
             if command.forks
@@ -91,25 +57,31 @@ class Agent:
         self._preload = dict.fromkeys(command.imports())
         self._signature = Signature()
         self._shown_notices: set[str] = set()
+        self._context_tokens: asyncio.Task[int | None] | None = None
 
     def close(self) -> None:
         self._launcher.close()
+        self._sandboxes.close()
+
+    def room(self, task: Task, gateway: str) -> AbstractAsyncContextManager[Room]:
+        return self._sandboxes.room(task, gateway)
 
     async def check(self, tasks: list[Task]) -> None:
         """Imports an --agent once, to learn which fields it takes."""
         if not (target := self._settings.agent):
             return
-
-        async def never_waits() -> float:
-            return 0.0
-
-        async with self.workspace() as (private, workdir):
-            env = episode_environment(self._gateway, Episode(task_id="", phase=Phase.EVAL), "none")
-            argv = [*self._command.argv, "describe", target, str(private / "out")]
-            outcome, _ = await self._execute(argv, env, workdir, never_waits)
-            if outcome.exit_code != 0 or not (private / "out").exists():
-                raise RunError(f"Importing the agent {outcome.error or 'ended the process'}:\n{outcome.stderr}")
-            signature = msgspec.json.decode((private / "out").read_bytes(), type=Signature | str)
+        try:
+            async with self.room(tasks[0] if tasks else Task("", {}), self._gateway) as room:
+                keys = episode_environment(room.gateway, Episode(task_id="", phase=Phase.EVAL), "none")
+                argv = [*self._command.argv, "describe", target, str(room.inside("agent", "exchange") / "out")]
+                job = Job("agent", argv, dict(QUIET), self._env, keys)
+                outcome = await self._execute(room, job, self._settings.timeout, never_waits)
+                described = _read_start(room.folders.of("agent", "exchange") / "out")
+        except SandboxFailed as error:
+            raise RunError(f"The agent could not start: {error}") from None
+        if outcome.exit_code != 0 or not described:
+            raise RunError(f"Importing the agent {outcome.error or 'ended the process'}:\n{outcome.stderr}")
+        signature = msgspec.json.decode(described, type=Signature | str)
         if isinstance(signature, str):
             raise InputError(f"--agent {target} {signature}")
         self._signature = signature
@@ -142,110 +114,94 @@ class Agent:
                 self._shown_notices.add(line)
                 print(printable(line), file=sys.stderr)
 
-    @contextlib.asynccontextmanager
-    async def workspace(self) -> AsyncIterator[tuple[Path, Path]]:
-        """A private folder for the episode, and its `{workdir}`: a copy of the workspace, or an empty folder."""
-        private = Path(tempfile.mkdtemp(dir=self._scratch))
-        try:
-            if self._settings.workspace:
-                await asyncio.to_thread(self._copy_workspace, self._settings.workspace, private / "work")
-            else:
-                (private / "work").mkdir()
-            yield private, private / "work"
-        finally:
-            await asyncio.to_thread(shutil.rmtree, private, ignore_errors=True)
-
-    def _copy_workspace(self, source: Path, copy: Path) -> None:
-        ours = {path.resolve() for path in (self._settings.run_dir, self._scratch) if path}
-        shutil.copytree(
-            source, copy, True, lambda folder, names: [n for n in names if Path(folder, n).resolve() in ours]
-        )
-
-    async def run(
-        self, task: Task, episode: Episode, gateway: str, key: str, folders: tuple[Path, Path], waited: Waited
-    ) -> Outcome:
-        private, workdir = folders
-        reserved: Json = {"episode": episode.id, "workdir": str(workdir)}
-        argv = self._command.filled({**task.fields, **reserved})
+    async def run(self, task: Task, episode: Episode, gateway: str, key: str, room: Room, waited: Waited) -> Outcome:
+        """Raises SandboxFailed."""
+        command, environment = self._command, task.environment or TaskEnvironment()
+        reserved: Json = {"episode": episode.id, "workdir": str(room.workspace)}
+        is_elsewhere = bool(command.isolated or room.limits or task.environment)
+        argv = command.filled({**task.fields, **reserved}, is_elsewhere, environment.workspace)
         if self._settings.agent:
-            (private / "arguments").write_text(json.dumps(self._arguments(task, reserved)))
-            argv = [*argv, "call", self._settings.agent, str(private / "out"), str(private / "arguments")]
-        outcome, stdout = await self._execute(argv, episode_environment(gateway, episode, key), workdir, waited)
+            exchange, arguments = room.inside("agent", "exchange"), self._arguments(task, reserved)
+            (room.folders.of("agent", "exchange") / "arguments").write_text(json.dumps(arguments))
+            argv = [*argv, "call", self._settings.agent, str(exchange / "out"), str(exchange / "arguments")]
+        keys = episode_environment(room.gateway, episode, key)
+        job = Job("agent", argv, QUIET | environment.variables, dict(self._env), keys)
+        if is_elsewhere and command.imports_from_its_directory:  # Python looks in the working directory
+            job.inherited["PYTHONPATH"] += os.pathsep + str(command.directory)
+        await self._adapt(job, room, f"{gateway}/e/{episode.id}", key)
+        outcome = await self._execute(room, job, self._seconds(environment), waited)
 
+        if outcome.exit_code and not outcome.stderr.strip() and command.adapter:  # some print their errors there
+            outcome.stderr = outcome.stdout[-2000:].decode(errors="replace")
         source = self._settings.answer
         if source.startswith("file:"):
-            answer = _read_start(workdir / source.removeprefix("file:"))
+            file = room.workspace / source.removeprefix("file:")
+            is_inside = file.is_relative_to(room.workspace)
+            answer = _read_start(room.folders.workspace / file.relative_to(room.workspace) if is_inside else file)
+        elif source == "last-line" and self._settings.agent:
+            answer = _read_start(room.folders.of("agent", "exchange") / "out")
         elif source == "last-line":
-            answer = (
-                _read_start(private / "out") if self._settings.agent else bytes(stdout.rstrip().rpartition(b"\n")[2])
-            )
+            answer = outcome.stdout.rstrip().rpartition(b"\n")[2]
         else:
-            answer = bytes(stdout) if source == "stdout" else b""
+            answer = outcome.stdout if source == "stdout" else b""
         if len(answer) > MAX_ANSWER_BYTES and not outcome.fault:
             outcome.fault, outcome.error = Fault.TOO_MUCH_OUTPUT, "gave an answer over the limit of 1 MiB"
         outcome.answer = answer[:MAX_ANSWER_BYTES].decode("utf-8-sig", "replace")
         return outcome
 
-    async def _execute(
-        self, argv: list[str], env: dict[str, str], workdir: Path, waited: Waited
-    ) -> tuple[Outcome, bytearray]:
-        loop, settings = asyncio.get_running_loop(), self._settings
-        flooded: asyncio.Future[None] = loop.create_future()
-        stdout, stderr = _Tail(2 * MAX_ANSWER_BYTES, flooded), _Tail(KEPT_STDERR_BYTES, flooded)
-        with contextlib.ExitStack() as cleanup:
-            with contextlib.ExitStack() as handed_over:
-                streams = [handed_over.enter_context(open(os.devnull, "rb")).fileno()]
-                for tail in (stdout, stderr):
-                    readable, writable = os.pipe()
-                    handed_over.callback(os.close, writable)
-                    pipe, _ = await loop.connect_read_pipe(lambda tail=tail: tail, open(readable, "rb"))  # type: ignore[misc]  # noqa: SIM115
-                    cleanup.callback(pipe.close)
-                    streams.append(writable)
-                process = await self._launcher.start(
-                    argv,
-                    self._env | env,
-                    workdir if self._command.isolated else self._command.directory,
-                    (streams[0], streams[1], streams[2]),
-                    grace=0.5,
-                    python_arguments=self._command.python_arguments(argv) if self._command.forks else (),
-                    preload=list(self._preload) if self._command.forks else (),
-                    folders=self._command.folders,
-                )
-            cleanup.callback(process.abandon)
-            await asyncio.wait([process.pid], timeout=max(settings.timeout, 120))  # preloading has its own time
-            if not process.pid.done():
-                raise RunError("The agent's libraries never finished importing. Try --set fork=false.")
-            fault, error, kills = None, None, machine.kills_for_memory()
-            if not await _ends_in_time([process.exit, flooded], settings.timeout, waited):
-                fault, error = Fault.TIMEOUT, f"was still running after {settings.timeout:g} s"
-            if flooded.done():
-                fault, error = Fault.TOO_MUCH_OUTPUT, f"printed more than the limit of {MAX_OUTPUT_BYTES // 2**20} MiB"
-            await process.stop()
-            await asyncio.wait([stdout.closed, stderr.closed], timeout=1)
-        self._preload |= dict.fromkeys(process.imported)
+    def _seconds(self, environment: TaskEnvironment) -> float:
+        """A task's own limit takes the place of the default."""
+        is_default = self._settings.timeout == AgentSettings.model_fields["timeout"].default
+        return (environment.agent_seconds if is_default else None) or self._settings.timeout
+
+    async def _adapt(self, job: Job, room: Room, episode_url: str, key: str) -> None:
+        """Gives a ready-made agent its configuration, in a home folder that no other episode has."""
+        if not (adapter := self._command.adapter):
+            return
+        self._context_tokens = self._context_tokens or asyncio.create_task(_context_tokens(episode_url, key))
+        window = await asyncio.shield(self._context_tokens)
+        window = window if window and window >= SMALLEST_STATED_WINDOW else None
+        given = adapter.configure(Connection(job.key_variables["OPENAI_BASE_URL"], window, self._settings.max_tokens))
+        for name, text in given.files.items():
+            (file := room.folders.of("agent", "home") / name).parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text)
+        job.inherited = {name: value for name, value in job.inherited.items() if not name.startswith("XDG_")}
+        job.env = {name: os.environ.get(name, value) for name, value in given.variables.items()} | job.env
+        job.env["HOME"] = str(room.inside("agent", "home"))
+        self._preload |= dict.fromkeys(given.imports)
+
+    async def _execute(self, room: Room, job: Job, seconds: float, waited: Waited) -> Outcome:
+        command, started = self._command, list[Process]()
+
+        async def launch(start: Start, streams: Sequence[int]) -> Process:
+            forks = command.forks and start.may_fork
+            process = await self._launcher.start(
+                start.argv,
+                start.env,
+                start.cwd,
+                streams,
+                grace=0.5,
+                python_arguments=command.python_arguments(start.argv) if forks else (),
+                preload=list(self._preload) if forks else (),
+                folders=command.folders,
+                entry=start.entry,
+            )
+            started.append(process)
+            return process
+
+        outcome = await execute(room, job, launch, seconds, waited)
+        self._preload |= dict.fromkeys(started[0].imported)
         self._pass_on_notices()
-        code = process.exit.result()
-        error = error or (describe_exit(code) if code != 0 else None)
-        outcome = Outcome(code, stderr=stderr.data.decode(errors="replace"), fault=fault, error=error)
-        written_to = [workdir, self._command.directory] if code else [workdir]
-        if code is None or process.was_frozen:
-            outcome.outage = "its keeper process was killed" if code is None else "its process was frozen"
-        elif code in (-signal.SIGKILL, 128 + signal.SIGKILL) and machine.kills_for_memory() > kills:
-            outcome.outage = "the machine ran out of memory, and killed it"
-        elif full := next((each for each in written_to if machine.is_full(each, workdir, settings.workspace)), None):
-            outcome.outage = f"the disk is full at {full}"
-        return outcome, stdout.data
+        return outcome
 
 
-async def _ends_in_time(endings: list[asyncio.Future[Any]], seconds: float, waited: Waited) -> bool:
-    """Time is counted a tick at a time, so that a pause of the whole machine is not the agent's."""
-    used, allowed = 0.0, seconds
-    while used < allowed or used < (allowed := seconds + await waited()):
-        began, tick = time.monotonic(), min(max(allowed - used, 0.05), 1)
-        if (await asyncio.wait(endings, timeout=tick, return_when="FIRST_COMPLETED"))[0]:
-            return True
-        used += min(time.monotonic() - began, 2 * tick)
-    return False
+async def _context_tokens(episode_url: str, key: str) -> int | None:
+    """The gateway is asked, since on a worker nothing else knows."""
+    try:
+        async with aiohttp.request("GET", f"{episode_url}/v1/models", headers={"x-api-key": key}) as reply:
+            return next((model.get("max_model_len") for model in (await reply.json()).get("data", [])), None)
+    except (aiohttp.ClientError, TimeoutError):
+        return None
 
 
 def _read_start(path: Path) -> bytes:

@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.config import AgentSettings
+from lightning_rl.episodes import programs
+from lightning_rl.episodes.task_environments import TaskEnvironments
 from lightning_rl.episodes.tasks import Fields, field_name
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import Task
@@ -28,7 +30,10 @@ class Command:
     """How the agent is started, whether it was named by a command or by --agent. Refuses one that cannot run."""
 
     def __init__(self, settings: AgentSettings) -> None:
-        self._settings = settings
+        self._settings, self._is_console_script = settings, False
+        self._script: Path | None = None
+        self.environments = TaskEnvironments(settings)
+        self.adapter = programs.adapter_for(settings.command[0]) if settings.command else None
         self.directory = settings.directory.absolute()
         # An answer file in a shared directory would be overwritten by the episodes beside this one.
         self.isolated = bool(settings.workspace) or settings.answer.startswith("file:")
@@ -44,9 +49,13 @@ class Command:
             self._script = Path(source) if source.endswith(".py") else None
         elif settings.command:
             program, *arguments = settings.command
-            self.argv = [self._program(program), *map(self._reachable, arguments)]
-            script = self.python_arguments(self.argv)[:1]
-            self._script = (settings.workspace or self.directory) / script[0] if script not in ([], ["-m"]) else None
+            found = self._program(program)
+            interpreter = _interpreter_of(found) if self.adapter and settings.fork else None
+            self.argv = [*filter(None, [interpreter]), found, *arguments]
+            self._is_console_script = bool(interpreter)
+            script = [] if interpreter else self.python_arguments(self.argv)[:1]
+            if script not in ([], ["-m"]):
+                self._script = (settings.workspace or self.directory) / self._reachable(script[0], self.isolated)
         else:
             raise InputError("Name the agent: end the command with `-- python my_agent.py {question}`, or use --agent.")
         depends_on_task = _PLACEHOLDER.search(str(self._script))
@@ -61,23 +70,41 @@ class Command:
     def _program(self, name: str) -> str:
         if "/" in name:
             places = [folder / name for folder in (self._settings.workspace, self.directory) if folder]
-            found = self._reachable(name) if any(map(shutil.which, places)) else None
+            found = self._reachable(name, is_elsewhere=True) if any(map(shutil.which, places)) else None
         else:
             found = shutil.which(name) or (sys.executable if name in ("python", "python3") else None)
-        if found is None and self._runs_here and (" " in name or not _PLACEHOLDER.search(name)):
+        may_be_in_image = self._settings.sandbox in ("docker", "podman")
+        if found is None and self._runs_here and not may_be_in_image and (" " in name or not _PLACEHOLDER.search(name)):
             split_it = "Give each argument separately, not as one quoted string."
             hint = split_it if " " in name else "Check PATH and its permissions."
             raise InputError(f"The agent's program {name!r} cannot be run. {hint}")
         return found or name
 
-    def _reachable(self, argument: str) -> str:
+    def _reachable(self, argument: str, is_elsewhere: bool, tasks_own: str | None = None) -> str:
         """In an episode's own folder, a relative path that only exists where the agent was named still means that."""
-        workspace, answer = self._settings.workspace, self._settings.answer
+        answer, workspaces = self._settings.answer, filter(None, [self._settings.workspace, tasks_own])
         is_answer = answer.startswith("file:") and Path(argument) == Path(answer.removeprefix("file:"))
-        in_own_folder = is_answer or (workspace and os.path.exists(workspace / argument))
-        if self.isolated and os.path.isfile(self.directory / argument) and not in_own_folder:
+        in_own_folder = is_answer or any(os.path.exists(Path(workspace, argument)) for workspace in workspaces)
+        if is_elsewhere and os.path.isfile(self.directory / argument) and not in_own_folder:
             return str(self.directory / argument)
         return argument
+
+    @property
+    def scripts(self) -> list[Path]:
+        """The agent's own Python file, if it has one, and unless each episode has a copy of it."""
+        workspace = self._settings.workspace
+        is_copied = workspace and not self._settings.agent and self._script and self._script.is_relative_to(workspace)
+        return [self._script] if self._script and not is_copied else []
+
+    @property
+    def imports_from_its_directory(self) -> bool:
+        return not self._script and bool(self._settings.agent or self.python_arguments(self.argv)[:1] == ["-m"])
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that its arguments name, outside the workspace."""
+        arguments = [self._reachable(argument, is_elsewhere=True) for argument in self.argv]
+        return [Path(each) for each in arguments if os.path.isabs(each) and os.path.isfile(each)]
 
     @property
     def fields(self) -> list[str]:
@@ -108,8 +135,8 @@ class Command:
                         "Use --agent FILE.py:FUNCTION, which passes fields of any kind."
                     )
 
-    def filled(self, values: Mapping[str, Any]) -> list[str]:
-        """One pass, so that braces in a value are never themselves replaced."""
+    def filled(self, values: Mapping[str, Any], is_elsewhere: bool = False, workspace: str | None = None) -> list[str]:
+        """One pass, so that braces in a value are never themselves replaced. `workspace` is the task's own."""
         if self._settings.agent:
             return self.argv
         fields = Fields(values)
@@ -121,13 +148,17 @@ class Command:
                 raise KeyError(name)
             return placeholder[0] if is_code else as_text(fields[name])
 
-        return [_PLACEHOLDER.sub(text, argument) for argument in self.argv]
+        arguments = [self._reachable(argument, is_elsewhere, workspace) for argument in self.argv[1:]]
+        return [_PLACEHOLDER.sub(text, argument) for argument in (self.argv[0], *arguments)]
+
+    @property
+    def is_python(self) -> bool:
+        return bool(self._settings.agent or re.fullmatch(r"python[\d.]*", Path(self.argv[0]).name))
 
     def python_arguments(self, argv: list[str]) -> list[str]:
         """What follows the interpreter, if the command is plainly `python SCRIPT.py ...` or `python -m MODULE ...`."""
-        is_python = self._settings.agent or re.fullmatch(r"python[\d.]*", Path(argv[0]).name)
         plain = argv[1:2] == ["-m"] or (len(argv) > 1 and argv[1].endswith(".py") and not argv[1].startswith("-"))
-        return argv[1:] if is_python and plain else []
+        return argv[1:] if self.is_python and (plain or self._is_console_script) else []
 
     @property
     def forks(self) -> bool:
@@ -147,3 +178,12 @@ class Command:
         modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
         absolute = [node for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
         return modules + [node.module for node in absolute if node.module]
+
+
+def _interpreter_of(program: str) -> str | None:
+    """For a program that pip installed, such as `mini`, which can then run in a fork."""
+    if not os.path.isfile(program):
+        return None
+    with open(program, "rb") as file:
+        named = re.match(rb"#!(/\S*/python[\d.]*)\n", file.read(512))
+    return os.fsdecode(named[1]) if named else None

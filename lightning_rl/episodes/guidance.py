@@ -1,17 +1,21 @@
 """Gets a success for a task from elsewhere. The agent really runs, and the reward really checks the result."""
 
+import re
 from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
+from typing import Any
 
 import msgspec
 
 from lightning_rl.config import GuidanceSettings
 from lightning_rl.episodes.narration import what_happened
+from lightning_rl.episodes.programs import Program
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.successes import Successes
+from lightning_rl.episodes.tasks import field_name
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Method
-from lightning_rl.records import Episode, Guidance, Phase, Skip, Status, Task
+from lightning_rl.records import NOT_THE_POLICYS, Episode, Guidance, Phase, Skip, Status, Task
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import digest
@@ -24,8 +28,8 @@ Offer = tuple[str, Guidance]
 class GuidanceSources:
     """The run's guide plugins. Only training tasks are ever given to it, so no held-out task can be guided."""
 
-    def __init__(self, settings: GuidanceSettings, tasks: list[Task]) -> None:
-        self._settings = settings
+    def __init__(self, settings: GuidanceSettings, tasks: list[Task], adapter: Program | None = None) -> None:
+        self._settings, self._adapter = settings, adapter
         self.plugins = [Method("guide", name, settings.methods) for name in settings.guides]
         if (field := settings.reference) and all(task.fields.get(field) in (None, "") for task in tasks):
             hint = suggest(field, {name for task in tasks for name in task.fields} - {field})
@@ -37,13 +41,22 @@ class GuidanceSources:
         self.guided_alike = list(by_guidance.values())  # such as the tasks of one class
         self.guided_from_outside = [task for alike in self.guided_alike for task in alike]
 
+    def _reference(self, task: Task) -> Any:
+        """A task's own solution is a shell script, which a coding agent is made to run."""
+        if not (field := self._settings.reference):
+            return None
+        given = task.fields.get(field)
+        if self._adapter and given and task.environment and task.environment.solution_field == field_name(field):
+            return self._adapter.replies_that_run(re.sub(r"\A#!.*", "", given).strip())
+        return given
+
     def offers(self, task: Task, successes: Successes | None) -> Iterator[Offer]:
         """In the order in which to try them. Without `successes`, only those that come from outside the run."""
         for plugin in self.plugins:
             try:
                 given = plugin(
                     task=task.fields,
-                    reference=task.fields.get(self._settings.reference) if self._settings.reference else None,
+                    reference=self._reference(task),
                     teacher=self._settings.teacher,
                     earlier=successes.of(task.id) if successes and "earlier" in plugin.arguments else None,
                     similar=partial(successes.similar_to, task.id) if successes else lambda count: [],
@@ -120,4 +133,4 @@ class Guide:
 
 
 def _has_sampled_calls(episode: Episode) -> bool:
-    return any(call.policy_version is not None and call.skipped != Skip.FROZEN for call in episode.calls)
+    return any(call.policy_version is not None and call.skipped not in NOT_THE_POLICYS for call in episode.calls)

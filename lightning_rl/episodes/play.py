@@ -1,13 +1,18 @@
 """One run of the agent against a gateway, and whose doing its end was. The trainer and its workers both use it."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from lightning_rl.config import AgentSettings
-from lightning_rl.episodes.agent import Agent, Outcome
+from lightning_rl.episodes.agent import Agent
+from lightning_rl.episodes.answer_key import Watch
+from lightning_rl.episodes.execution import Outcome
+from lightning_rl.episodes.reward_worker import Unscorable
+from lightning_rl.episodes.sandboxes.room import Room, SandboxFailed
+from lightning_rl.episodes.task_commands import TaskCommands
 from lightning_rl.records import Episode, Fault, Result, Skip, Status, Task
 from lightning_rl.text import message_text, without_keys
 
@@ -39,27 +44,53 @@ class Played:
 
 @dataclass
 class Player:
-    """Runs the agent, and decides whether its end was a result, the policy's failure or an outage."""
+    """Runs the agent between its task's own commands, and decides: a result, the policy's failure or an outage."""
 
     settings: AgentSettings
     agent: Agent
+    task_commands: TaskCommands
+    watch: Watch
     scores_crashes: bool
+
+    def close(self) -> None:
+        self.agent.close()
+        self.task_commands.close()
 
     @asynccontextmanager
     async def play(self, task: Task, episode: Episode, key: str, link: Link) -> AsyncIterator[Played]:
         """The episode's folder lasts as long as the block."""
-        async with self.agent.workspace() as folders:
-            outcome = await self.agent.run(task, episode, link.url, key, folders, lambda: link.waited(episode.id))
+        async with AsyncExitStack() as stack:
+            room: Room | None = None
+            try:
+                room = await stack.enter_async_context(self.agent.room(task, link.url))
+                outcome = await self._run(task, episode, key, link, room)
+            except SandboxFailed as error:
+                outcome = Outcome(None, fault=Fault.NO_START, error=f"could not be run: {error}")
             recorded, outage = await link.close(episode)
-            result = self._judge(recorded, outcome, outage)
+            result = self._judge(task, recorded, outcome, outage)
             if self.settings.answer == "last-reply":
-                replies = [call.response for call in recorded.calls if call.response is not None]
-                outcome.answer = message_text(replies[-1]) if replies else ""
+                own = [call for call in recorded.calls if call.response is not None and not call.is_aside]
+                outcome.answer = message_text(own[-1].response or {}) if own else ""
             result.exit_code, result.answer = outcome.exit_code, outcome.answer.replace(key, "[key]")
             result.stderr = without_keys(outcome.stderr.replace(key, "[key]"))
-            yield Played(recorded, result, folders[1])
+            if room and task.environment and task.has_verifier and result.status == Status.COMPLETED:
+                try:
+                    result.verified = await self.task_commands.verify(room, task.environment)
+                except Unscorable as error:
+                    result.error = str(error)
+            yield Played(recorded, result, room.folders.workspace if room else None)
 
-    def _judge(self, episode: Episode, outcome: Outcome, outage: str | None) -> Result:
+    async def _run(self, task: Task, episode: Episode, key: str, link: Link, room: Room) -> Outcome:
+        if not room.limits:
+            self.watch.check(task)
+        if task.environment:
+            await self.task_commands.set_up(room, task.environment)
+        outcome = await self.agent.run(task, episode, link.url, key, room, lambda: link.waited(episode.id))
+        if not room.limits:
+            self.watch.check(task)
+        return outcome
+
+    def _judge(self, task: Task, episode: Episode, outcome: Outcome, outage: str | None) -> Result:
         answered = [call for call in episode.calls if call.response is not None]
         # An error that the client's own retry got past did no harm.
         unmet = [
@@ -82,8 +113,12 @@ class Player:
             elif not self.scores_crashes:
                 fault = Fault.CRASH if answered else Fault.NO_START
                 error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
+        stated = self.settings.score_unfinished
+        scores_unfinished = task.has_verifier if stated is None else stated
         if fault in (Fault.TOO_MANY_CALLS, Fault.TIMEOUT):
             error = f"{error}. To score such episodes as they stand: --set score_unfinished=true"
-            fault = None if self.settings.score_unfinished else fault
+            fault = None if scores_unfinished else fault
+        elif fault in (Fault.CRASH, Fault.CONTEXT_OVERFLOW) and answered and task.has_verifier and scores_unfinished:
+            fault = None  # coding agents exit with an error when a reply is cut off, whatever they have done by then
         status = Status.TIMED_OUT if fault == Fault.TIMEOUT else Status.FAILED if fault else Status.COMPLETED
         return Result(status=status, fault=fault, error=error if fault else None)

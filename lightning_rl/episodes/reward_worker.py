@@ -29,6 +29,8 @@ from lightning_rl.text import well_formed
 
 MOST_LISTED_IDS = 100_000
 RAISED = "the reward function raised"
+GAVE_NOTHING = "gave nothing"
+"""Follows the name of a reward that was cut short, which the answer may be to blame for."""
 _OFFERED: dict[str, Callable[[Any], Any]] = {
     "task": Fields,
     "answer": str,
@@ -47,6 +49,11 @@ def _with_lists_if_short(episode: Episode) -> Episode:
 
 class Unscorable(Exception):
     """The reward could not be had. That is never the same as zero."""
+
+
+def was_cut_short(episode: Episode) -> bool:
+    causes = (f"the reward function {GAVE_NOTHING}", f"the verifier {GAVE_NOTHING}")
+    return (episode.error or "").startswith(causes)
 
 
 def as_rewards(result: Any) -> list[Reward]:

@@ -15,9 +15,9 @@ from msgspec.structs import replace
 from lightning_rl.config import EpisodeSettings
 from lightning_rl.episodes import branching
 from lightning_rl.episodes.environments import Environment
-from lightning_rl.episodes.narration import NO_CALLS, what_happened
+from lightning_rl.episodes.narration import NO_CALLS, CallerReport, what_happened
 from lightning_rl.episodes.play import Played
-from lightning_rl.episodes.reward_worker import Unscorable
+from lightning_rl.episodes.reward_worker import Unscorable, was_cut_short
 from lightning_rl.episodes.scoring import FAILURE, RewardCache, RewardNames, Scorer
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import episode_span
@@ -54,6 +54,7 @@ class Runner:
         self.concurrency = settings.concurrency if settings.runner.remote else affordable(settings.concurrency)
         self._slots = asyncio.Semaphore(self.concurrency)
         self._exporter, self._redact, self.reward_names = Exporter(), Redactor(settings), RewardNames(settings)
+        self._callers = CallerReport()
         self._bar = ProgressBar("episodes")
         self._pins: dict[str, set[int]] = {}  # by group
         self._interrupted: list[str] = []
@@ -139,6 +140,7 @@ class Runner:
             log.warning(what_happened(episode), extra=once(f"{episode.status} {episode.fault}"))
         elif not episode.calls:
             log.warning(f"An episode made no model call. {NO_CALLS}", extra=once("no calls"))
+        self._callers.report(episode)
         for check in self._checks:
             check(episode)
 
@@ -173,11 +175,23 @@ class Runner:
             message = "Some scores are below the 0 that a failed episode gets, so failures raise the mean reward."
             log.warning(f"{message} Set failure_reward to the lowest score that is possible.", extra=once(message))
 
+    def fail_answers_that_hung(self, groups: list[list[Episode]], were_others_scored: bool = False) -> None:
+        """An answer that makes the reward hang is a failure. If all of a batch do, the reward is to blame."""
+        if not (were_others_scored or any(each.rewards and not each.fault for group in groups for each in group)):
+            return
+        for group in groups:
+            for episode in (hung := list(filter(was_cut_short, group))):
+                episode.status, episode.fault = Status.FAILED, Fault.SLOW_REWARD
+                episode.error = f"left an answer on which {episode.error}"
+                self._store.update_episode(episode.id, status=episode.status, fault=episode.fault, error=episode.error)
+            if hung:
+                self._reward_failures(group)
+
     def _reward_failures(self, group: list[Episode]) -> None:
         """By default a failure never ranks above an episode that finished, even where scores are negative."""
         self._warn_if_failing_pays(group)
         failures = [episode for episode in group if episode.fault not in (None, Fault.NO_START)]
-        if not failures or not self._settings.reward:
+        if not failures or not self._scorer.gives_rewards:
             return
         unseen = [episode for episode in failures if not episode.rewards]
         weights, agents = self._settings.reward_weights, {each.agent for episode in group for each in episode.rewards}
@@ -225,7 +239,7 @@ class Runner:
         spans, cache = self._store.spans(episode.trace_id), RewardCache(self._store, [episode], self._redact)
         try:
             episode.rewards = await self._scorer.score(
-                task, episode, played.workdir, spans, cache, played.result.rewards
+                task, episode, played.workdir, spans, cache, played.result.rewards, played.result.verified
             )
         except Unscorable as error:
             episode.error = str(error)
@@ -239,6 +253,6 @@ class Runner:
             if self._store.end_episode(episode.id, episode.status, **results):
                 self._put_rewards(episode, episode.rewards)
         episode = self._store.reread(episode, self._settings.reward_weights)
-        if episode.fault in (None, Fault.NO_START) or not self._settings.reward:
+        if episode.fault in (None, Fault.NO_START) or not self._scorer.gives_rewards:
             self._exporter.export(episode_span(episode))
         return episode

@@ -8,7 +8,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from lightning_rl.config import AgentSettings, RewardSettings
 from lightning_rl.episodes import reward_worker
-from lightning_rl.episodes.reward_worker import Unscorable, as_rewards, why_unscored
+from lightning_rl.episodes.reward_worker import GAVE_NOTHING, Unscorable, as_rewards, why_unscored
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Cache, Method
 from lightning_rl.records import Episode, Json, Reward, Span, Task
@@ -164,7 +164,7 @@ class Scorer:
         self.functions = [target for target in settings.rewards if ".py:" in target and not live]
         self._workers: dict[str, _Workers] = {}
         self.plugins: list[Method] = []
-        self.source = ""
+        self.source, self.gives_rewards = "", bool(settings.reward)
         for target in settings.rewards:
             file = target.rpartition(":")[0] or target
             self.source += (source := read_text(Path(file)) if file.endswith(".py") else "")
@@ -187,11 +187,17 @@ class Scorer:
         return [self._settings.expected_field] if any("expected" in each.arguments for each in self.plugins) else []
 
     def check(self, tasks: list[Task]) -> None:
+        if not self._settings.reward and any(task.has_verifier for task in tasks):
+            self.gives_rewards = True
+            if lacking := next((task for task in tasks if not task.has_verifier), None):
+                raise InputError(f"Task {lacking.id} has no verifier, as the others do. Give it one, or give --reward.")
         for plugin in (plugin for plugin in self.plugins if plugin.declares("CHECKS_EXPECTED")):
             for task in tasks:
                 expected = task.fields[self._settings.expected_field]
                 try:
-                    plugin(task=task.fields, answer="", expected=expected, episode=None, workdir=None, cache=None)
+                    plugin(
+                        task=task.fields, answer="", expected=expected, episode=None, workdir=None, spans=[], cache=None
+                    )
                 except ValueError as error:
                     raise InputError(f"Task {task.id} cannot be scored: {error}.") from None
 
@@ -225,15 +231,18 @@ class Scorer:
         spans: list[Span],
         cache: Cache | None = None,
         given: list[Reward] | None = None,
+        verified: Sequence[Reward] = (),
     ) -> list[Reward]:
-        """`given` is what a worker had from `call_functions`. Raises Unscorable."""
-        if not self.functions and not self.plugins:
+        """`given` is what a worker had from `call_functions`, and `verified` is the verifier's. Raises Unscorable."""
+        if not (self.functions or self.plugins or verified):
             return []
         rewards = await self.call_functions(task, episode, workdir) if given is None else list(given)
+        for each in verified:
+            rewards.append(replace(each, name="verifier") if self._settings.reward and each.name == "reward" else each)
         offered, expected = self._offered(task, episode, workdir), task.fields.get(self._settings.expected_field)
         with self._failures():
             for plugin in self.plugins:  # in the trainer's own loop, so a plugin is quick or async
-                result = await self._awaited(plugin(**offered, expected=expected, cache=cache))
+                result = await self._awaited(plugin(**offered, expected=expected, spans=spans, cache=cache))
                 rewards += self._named(as_rewards(result), plugin.name)
             if rewards and not {each.agent for each in rewards} & {None, *(call.agent for call in episode.calls)}:
                 raise Unscorable(f"the reward is only for the agent {rewards[0].agent!r}, which made no call")
@@ -265,6 +274,6 @@ class Scorer:
         try:
             yield
         except TimeoutError:
-            raise Unscorable(f"the reward function gave nothing within {self._settings.timeout:g} s") from None
+            raise Unscorable(f"the reward function {GAVE_NOTHING} within {self._settings.timeout:g} s") from None
         except Exception as error:
             raise Unscorable(without_keys(why_unscored(error))) from None

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from lightning_rl.config import RewardSettings
-from lightning_rl.records import Episode, Phase, Skip, Status
+from lightning_rl.records import NOT_THE_POLICYS, Episode, Phase, Status
 from lightning_rl.store import Store
 
 
@@ -59,7 +59,7 @@ class Successes:
             return None
         episode = self._store.with_details(episode, self._weights)
         answered = (call for call in episode.calls if call.delivered and not call.choice)
-        return replace(episode, calls=[call for call in answered if call.skipped not in (Skip.FROZEN, Skip.HOSTED)])
+        return replace(episode, calls=[call for call in answered if call.skipped not in NOT_THE_POLICYS])
 
     def similar_to(self, task_id: str, count: int) -> list[Episode]:
         """Those of other tasks, the nearest first. A shared word counts for more the rarer it is."""

@@ -7,7 +7,6 @@ from pathlib import Path
 from lightning_rl.config import TaskSettings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
-from lightning_rl.episodes.tasks import read_tasks
 from lightning_rl.errors import InputError
 from lightning_rl.records import Task
 
@@ -15,7 +14,7 @@ from lightning_rl.records import Task
 def load_tasks(path: Path | None, command: Command, scorer: Scorer) -> list[Task]:
     if path is None:
         raise InputError("Name the task file with --tasks. `lightning-rl init` writes an example.")
-    tasks = read_tasks(path, command.fields, scorer.fields)
+    tasks = command.environments.read(path, command.fields, scorer.fields)
     command.check(tasks)
     scorer.check(tasks)
     return tasks

@@ -82,7 +82,12 @@ def read_rows(path: Path) -> Iterator[Fields]:
 def read_tasks(path: Path, needed: Collection[str] = (), filled: Collection[str] = ()) -> list[Task]:
     """Every task must have the `needed` fields, and something more than space in the `filled` ones."""
     wanted = [field_name(name) for name in (*needed, *filled)]
-    rows = [(where, _fields(f"{path}, {where}", row)) for where, row in _rows(path, wanted)]
+    return checked_tasks(path, _rows(path, wanted), needed, filled)
+
+
+def checked_tasks(path: Path, given: _Rows, needed: Collection[str], filled: Collection[str]) -> list[Task]:
+    wanted = [field_name(name) for name in (*needed, *filled)]
+    rows = [(where, _fields(f"{path}, {where}", row)) for where, row in given]
     if not rows:
         raise InputError(f"{path} has no tasks. Give one JSON object per line, or a table with a header and rows.")
     if missing := [name for name in wanted if not any(name in fields for _, fields in rows)]:

@@ -13,8 +13,8 @@ from lightning_rl.errors import InputError
 from lightning_rl.records import Episode, Phase
 from lightning_rl.system.keys import without_secrets
 
-_STARTUP = Path(__file__).parent / "inside" / "startup"
-_QUIET = {
+INSIDE = Path(__file__).parent / "inside"
+QUIET = {
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "LANGSMITH_TRACING": "false",
     "LANGSMITH_TRACING_V2": "false",
@@ -47,7 +47,7 @@ def adapters() -> list[tuple[str, str]]:
 
 def keep_own_environment(scratch: Path, routed: list[str]) -> None:
     """Writes down the user's own providers and keys, which `inside.outbound` needs for calls that are not ours."""
-    names = [*_QUIET, *episode_environment("", Episode(task_id="", phase=Phase.EVAL), "")]
+    names = [*QUIET, *episode_environment("", Episode(task_id="", phase=Phase.EVAL), "")]
     own = {name: os.environ.get(name) if name.startswith(("OPENAI_", "ANTHROPIC_")) else None for name in names}
     (scratch / "environment.json").write_text(json.dumps(UsersEnvironment(own=own, routed=routed)))
 
@@ -56,11 +56,11 @@ def shared_environment(gateways: list[str], scratch: Path) -> dict[str, str]:
     """What every episode has, and the fork server too: the user's own, less our secrets and their collector."""
     withheld = ("OTEL_EXPORTER_OTLP_", "OPENAI_PROXY")
     env = {name: value for name, value in without_secrets(os.environ).items() if not name.startswith(withheld)}
-    env |= _QUIET
+    env |= QUIET
     hosts = [urlsplit(url).hostname for url in gateways]
     direct = dict.fromkeys([env.get("no_proxy"), env.get("NO_PROXY"), "localhost", *hosts])
     env["no_proxy"] = env["NO_PROXY"] = "*" if "*" in direct else ",".join(filter(None, direct))
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP), env.get("PYTHONPATH")]))
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(INSIDE / "startup"), env.get("PYTHONPATH")]))
     env["LIGHTNING_RL_ADAPTERS"] = "\n".join(map("=".join, adapters()))
     env[SCRATCH_VARIABLE] = str(scratch)
     return env
@@ -74,6 +74,9 @@ def episode_environment(gateway: str, episode: Episode, key: str) -> dict[str, s
         "OPENAI_API_KEY": key,
         "ANTHROPIC_BASE_URL": root,
         "ANTHROPIC_API_KEY": key,
+        "AGL_OPENAI_BASE_URL": f"{root}/v1",
+        "AGL_EVENT_URL": f"{root}/v1/events",
+        "AGL_KEY": key,
         "TRACEPARENT": f"00-{episode.trace_id}-{episode.span_id}-01",
         "OTEL_EXPORTER_OTLP_ENDPOINT": root,
         "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",

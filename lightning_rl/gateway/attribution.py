@@ -9,6 +9,7 @@ import orjson
 from aiohttp import web
 from msgspec.structs import replace
 
+from lightning_rl.gateway.coding_agents import SESSION_HEADERS
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.records import Call, Episode, Json, Phase
 from lightning_rl.store import Store
@@ -40,6 +41,11 @@ def _trace_id(request: web.Request) -> str | None:
 def named_episode(request: web.Request, by_trace: bool = True) -> str | None:
     in_path = checked_name(request.match_info.get("episode"), "An episode's id")
     return in_path or _header(request, "x-lightning-episode") or (_trace_id(request) if by_trace else None)
+
+
+def session(request: web.Request) -> str | None:
+    """The id that a coding agent gives all the calls of one run."""
+    return next(filter(None, (_header(request, name) for name in SESSION_HEADERS)), None)
 
 
 def continued_episode(store: Store, messages: list[Json]) -> str | None:

@@ -12,12 +12,12 @@ import orjson
 from aiohttp import web
 
 from lightning_rl.config import GatewaySettings
-from lightning_rl.gateway import attribution, guiding, requests
+from lightning_rl.gateway import attribution, coding_agents, guiding, requests
 from lightning_rl.gateway.activity import Activity
 from lightning_rl.gateway.engines import Engines
 from lightning_rl.gateway.errors import ApiError, outage, store_failure
 from lightning_rl.gateway.metrics import Metrics
-from lightning_rl.gateway.protocols import Protocol
+from lightning_rl.gateway.protocols import Protocol, unservable
 from lightning_rl.gateway.providers import Providers
 from lightning_rl.gateway.replay import recorded_reply
 from lightning_rl.gateway.replies import Cleaner, transitions
@@ -86,6 +86,8 @@ class Relay:
         except (TypeError, AttributeError) as error:
             raise ApiError(400, f"The request is not valid: a field has the wrong type ({error}).") from None
         requests.check(chat)
+        if protocol.left_out and chat.get("tool_choice") not in (None, "auto", "none") and not chat["tools"]:
+            raise unservable(f"A forced call of {protocol.left_out[0]!r:.100}")
         return requests.prepared(chat, self._settings)
 
     async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:
@@ -93,7 +95,7 @@ class Relay:
         chat, serving = self.read(protocol, own), self._store.state.serving
         body = requests.for_counting(chat, serving.base)
         episode = own or self.live_episode("")
-        if not self.providers.route(await self._agent(request, chat["messages"], episode), chat.get("model") or ""):
+        if not self.providers.route(await self._agent(request, chat, episode), chat.get("model") or ""):
             parts = self.engines.send("/tokenize", body, episode, serving)
             with suppress(ApiError):
                 if counts := [part["count"] async for part in parts if isinstance(part.get("count"), int)]:
@@ -101,7 +103,11 @@ class Relay:
         return json_response({"input_tokens": len(orjson.dumps(body)) // 3}, headers={"x-lightning-estimate": "true"})
 
     async def handle(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.StreamResponse:
-        chat = self.read(protocol, own)
+        try:
+            chat = self.read(protocol, own)
+        except ApiError as error:
+            await self._record_refusal(request, protocol, own, error)
+            raise
         serving = await self._serving()
         episode = own or self._episode(request, protocol, chat, serving)
         headers = request["reply_headers"] = {"x-lightning-episode": episode.id}
@@ -111,9 +117,11 @@ class Relay:
             response_id=protocol.id_prefix + secrets.token_hex(16),
             messages=chat["messages"],
             tools=chat.get("tools") or None,
-            agent=await self._agent(request, chat["messages"], episode),
+            agent=await self._agent(request, chat, episode),
             model=chat.get("model") or serving.base,
+            sampling={"tools_left_out": protocol.left_out} if protocol.left_out else {},
         )
+        call.skipped = self._why_not_the_policys(request, chat, call.agent)
         stream = Stream(request, protocol, headers) if chat.get("stream") else None
         with self.activity.call(episode) as turn:
             try:
@@ -127,6 +135,30 @@ class Relay:
             return json_response(protocol.reply(completion), headers=headers)
         await stream.write(protocol.stream_end(completion))
         return stream.response
+
+    async def _record_refusal(
+        self, request: web.Request, protocol: Protocol, own: Episode | None, error: ApiError
+    ) -> None:
+        """Agents often work around a refusal without a word. Under `serve`, a malformed request is not kept."""
+        if own is None and error.code != "unsupported":
+            return
+        name = attribution.named_episode(request) or attribution.session(request) or secrets.token_hex(8)
+        episode = own or self.episode(name) or attribution.with_first_call(self.live_episode(name), request, [], 0)
+        if own or episode.phase == Phase.LIVE:
+            unread = [
+                {"role": "user", "content": f"[A request to {request.path.rpartition('/v1')[2]} that was refused]"}
+            ]
+            call = Call(episode_id=episode.id, response_id=protocol.id_prefix + secrets.token_hex(16), messages=unread)
+            call.skipped, call.error = Skip.REFUSED, error.message
+            await self._record(episode, [call])
+
+    def _why_not_the_policys(self, request: web.Request, chat: Json, agent: str | None) -> Skip | None:
+        if agent in self._settings.ignore_agents:
+            return Skip.IGNORED
+        if self._settings.role(agent) is None:
+            return Skip.FROZEN
+        is_side_call = coding_agents.caller(request.headers, chat)[1] and agent not in self._settings.train_agents
+        return Skip.SIDE_CALL if is_side_call else None
 
     async def _serving(self) -> Serving:
         while (serving := self._store.state.serving).hold:
@@ -142,6 +174,7 @@ class Relay:
     def _episode(self, request: web.Request, protocol: Protocol, chat: Json, serving: Serving) -> Episode:
         episode_id = (
             attribution.named_episode(request)
+            or attribution.session(request)
             or (protocol.continues.episode_id if protocol.continues else None)
             or attribution.continued_episode(self._store, chat["messages"][: -1 if requests.prefill(chat) else None])
             or secrets.token_hex(8)
@@ -155,16 +188,22 @@ class Relay:
         version = serving.candidate if on_trial else serving.version
         return attribution.with_first_call(self.live_episode(episode_id), request, chat["messages"], version or 0)
 
-    async def _agent(self, request: web.Request, messages: list[Json], episode: Episode) -> str | None:
+    async def _agent(self, request: web.Request, chat: Json, episode: Episode) -> str | None:
         """No adapter names the agents that call `serve`, so training notes whose each system prompt is."""
-        stated, by_prompt = attribution.stated_agent(request), attribution.agent_in_prompt(messages)
-        key = by_prompt or ""
+        stated, by_prompt = attribution.stated_agent(request), attribution.agent_in_prompt(chat["messages"])
+        key, settings = by_prompt or "", self._settings
+        if by_prompt not in (*settings.train_agents, *settings.ignore_agents, *settings.route):
+            stated = stated or coding_agents.caller(request.headers, chat)[0]
         if episode.phase == Phase.LIVE:
             return stated or self._agents.get(key) or by_prompt
         name = stated or by_prompt
         known = self._agents.get(key, name)
         owner = name if known == name else None  # a prompt that two agents share tells nothing
-        if self._settings.train_agents and self._agents.get(key, "") != owner and len(self._agents) < MAX_PROMPTS:
+        if (
+            (settings.train_agents or settings.ignore_agents)
+            and self._agents.get(key, "") != owner
+            and len(self._agents) < MAX_PROMPTS
+        ):
 
             def note(store: Store) -> None:
                 noted = store.state.agents_by_prompt  # with what other gateways have seen
@@ -189,7 +228,7 @@ class Relay:
         replay = self.activity.replay(episode, self._store)
         recorded = replay.match(call, chat.get("n") or 1) if replay else None
         hosted = None if recorded else self.providers.route(call.agent, call.model)
-        guidance = episode.guidance if episode.guidance and not hosted and self._settings.role(call.agent) else None
+        guidance, notes = None if hosted or call.skipped else episode.guidance, call.sampling
         if guidance and (reply := self.activity.next_guided_reply(episode)):
             recorded = guiding.given_choices(call, reply, chat)
         elif guidance and guidance.teacher:
@@ -197,7 +236,7 @@ class Relay:
         if recorded:
             parts = recorded_reply(recorded, stream is not None)
         elif hosted:
-            call.skipped, call.sampling = Skip.HOSTED, {"route": hosted}
+            call.skipped, call.sampling = call.skipped if call.is_aside else Skip.HOSTED, {"route": hosted}
             stated = {} if episode.phase == Phase.LIVE else {"temperature": self._settings.evaluation.temperature}
             parts = self.providers.chat(hosted, chat | stated, requests.token_limit(chat, self._settings))
         elif guidance:
@@ -206,7 +245,7 @@ class Relay:
             parts = self._sample(call, chat, episode, turn, serving)
         if guidance and (recorded or hosted):
             guiding.mark_as_guided(call, chat)
-        call.sampling = call.sampling | requests.prefill(chat)
+        call.sampling = call.sampling | notes | requests.prefill(chat)
         calls: list[Call] = []
         self.calls_by_version[call.policy_version] += 1
         try:
@@ -255,13 +294,13 @@ class Relay:
         # With adapters an episode keeps the version that it began with. Full weights change under it.
         version = episode.policy_version if episode.policy_version in serving.adapters else serving.version
         call.policy_version = version if role else 0
-        call.sampling = requests.sampling(chat, self._settings, episode, turn, learns=role is not None)
+        call.sampling = requests.sampling(chat, self._settings, episode, turn, learns=call.skipped is None)
         if serving.max_context and call.sampling.get("max_tokens", 0) > serving.max_context:
             call.sampling["max_tokens"] = serving.max_context  # vLLM would refuse it
         if not serving.seeded and episode.phase != Phase.LIVE:
             del call.sampling["seed"]
         call.constrained = requests.is_constrained(chat)
-        call.skipped = Skip.FROZEN if role is None else None if requests.is_text(chat) else Skip.NOT_TEXT
+        call.skipped = call.skipped or (None if requests.is_text(chat) else Skip.NOT_TEXT)
         if self._settings.learn and episode.phase == Phase.LIVE and not requests.is_fair_draw(call.sampling):
             call.skipped = call.skipped or Skip.NOT_SAMPLED
         model = serving.adapters.get(version, {}).get(role or "", serving.base)

@@ -32,12 +32,13 @@ from lightning_rl.gateway.rewards import known_episode, read_reward
 from lightning_rl.gateway.tracing import otlp
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import episode_span
-from lightning_rl.records import Episode, Phase, Span, Status
+from lightning_rl.records import Episode, Json, Phase, Span, Status
 from lightning_rl.store import Store, StoreError, erase
 from lightning_rl.store.writer import Writer
 from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.system.service import Channel
 from lightning_rl.system.web_server import json_response, listen
+from lightning_rl.text import as_text
 
 PROTOCOLS: dict[str, type[Protocol]] = {
     "/v1/chat/completions": ChatCompletions,
@@ -67,6 +68,7 @@ class Gateway:
             get(f"{root}/v1/models", guard.wrap(self.models), allow_head=False)
             post(f"{root}/v1/embeddings", guard.wrap(self.embeddings))
             post(f"{root}/v1/traces", guard.wrap(self.traces))
+            post(f"{root}/v1/events", guard.wrap(self.events))
             post(f"{root}/v1/rewards", guard.for_owner(self.rewards))
             post(root + "/v1/episodes/{id}/end", guard.for_owner(self.end))
             app.router.add_delete(root + "/v1/episodes/{id}", guard.for_owner(self.delete))
@@ -98,8 +100,11 @@ class Gateway:
         return await self._relay.count_tokens(request, Messages(await self._bodies.json(request)), own)
 
     async def models(self, request: web.Request, own: Episode | None) -> web.Response:
-        names = [name for name in (self._store.state.serving.base, *self._settings.route) if name not in ("", "*")]
-        data = [{"id": name, "object": "model", "created": 0, "owned_by": "lightning-rl"} for name in names]
+        serving = self._store.state.serving
+        names = [name for name in (serving.base, *self._settings.route) if name not in ("", "*")]
+        data: list[Json] = [{"id": name, "object": "model", "created": 0, "owned_by": "lightning-rl"} for name in names]
+        if serving.base and serving.max_context:
+            data[0]["max_model_len"] = serving.max_context
         return json_response({"object": "list", "data": data})
 
     async def embeddings(self, request: web.Request, own: Episode | None) -> web.Response:
@@ -139,6 +144,17 @@ class Gateway:
                 span.trace_id, span.parent_id = home.trace_id, span.parent_id or home.span_id
         await self._store_spans(spans, episode)
         return json_response({}) if as_json else web.Response(content_type="application/x-protobuf")
+
+    async def events(self, request: web.Request, own: Episode | None) -> web.Response:
+        """Agent Lightning's. Each is kept as a span, so a posted reward counts only with `--reward posted`."""
+        body, now = await self._bodies.json(request), time.time()
+        kind, data = body.get("event_type"), body.get("data", {})
+        if not (own and isinstance(kind, str) and isinstance(data, dict)):
+            raise ApiError(400, "An event needs an `event_type` and its `data`, from an agent of `train` or `eval`.")
+        ids = {"trace_id": own.trace_id, "span_id": secrets.token_hex(8), "parent_id": own.span_id}
+        values = {name: value if isinstance(value, int | float) else as_text(value) for name, value in data.items()}
+        await self._store_spans([Span(**ids, name=f"event {kind}", started=now, ended=now, attributes=values)], own)
+        return json_response(body)
 
     def _parent_of_spans(self, episode_id: str | None) -> Episode | None:
         """Spans may come before their episode's first call."""

@@ -40,7 +40,8 @@ class WeightsImprover:
         distils: bool = False,
     ) -> None:
         """`engines` is what preflight found out about each. Over `decay_steps`, the rate falls in a line to 0."""
-        self._train_agents, self._store, self._credit = settings.train_agents, store, credit
+        self._store, self._credit = store, credit
+        self._named_agents = {"--train-agents": settings.train_agents, "--ignore-agents": settings.ignore_agents}
         self._learner, self._vocabulary, self._decay_steps = learner, description["vocabulary"], decay_steps
         self._context = settings.max_context or description["context"] or math.inf
         self._role, self._distillation_weight = settings.role, settings.learner.distill if distils else 0.0
@@ -155,12 +156,12 @@ class WeightsImprover:
         return skips
 
     def _check_calls(self, groups: Groups) -> dict[int, Skip]:
-        """Warns of learners that never called. Skips the calls that the learner cannot take, and returns those."""
+        """Warns of named agents that never called. Skips the calls that the learner cannot take, and returns those."""
         calls = [call for group in groups for episode in group for call in episode.calls]
         seen = {call.agent for call in calls if call.agent}
-        for name in set(self._train_agents) - seen:
+        for flag, name in ((flag, name) for flag, names in self._named_agents.items() for name in set(names) - seen):
             hint = suggest(name, seen) if seen else "No call names its agent: send the header x-lightning-agent."
-            absent = f"--train-agents names {name!r}, but no such agent called in this batch."
+            absent = f"{flag} names {name!r}, but no such agent called in this batch."
             log.warning(f"{absent} {hint}", extra=once(f"agent {name}"))
         open_calls = {call.id: call for call in calls if call.skipped is None}
         skips = self._too_long(open_calls)

@@ -103,5 +103,6 @@ class GuidedSource(TaskSource):
         # A step that yields nothing uses up the budget, since the next would find the policy as it is now.
         progress.imitated += len(tasks) if guided else self._length.imitation_budget(settings.steps, hopeless=0)
         progress.imitation_pace = max(LEAST_PACE, 1 - progress.imitated / max(self._budget, 1))
+        self._runner.fail_answers_that_hung([[episode] for episode in own], were_others_scored=bool(guided))
         self._guide.successes.note(own)
         return [[episode] for episode in own], guided

@@ -53,6 +53,7 @@ class TaskSource:
         episodes = settings.batch_size * ((settings.group_size or 1) + settings.branches)
         with self._runner.progress(f"Step {self._progress.step + 1}/{settings.steps}", episodes):
             groups = await self._schedule.next_batch(version)
+        self._runner.fail_answers_that_hung(groups)
         if not any(episode.calls for group in groups for episode in group):
             raise RunError(f"No episode of this batch made a model call.\n{what_happened(groups[0][0])}\n{NO_CALLS}")
         return groups

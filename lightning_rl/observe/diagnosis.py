@@ -9,13 +9,13 @@ from typing import Any
 
 from msgspec import Struct
 
-from lightning_rl.records import Skip
+from lightning_rl.records import NOT_THE_POLICYS, Skip
 from lightning_rl.store.history import Evaluation, RunStatus, Step
 
 WINDOW = 5
 """A finding describes this many of the latest steps, so it goes away when its cause does."""
 
-_INTENDED = {Skip.FROZEN, Skip.HOSTED, Skip.NOT_SELECTED, Skip.REPLAYED}
+_INTENDED = {*NOT_THE_POLICYS, Skip.NOT_SELECTED, Skip.REPLAYED}
 _INEXACT = {Skip.NO_TOKEN_IDS, Skip.INCOMPLETE_IDS, Skip.BAD_LOGPROBS, Skip.OUT_OF_VOCABULARY}
 _DOCTOR = "Run `lightning-rl doctor` against the engine."
 _ENGINE = "See the engine's log, and try a lower --concurrency."
@@ -27,7 +27,7 @@ SKIPS: dict[str, tuple[str, str]] = {
         "are too long for the learner",
         "Give it more memory. If it has enough, raise learner.max_call_tokens.",
     ),
-    Skip.REFUSED: ("were refused by the engine", "Open one of their episodes to read the refusal."),
+    Skip.REFUSED: ("were refused, by the gateway or the engine", "Open one of their episodes to read the refusal."),
     Skip.ENGINE_ERROR: ("failed at the engine", _ENGINE),
     Skip.OUTAGE: ("are in episodes lost to an outage", _ENGINE),
     Skip.HUNG_UP: ("never reached the agent", "Raise the agent's own timeout, or lower --concurrency."),
@@ -46,6 +46,8 @@ SKIPS: dict[str, tuple[str, str]] = {
     Skip.REJECTED: ("are in guided episodes that the reward rejected", "Check --reference or --teacher."),
     Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
     Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
+    Skip.IGNORED: ("come from callers that are not the policy", "Check the names in --ignore-agents."),
+    Skip.SIDE_CALL: ("are side calls, such as titles and summaries", "Name their caller in --train-agents."),
     Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
     Skip.NOT_SELECTED: ("were passed over by a selection plugin", "Check the setting `selection`."),
     Skip.REPLAYED: ("were replayed from the record, to begin a branch", "Check --branches."),

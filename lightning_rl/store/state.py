@@ -54,7 +54,10 @@ class Work(msgspec.Struct):
     scores_crashes: bool
     lease_seconds: float
     sources: dict[str, str]  # digests of the agent's script and the reward files
-    score_unfinished: bool = False
+    score_unfinished: bool | None = None
+    more_settings: Json = {}  # those that the first release's workers would stop at
+    secrets: list[str] = []  # the paths that a sandbox hides
+    watched: list[str] = []  # the files that must not change without one
     name: str = ""  # a digest of the rest
 
 

@@ -5,6 +5,7 @@ forks the process itself. The keeper adopts the process's orphans, and kills the
 is told to stop, or when the control socket closes because the trainer died.
 
 A Python agent is not executed afresh. It runs in the fork, where its libraries are already imported.
+A request may name a sandbox, which the keeper enters before it forks. Whoever holds that open ends the orphans there.
 """
 
 from __future__ import annotations
@@ -13,9 +14,11 @@ import atexit
 import builtins
 import contextlib
 import ctypes
+import functools
 import gc
 import importlib
 import importlib.machinery
+import importlib.util
 import io
 import json
 import os
@@ -36,6 +39,7 @@ PRELOADABLE = {
     *("langchain", "langchain_core", "langchain_openai", "langchain_anthropic", "langgraph", "langsmith"),
     *("autogen_core", "autogen_agentchat", "autogen_ext", "agents", "pydantic_ai", "smolagents", "dspy", "crewai"),
     *("encodings", "concurrent", "json", "dotenv", "jinja2", "jsonschema", "rich", "yaml", "genai_prices", "sniffio"),
+    *("typer", "click", "prompt_toolkit", "pygments", "markdown_it", "tenacity"),
 }
 _INSIDE_PACKAGES = ("_lightning_rl", "lightning_rl.episodes.inside")
 """The names that our code inside an agent's process has: under the agent's own interpreter, and under ours."""
@@ -43,6 +47,7 @@ Main = Callable[[list[str]], None]
 FROZEN_SECONDS = 10
 """For which a process may be stopped by a signal, before its keeper takes it for dead."""
 _PDEATHSIG, _SUBREAPER = 1, 36
+_FOLDER = os.path.dirname(os.path.realpath(__file__))
 _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
@@ -56,6 +61,7 @@ class Request(NamedTuple):
     python_arguments: list[str]  # what follows `python` in `argv`, if it is to run in a fork
     preload: Sequence[str]  # modules that the server imports first
     folders: Sequence[str]  # where the user's own modules are, which may have the names of libraries
+    entry: Sequence[Any] | None = None  # a `confinement.Entry`
 
 
 def _report(control: socket.socket, **news: Any) -> None:
@@ -67,6 +73,14 @@ def _report(control: socket.socket, **news: Any) -> None:
 def _prctl(option: int, value: int) -> None:
     if _libc:
         _libc.prctl(option, value, 0, 0, 0)
+
+
+@functools.cache
+def _confinement() -> Any:
+    """Our neighbour, which is not on the agent's path."""
+    spec: Any = importlib.util.spec_from_file_location("confinement", os.path.join(_FOLDER, "confinement.py"))
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def _descendants() -> list[int]:
@@ -190,17 +204,27 @@ def _run_in_fork(main: Main, arguments: list[str], control: socket.socket) -> No
     os._exit(code & 0xFF)
 
 
-def _run_request(request: Request, control: socket.socket, main: Main | None, side_effects: dict[str, str]) -> NoReturn:
+def _refuse(request: Request, error: Exception) -> None:
+    os.write(2, f"Cannot start {request.argv[0]}: {error}\n".encode(errors="replace"))
+
+
+def _run_request(
+    request: Request, control: socket.socket, main: Main | None, side_effects: dict[str, str], cgroups: list[int]
+) -> NoReturn:
     _prctl(_PDEATHSIG, signal.SIGKILL)
     os.setpgid(0, 0)
     try:
+        if request.entry:
+            _confinement().restrict(request.entry, cgroups)
+            if "tempfile" in sys.modules:
+                vars(sys.modules["tempfile"])["tempdir"] = None  # the folder that it found may be out of sight
         os.chdir(request.cwd)
         if not (main and request.python_arguments) or (main is _python and _is_shadowed(request)):
             for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and a program would inherit that
                 signal.signal(number, signal.SIG_DFL)
             os.execvpe(request.argv[0], request.argv, request.env)
     except (OSError, ValueError) as error:
-        os.write(2, f"Cannot start {request.argv[0]}: {error}\n".encode(errors="replace"))
+        _refuse(request, error)
         os._exit(127)
     os.environ.clear()
     os.environ.update({**side_effects, **request.env})
@@ -210,15 +234,21 @@ def _run_request(request: Request, control: socket.socket, main: Main | None, si
 def _run_keeper(request: Request, descriptors: list[int], main: Main | None, side_effects: dict[str, str]) -> NoReturn:
     control = socket.socket(fileno=descriptors[0])
     control.set_inheritable(False)
-    for target, descriptor in enumerate(descriptors[1:]):
+    for target, descriptor in enumerate(descriptors[1:4]):
         os.dup2(descriptor, target)
         os.close(descriptor)
     os.setsid()
     _prctl(_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    child = os.fork()
+    try:
+        cgroups = _confinement().enter(request.entry, next(iter(descriptors[4:]), None)) if request.entry else []
+        child = os.fork()
+    except OSError as error:
+        _refuse(request, error)
+        _report(control, exit=127)
+        os._exit(0)
     if child == 0:
-        _run_request(request, control, main, side_effects)
+        _run_request(request, control, main, side_effects, cgroups)
 
     woken, wake = os.pipe()
     os.set_blocking(wake, False)
@@ -244,7 +274,11 @@ def _run_keeper(request: Request, descriptors: list[int], main: Main | None, sid
             else:
                 _report(control, frozen=frozen and not ready)
                 break
-    _kill_descendants()
+    if not request.entry:
+        _kill_descendants()
+    elif status is None:  # here /proc lists the sandbox's own ids, which are not ours
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
     with contextlib.suppress(OSError):
         os.killpg(child, signal.SIGKILL)  # where there are no subreapers, orphans can only be found by their group
     _report(control, exit=-signal.SIGKILL if status is None else os.waitstatus_to_exitcode(status))
@@ -256,11 +290,13 @@ def serve(requests: socket.socket, main: Main = _python) -> None:
     _prctl(_SUBREAPER, 1)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     environment = dict(os.environ)
-    while descriptors := socket.recv_fds(requests, 1, 4)[1]:
+    while descriptors := socket.recv_fds(requests, 1, 5)[1]:
         with open(descriptors[0], "rb", closefd=False) as reader:
             line = reader.readline()
         if line.endswith(b"\n"):
             request = Request(*json.loads(line))
+            if request.entry:
+                _confinement()
             if request.preload:
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a library may run a program as it is imported
                 _preload(request.preload, request.folders)
@@ -281,7 +317,7 @@ def serve(requests: socket.socket, main: Main = _python) -> None:
 
 
 if __name__ == "__main__":
-    if os.path.realpath(sys.path[0]) == os.path.dirname(os.path.realpath(__file__)):
+    if os.path.realpath(sys.path[0]) == _FOLDER:
         del sys.path[0]
     _this_module = sys.modules["__main__"]  # a fork replaces it, and these functions still need their globals
     serve(socket.socket(fileno=int(sys.argv[1])))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from lightning_rl.errors import RunError
 from lightning_rl.system import forkserver
+from lightning_rl.system.confinement import Entry
 
 SERVER_VARIABLE = "LIGHTNING_RL_FORK_SERVER"
 """The descriptor of a fork server that already holds the agent, which `lightning_rl.train` was given as an object."""
@@ -117,13 +118,17 @@ class Launcher:
         argv: Sequence[str],
         env: Mapping[str, str],
         cwd: Path,
-        streams: tuple[int, int, int],
+        streams: Sequence[int],
         grace: float,
         python_arguments: Sequence[str] = (),
         preload: Sequence[str] = (),
         folders: Sequence[Path] = (),
+        entry: Entry | None = None,
     ) -> Process:
-        """`streams` are its stdin, stdout and stderr. The other arguments are those of `forkserver.Request`."""
+        """`streams` are its stdin, stdout and stderr, and the socket that `entry` may need.
+
+        The other arguments are those of `forkserver.Request`.
+        """
         ours, theirs = socket.socketpair()
         with theirs:
             while True:
@@ -138,7 +143,7 @@ class Launcher:
         new = [name for name in preload if name not in self._preloaded]
         self._preloaded.update(new)
         paths = list(map(str, folders))
-        request = forkserver.Request(list(argv), dict(env), str(cwd), grace, list(python_arguments), new, paths)
+        request = forkserver.Request(list(argv), dict(env), str(cwd), grace, list(python_arguments), new, paths, entry)
         ours.setblocking(False)
         try:
             reader, writer = await asyncio.open_connection(sock=ours, limit=2**24)

@@ -8,6 +8,7 @@ from math import comb
 from statistics import fmean
 from typing import Any, Literal
 
+from lightning_rl.episodes.reward_worker import was_cut_short
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.successes import pass_mark
 from lightning_rl.records import Episode, Phase, Status, Task
@@ -85,12 +86,19 @@ def spread(interval: list[float] | None) -> str:
 
 async def play_tasks(runner: Runner, tasks: list[Task], name: str, size: int, version: int, tally: Tally) -> None:
     """Adds `size` episodes of each task to the tally, holding only those that are running."""
+    undecided: list[list[Episode]] = []
 
     async def play(task: Task) -> None:
-        tally.add(await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version))
+        group = await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version)
+        if any(map(was_cut_short, group)):
+            undecided.append(group)
+        else:
+            tally.add(group)
 
     with runner.progress("Evaluating", len(tasks) * size):
         await for_each(tasks, play, runner.concurrency)
+    runner.fail_answers_that_hung(undecided, any(score is not None for score in tally.scores.values()))
+    tally.add([episode for group in undecided for episode in group])
 
 
 @dataclass

@@ -144,7 +144,7 @@ def test_a_worker_keeps_an_interpreter_that_was_not_shipped(tmp_path):
     python.symlink_to(sys.executable)
     settings = Settings(directory=tmp_path / "ours", command=[str(python), str(tmp_path / "ours/agent.py")])
     work = SimpleNamespace(settings=settings.model_dump(mode="json", include={"directory", "command"}))
-    work.score_unfinished = False
+    work.score_unfinished, work.more_settings = False, {}
     assert _settings_here(work, tmp_path / "shipped", None).command == [str(python), str(tmp_path / "shipped/agent.py")]
 
 

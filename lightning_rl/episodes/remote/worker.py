@@ -3,15 +3,15 @@
 import asyncio
 import contextlib
 import os
-import secrets
 import shutil
 import socket
 import tempfile
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
+from secrets import token_hex
 from typing import Any, NoReturn, TypeVar
 
 import aiohttp
@@ -19,15 +19,17 @@ import msgspec
 
 from lightning_rl.config import AgentSettings, validated
 from lightning_rl.episodes.agent import Agent
+from lightning_rl.episodes.answer_key import Watch
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.play import Player
 from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer
+from lightning_rl.episodes.task_commands import TaskCommands
 from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.gateway.leases import Renew, Settle, Take, Taken
 from lightning_rl.gateway.pool import LOST_CALL, LOST_GATEWAY, Closed
-from lightning_rl.records import Episode, Fault, Json, Result, Status, Task
+from lightning_rl.records import Episode, Fault, Json, Result, Status, Task, TaskEnvironment
 from lightning_rl.store.state import Work
 from lightning_rl.system.concurrency import cancel_all, watched
 from lightning_rl.system.keys import KEY_VARIABLE, digest
@@ -37,7 +39,7 @@ from lightning_rl.text import printable
 
 T = TypeVar("T")
 
-VERSION = f"{version('lightning-rl')} (worker protocol 3)"
+VERSION = f"{version('lightning-rl')} (worker protocol 4)"
 """A run and its workers must have the same. Raise the number when their messages change."""
 MAX_TAKEN = 8
 """The most episodes taken at once, so that workers share them."""
@@ -54,9 +56,16 @@ _SHARED = {
     "timeout",
 }
 _SHARED |= {"max_calls", "route"}
+_ALSO_SHARED = {"sandbox", "isolation", "reward_weights", "max_tokens"}
 
 
-def describe_work(settings: AgentSettings, command: Command, scorer: Scorer) -> Work:
+def describe_work(
+    settings: AgentSettings,
+    command: Command,
+    scorer: Scorer,
+    secrets: Sequence[Path] = (),
+    guarded: Sequence[Path] = (),
+) -> Work:
     """Reward plugins stay with the trainer, and so do their settings."""
     work = Work(
         settings=settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
@@ -66,6 +75,9 @@ def describe_work(settings: AgentSettings, command: Command, scorer: Scorer) -> 
         lease_seconds=settings.runner.lease_seconds,
         sources=_sources(command, scorer),
         score_unfinished=settings.score_unfinished,
+        more_settings=settings.model_dump(mode="json", include=_ALSO_SHARED),
+        secrets=list(map(str, secrets)),
+        watched=list(map(str, guarded)),
     )
     return msgspec.structs.replace(work, name=digest(repr(work)))
 
@@ -76,7 +88,7 @@ def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
     return {name: digest(repr(text.splitlines())) for name, text in texts.items() if text}
 
 
-def _settings_here(work: Work, directory: Path | None, python: str | None) -> AgentSettings:
+def _mover(work: Work, directory: Path | None) -> Callable[[Any], Any]:
     """Paths inside the agent's folder follow it to where it is on this machine, unless they were left behind."""
     theirs = work.settings["directory"]
     ours = (directory or Path(theirs if os.path.isdir(theirs) else ".")).absolute()
@@ -84,14 +96,26 @@ def _settings_here(work: Work, directory: Path | None, python: str | None) -> Ag
     def moved(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(moved, value))
+        if isinstance(value, dict):
+            return {name: moved(each) for name, each in value.items()}
         inside = isinstance(value, str) and f"{value}/".startswith(f"{theirs}/")
         if not inside:
             return value
         here = str(ours) + value.removeprefix(theirs)
         return value if shutil.which(value) and not os.path.exists(here) else here
 
-    values = {name: moved(value) for name, value in work.settings.items()} | ({"python": python} if python else {})
+    return moved
+
+
+def _settings_here(work: Work, directory: Path | None, python: str | None) -> AgentSettings:
+    values = _mover(work, directory)(work.settings | work.more_settings) | ({"python": python} if python else {})
     return validated(AgentSettings, values | {"score_unfinished": work.score_unfinished})
+
+
+def _task_here(job: bytes, moved: Callable[[Any], Any]) -> Task:
+    task = msgspec.json.decode(job, type=Task)
+    environment = msgspec.convert(moved(msgspec.to_builtins(task.environment)), TaskEnvironment | None)
+    return Task(task.id, Fields(task.fields), environment)
 
 
 class Unreachable(Exception):
@@ -103,7 +127,7 @@ class Client:
 
     def __init__(self, session: aiohttp.ClientSession, urls: list[str]) -> None:
         self._session = session
-        self.name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+        self.name = f"{socket.gethostname()}-{os.getpid()}-{token_hex(2)}"
         self._failed = dict.fromkeys(urls, 0.0)  # when each last did, in the order of their turns
 
     async def ask(self, url: str, path: str, kind: type[T], body: object = None, seconds: float = 60) -> T:
@@ -181,11 +205,12 @@ class Worker:
         """Plays episodes until the gateways have other work, and returns that."""
         self._unstarted, self._has_started = set(), False
         try:
-            return await watched(self._take(work.name, player, scorer), [self._renew(work.lease_seconds)])
+            return await watched(self._take(work, player, scorer), [self._renew(work.lease_seconds)])
         finally:
             await cancel_all(self._running.values())
 
-    async def _take(self, work: str, player: Player, scorer: Scorer) -> Work:
+    async def _take(self, work: Work, player: Player, scorer: Scorer) -> Work:
+        moved = _mover(work, player.settings.directory)
         while True:
             if len(self._running) >= self._concurrency:
                 await asyncio.wait(self._running.values(), return_when=asyncio.FIRST_COMPLETED)
@@ -197,14 +222,14 @@ class Worker:
                     continue
                 raise RunError(f"The agent could not start on any of {len(self._unstarted)} tasks. {self._last_line}")
             count = 1 if self._unstarted else min(MAX_TAKEN, self._concurrency - len(self._running))
-            url, taken = await self.lease(work, count)
+            url, taken = await self.lease(work.name, count)
             if taken.work:
                 return taken.work
             if not self._unstarted:
                 self._log_change(f"Working as {self._client.name}, on up to {self._concurrency} episodes at once.")
             for episode, job, key in taken.episodes:
-                task, link = msgspec.json.decode(job, type=Task), _Link(self._client, url, taken.process)
-                play = self._play(player, scorer, Task(task.id, Fields(task.fields)), episode, key, link)
+                task, link = _task_here(job, moved), _Link(self._client, url, taken.process)
+                play = self._play(player, scorer, task, episode, key, link)
                 self._running[episode.id] = asyncio.create_task(play, name=episode.id)
                 self._running[episode.id].add_done_callback(lambda done: self._running.pop(done.get_name()))
 
@@ -212,7 +237,7 @@ class Worker:
         try:
             async with player.play(task, episode, key, link) as played:
                 result = played.result
-                if result.status == Status.COMPLETED:
+                if result.status == Status.COMPLETED and not result.error:
                     try:
                         result.rewards = await scorer.call_functions(task, played.episode, played.workdir)
                     except Unscorable as error:
@@ -261,13 +286,15 @@ async def _set_up(work: Work, settings: AgentSettings, urls: list[str]) -> Async
     scorer.several, ours = work.several_rewards, _sources(command, scorer)
     if differing := [name for name, theirs in work.sources.items() if ours.get(name) != theirs]:
         raise InputError(f"In {settings.directory}, {differing[0]} differs from the trainer's. Copy that one here.")
-    with (
-        tempfile.TemporaryDirectory(prefix="lightning-worker-", ignore_cleanup_errors=True) as scratch,
-        contextlib.closing(Agent(settings, command, urls, Path(scratch))) as agent,
-    ):
-        await agent.check([])
-        async with scorer.started():
-            yield Player(settings, agent, work.scores_crashes), scorer
+    moved = _mover(work, settings.directory)
+    secrets, guarded = ([Path(moved(path)) for path in paths] for paths in (work.secrets, work.watched))
+    with tempfile.TemporaryDirectory(prefix="lightning-worker-", ignore_cleanup_errors=True) as scratch:
+        agent = Agent(settings, command, urls, Path(scratch), secrets + list(map(Path, work.secrets)))
+        player = Player(settings, agent, TaskCommands(settings), Watch(guarded), work.scores_crashes)
+        with contextlib.closing(player):
+            await agent.check([])
+            async with scorer.started():
+                yield player, scorer
 
 
 async def work(urls: list[str], key: str, concurrency: int, directory: Path | None, python: str | None) -> NoReturn:

@@ -26,6 +26,7 @@ class Protocol(ABC):
 
     def __init__(self, body: Json) -> None:
         self.body = body
+        self.left_out: list[str] = []  # the kinds of tool that only a hosted service could run
 
     @abstractmethod
     def to_chat(self, find_reply: FindReply) -> Json:
@@ -141,6 +142,11 @@ class BlockProtocol(Protocol):
 
 def unservable(what: str, instead: str = "the policy writes text and calls the agent's own function tools") -> ApiError:
     return ApiError(400, f"{what} cannot be served: {instead}.", "unsupported")
+
+
+def found_tools(names: list[str]) -> str:
+    """The result of a search for tools, whose definitions join the others."""
+    return f"You can now call: {', '.join(names)}" if names else "No tool was found."
 
 
 def picked(source: Json, *names: str, **renamed: str) -> Json:

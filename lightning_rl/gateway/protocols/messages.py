@@ -3,7 +3,15 @@
 import json
 
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.protocols import Block, BlockProtocol, FindReply, chat_content, picked, unservable
+from lightning_rl.gateway.protocols import (
+    Block,
+    BlockProtocol,
+    FindReply,
+    chat_content,
+    found_tools,
+    picked,
+    unservable,
+)
 from lightning_rl.gateway.requests import object_text
 from lightning_rl.records import Json
 from lightning_rl.system.wire import event, tool_call
@@ -18,6 +26,7 @@ _ERRORS = {
     404: "not_found_error",
     503: "overloaded_error",
 }
+_HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
 _SIGNATURE = "unsigned"
 """Clients drop a thinking block whose signature is empty."""
 
@@ -36,7 +45,10 @@ class Messages(BlockProtocol):
         open_turn = messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
         chat = picked(body, "model", "stream", "max_tokens", "temperature", "top_p", "top_k", stop="stop_sequences")
-        chat |= {"messages": messages, "tools": [_function(tool) for tool in body.get("tools") or []]}
+        tools = body.get("tools") or []
+        hosted_tools = [tool for tool in tools if (tool.get("type") or "").startswith(_HOSTED)]
+        self.left_out = [tool["type"] for tool in hosted_tools]
+        chat |= {"messages": messages, "tools": [_function(tool) for tool in tools if tool not in hosted_tools]}
         chat |= {"continue_final_message": True} if open_turn else {}
         if choice := body.get("tool_choice"):
             named = choice["type"] == "tool" and {"type": "function", "function": {"name": choice["name"]}}
@@ -98,6 +110,8 @@ def _function(tool: Json) -> Json:
 def _messages(turn: Json) -> list[Json]:
     """One turn in chat form, where each tool result is a message of its own."""
     role, blocks = turn["role"], turn["content"]
+    if role == "system" and not blocks:
+        return []
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
     results, other_blocks = [], []
@@ -124,6 +138,8 @@ def _part(block: Json) -> Json:
     match block["type"], source.get("type"):
         case "text", _:
             return {"type": "text", "text": block["text"]}
+        case "tool_reference", _:
+            return {"type": "text", "text": found_tools([block["tool_name"]])}
         case "document", "text":
             return {"type": "text", "text": source["data"]}
         case "image", "base64" | "url":

@@ -3,7 +3,16 @@
 import re
 
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.gateway.protocols import Block, BlockProtocol, FindReply, chat_content, picked, unservable
+from lightning_rl.gateway.protocols import (
+    Block,
+    BlockProtocol,
+    FindReply,
+    chat_content,
+    found_tools,
+    picked,
+    unservable,
+)
+from lightning_rl.gateway.protocols.responses_tools import Tools, as_function_call, flat_name
 from lightning_rl.records import Json
 from lightning_rl.system.wire import event
 
@@ -11,6 +20,8 @@ _INSTRUCTED = "resp_i"
 """Begins the id of a reply whose first message is its `instructions`, which the next request does not inherit."""
 _ITEM_ID = re.compile(r"(?:msg|rs|fc)_(i?[0-9a-f]{32})_\d+")
 _EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "tool_call": "function_call_arguments"}
+_SHELL_NOISE = re.compile(r"\AChunk ID: \w+\nWall time: [\d.]+ seconds\n")
+"""Codex opens each shell result with these lines. They never repeat, so two episodes would never share a history."""
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
 
 
@@ -20,6 +31,11 @@ class Responses(BlockProtocol):
     id_prefix = "resp_"
     _sequence = 0
 
+    def __init__(self, body: Json) -> None:
+        super().__init__(body)
+        self._tools = Tools()
+        self.left_out = self._tools.left_out
+
     def to_chat(self, find_reply: FindReply) -> Json:
         body = self.body
         if hosted := [name for name in ("background", "conversation", "prompt") if body.get(name)]:
@@ -28,17 +44,18 @@ class Responses(BlockProtocol):
         if body.get("instructions"):
             self.id_prefix = _INSTRUCTED
             messages.insert(0, {"role": "system", "content": body["instructions"]})
+        self._tools.add(body.get("tools") or [])
         given, turn = body.get("input") or [], list[Json]()
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            _append(turn, self._resolved(item, find_reply))
+            _append(turn, self._resolved(item, find_reply), self._tools)
 
         chat = picked(
             body, "model", "stream", "temperature", "top_p", "parallel_tool_calls", max_tokens="max_output_tokens"
         )
         chat |= picked(body.get("reasoning") or {}, reasoning_effort="effort")
-        chat |= {"messages": messages + turn, "tools": [_function(tool) for tool in body.get("tools") or []]}
+        chat |= {"messages": messages + turn, "tools": list(self._tools.functions.values())}
         if choice := body.get("tool_choice"):
-            chat["tool_choice"] = choice if isinstance(choice, str) else _function(choice)
+            chat["tool_choice"] = choice if isinstance(choice, str) else _chosen_function(choice)
         if form := (body.get("text") or {}).get("format"):
             schema = picked(form, "name", "description", "schema", "strict")
             chat["response_format"] = {"type": form["type"]} | ({"json_schema": schema} if schema else {})
@@ -60,7 +77,7 @@ class Responses(BlockProtocol):
         self.continues = call or self.continues
         if (item.get("type") or ("message" if "role" in item else "item_reference")) != "item_reference":
             return item
-        items = _items(call.response_id, self.blocks(call.response)) if call and call.response else []
+        items = self._items(call.response_id, self.blocks(call.response)) if call and call.response else []
         if found := [each for each in items if each["id"] == item["id"]]:
             return found[0]
         raise ApiError(400, f"There is no item with the id {item['id']!r:.100}.")
@@ -81,7 +98,7 @@ class Responses(BlockProtocol):
             "status": status,
             "error": None,
             "incomplete_details": None,
-            "output": _items(head["id"], blocks),
+            "output": self._items(head["id"], blocks),
         }
 
     def _finished(self, completion: Json, blocks: list[Block]) -> Json:
@@ -104,25 +121,29 @@ class Responses(BlockProtocol):
 
     def _text_event(self, name: str, place: int, block: Block, /, **fields: object) -> bytes:
         """An event about the text of an item."""
-        fields |= {"item_id": _item(self.head["id"], place, block)["id"], "output_index": place}
+        fields |= {"item_id": self._item(self.head["id"], place, block)["id"], "output_index": place}
         fields |= {} if block.kind == "tool_call" else {"content_index": 0}
         fields |= {"logprobs": []} if name.startswith("output_text") else {}
         return self._event(f"response.{name}", **fields)
 
     def open(self, place: int, block: Block) -> bytes:
-        item = _item(self.head["id"], place, block)
+        item = self._item(self.head["id"], place, block)
         empty: Json = item | {"status": "in_progress"} | ({"content": []} if "content" in item else {})
+        empty |= {"input": ""} if "input" in item else {}
         return self._event("response.output_item.added", output_index=place, item=empty) + b"".join(
             self._text_event("content_part.added", place, block, part=part) for part in item.get("content", [])
         )
 
     def fill(self, place: int, piece: Block) -> bytes:
-        return self._text_event(f"{_EVENTS[piece.kind]}.delta", place, piece, delta=piece.text)
+        item = self._item(self.head["id"], place, piece)
+        name = _text_events(item, piece)
+        return self._text_event(f"{name}.delta", place, piece, delta=item.get("input", piece.text)) if name else b""
 
     def close(self, place: int, block: Block) -> bytes:
-        item = _item(self.head["id"], place, block)
-        text = picked(item, "name", "arguments") or {"text": block.text}
-        events = [self._text_event(f"{_EVENTS[block.kind]}.done", place, block, **text)]
+        item = self._item(self.head["id"], place, block)
+        text = picked(item, "input") or picked(item, "name", "arguments") or {"text": block.text}
+        name = _text_events(item, block)
+        events = [self._text_event(f"{name}.done", place, block, **text)] if name else []
         events += [self._text_event("content_part.done", place, block, part=part) for part in item.get("content", [])]
         return b"".join(events) + self._event("response.output_item.done", output_index=place, item=item)
 
@@ -136,14 +157,34 @@ class Responses(BlockProtocol):
         failure = {"error": {"code": "server_error", "message": error.message}}
         return events + self._event("response.failed", response=self._response(self.head, "failed", []) | failure)
 
+    def _items(self, response_id: str, blocks: list[Block]) -> list[Json]:
+        return [self._item(response_id, place, block) for place, block in enumerate(blocks)]
 
-def _function(tool: Json) -> Json:
-    if tool["type"] != "function":
-        raise unservable(f"A tool or tool choice of type {tool['type']!r:.100}")
-    return {"type": "function", "function": picked(tool, "name", "description", "parameters", "strict")}
+    def _item(self, response_id: str, place: int, block: Block) -> Json:
+        name, done = f"{response_id.removeprefix('resp_')}_{place}", {"status": "completed"}
+        if block.kind == "tool_call":
+            return self._tools.item(block) | {"id": f"fc_{name}", **done}
+        part: Json = {"type": _EVENTS[block.kind], "text": block.text}
+        if block.kind == "reasoning":
+            return {"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [part], **done}
+        part |= {"annotations": [], "logprobs": []}
+        return {"type": "message", "id": f"msg_{name}", "role": "assistant", "content": [part], **done}
 
 
-def _append(messages: list[Json], item: Json) -> None:
+def _text_events(item: Json, block: Block) -> str | None:
+    """The name of the events that carry an item's text. A search for tools has none."""
+    return {"custom_tool_call": "custom_tool_call_input", "tool_search_call": None}.get(
+        item["type"], _EVENTS[block.kind]
+    )
+
+
+def _chosen_function(choice: Json) -> Json:
+    if choice["type"] not in ("function", "custom"):
+        raise unservable(f"A tool choice of type {choice['type']!r:.100}")
+    return {"type": "function", "function": {"name": flat_name(choice)}}
+
+
+def _append(messages: list[Json], item: Json, tools: Tools) -> None:
     """The items of one reply (reasoning, text, calls) become one message again, as the policy wrote it."""
     last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
     match kind := item.get("type") or "message":
@@ -154,14 +195,23 @@ def _append(messages: list[Json], item: Json) -> None:
         case "reasoning":
             if text := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or []):
                 messages.append({"role": "assistant", "content": None, "reasoning": text})
-        case "function_call":
+        case "function_call" | "custom_tool_call" | "tool_search_call":
             if last is None:
                 messages.append({"role": "assistant", "content": None})
-            call = {"id": item["call_id"], "type": "function", "function": picked(item, "name", "arguments")}
+            call = {"id": item["call_id"], "type": "function", "function": as_function_call(item)}
             messages[-1].setdefault("tool_calls", []).append(call)
-        case "function_call_output":
+        case "function_call_output" | "custom_tool_call_output":
             output = chat_content(item["output"], _part)
+            output = _SHELL_NOISE.sub("", output) if isinstance(output, str) else output
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
+        case "tool_search_output":
+            output = found_tools(tools.add(item["tools"]))
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
+        case "additional_tools":
+            tools.add(item["tools"])
+        case "agent_message":
+            parts = [{"type": "text", "text": f"From {item['author']}:"}, *item["content"]]
+            messages.append({"role": "user", "content": chat_content(parts, _part)})
         case _:
             raise unservable(f"An input item of type {kind!r:.100}")
 
@@ -170,24 +220,10 @@ def _part(part: Json) -> Json:
     match part["type"]:
         case "input_text" | "output_text" | "text":
             return {"type": "text", "text": part["text"]}
+        case "encrypted_content":  # between Codex's agents. Only a hosted service would have encrypted it
+            return {"type": "text", "text": part["encrypted_content"]}
         case "refusal":
             return {"type": "text", "text": part["refusal"]}
         case "input_image" if part.get("image_url"):
             return {"type": "image_url", "image_url": picked(part, "detail", url="image_url")}
     raise unservable(f"Content of type {part['type']!r:.100}", "send text, or an image by its URL")
-
-
-def _items(response_id: str, blocks: list[Block]) -> list[Json]:
-    return [_item(response_id, place, block) for place, block in enumerate(blocks)]
-
-
-def _item(response_id: str, place: int, block: Block) -> Json:
-    name, done = f"{response_id.removeprefix('resp_')}_{place}", {"status": "completed"}
-    if block.kind == "tool_call":
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return {"type": "function_call", "id": f"fc_{name}", **call, **done}
-    part: Json = {"type": _EVENTS[block.kind], "text": block.text}
-    if block.kind == "reasoning":
-        return {"type": "reasoning", "id": f"rs_{name}", "summary": [], "content": [part], **done}
-    part |= {"annotations": [], "logprobs": []}
-    return {"type": "message", "id": f"msg_{name}", "role": "assistant", "content": [part], **done}

@@ -16,7 +16,11 @@ class Settings(Section):
 
 @hookimpl(specname="shape")
 def overlong(episode: Episode, settings: Settings) -> list[Reward]:
-    limits = [(call, call.sampling.get("max_tokens", 0)) for call in episode.calls if call.skipped != Skip.FROZEN]
+    limits = [
+        (call, call.sampling.get("max_tokens", 0))
+        for call in episode.calls
+        if call.skipped != Skip.FROZEN and not call.is_aside
+    ]
     used = [len(call.response_ids) / limit for call, limit in limits if limit >= settings.min_limit]
     penalty = min(0.0, (1 - settings.buffer - max(used, default=0.0)) / settings.buffer)
     return [Reward(penalty, "overlong")] if penalty and episode.phase == Phase.TRAIN else []

@@ -1,0 +1,134 @@
+"""Which kind of sandbox a task gets, and an episode's folders in it."""
+
+import asyncio
+import contextlib
+import functools
+import shutil
+import subprocess
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from lightning_rl.config import AgentSettings
+from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.sandboxes.bubblewrap import Bubblewrap
+from lightning_rl.episodes.sandboxes.containers import Containers
+from lightning_rl.episodes.sandboxes.room import Folders, Room, Sandbox
+from lightning_rl.episodes.sandboxes.unconfined import Unconfined
+from lightning_rl.episodes.sandboxes.view import image_view, machine_view
+from lightning_rl.errors import InputError
+from lightning_rl.records import Task, TaskEnvironment
+from lightning_rl.system.logs import log
+
+_TRIALS = {
+    "bubblewrap": [
+        "bwrap",
+        "--unshare-user",
+        "--unshare-net",
+        "--unshare-pid",
+        "--bind",
+        "/",
+        "/",
+        "--proc",
+        "/proc",
+        "true",
+    ],
+    "docker": ["docker", "info"],
+    "podman": ["podman", "info"],
+}
+
+
+@functools.cache
+def why_unusable(kind: str) -> str | None:
+    program = _TRIALS[kind][0]
+    if not shutil.which(program):
+        return f"{kind} is not installed"
+    try:
+        trial = subprocess.run(_TRIALS[kind], capture_output=True, text=True, timeout=30, check=False)
+    except subprocess.TimeoutExpired:
+        return f"{program} does not answer"
+    return f"{program} says: {' '.join(trial.stderr.split())[:200]}" if trial.returncode else None
+
+
+def is_unconfined(task: Task, settings: AgentSettings) -> bool:
+    environment = task.environment or TaskEnvironment()
+    needs_one = environment.needs_sandbox or environment.image or environment.image_folder
+    return settings.sandbox in (None, "none") and not needs_one
+
+
+def kind_for(task: Task, settings: AgentSettings) -> str:
+    """Raises InputError if this machine, or the kind that was asked for, cannot run the task."""
+    environment = task.environment or TaskEnvironment()
+    if environment.image or environment.image_folder:
+        need, kinds = "has its own image", ["docker", "podman"]
+    else:
+        need, kinds = "needs a sandbox", ["bubblewrap", *(["docker", "podman"] if settings.isolation.image else [])]
+        kinds = kinds if environment.needs_sandbox else ["none", *kinds]
+    if settings.sandbox and settings.sandbox not in kinds:
+        if settings.sandbox in ("docker", "podman"):
+            raise InputError(
+                f"Task {task.id} has no image. Name one with --set isolation.image=NAME, or use bubblewrap."
+            )
+        raise InputError(
+            f"Task {task.id} {need}, so --sandbox {settings.sandbox} cannot run it. Use {' or '.join(kinds)}."
+        )
+    kinds = [settings.sandbox] if settings.sandbox else kinds
+    if usable := next((kind for kind in kinds if kind == "none" or not why_unusable(kind)), None):
+        return usable
+    reasons = "; ".join(str(why_unusable(kind)) for kind in kinds)
+    advice = " Install it with `apt install bubblewrap`, and allow user namespaces." if "bubblewrap" in kinds else ""
+    raise InputError(f"Task {task.id} {need}, and this machine has no way to run it: {reasons}.{advice}")
+
+
+class Sandboxes:
+    """Those of a run. `secrets` are the paths that no agent in one of them may see."""
+
+    def __init__(self, settings: AgentSettings, command: Command, scratch: Path, secrets: list[Path]) -> None:
+        self._settings, self._command, self._scratch, self._secrets = settings, command, scratch, [*secrets, scratch]
+        self._made: dict[str, Sandbox] = {}
+
+    def close(self) -> None:
+        for sandbox in self._made.values():
+            sandbox.close()
+
+    def _of_kind(self, kind: str) -> Sandbox:
+        settings, command = self._settings, self._command
+        if kind == "none":
+            return Unconfined(None if command.isolated else command.directory)
+        if kind == "bubblewrap":
+            made = Bubblewrap(settings.isolation, machine_view(command, settings.isolation.show, self._secrets))
+            caps = "cgroups" if made.cgroups.are_available else "resource limits, since we may not make cgroups"
+            log.info(f"Episodes run in bubblewrap. Their memory and processes are capped by {caps}.")
+            log.debug(f"The sandbox has {made.view}")
+            return made
+        is_read_here = bool(settings.reward) or settings.answer.startswith("file:")
+        view = image_view(command, settings.isolation.show, self._secrets)
+        return Containers(kind, settings.isolation, view, is_read_here)
+
+    @contextlib.asynccontextmanager
+    async def room(self, task: Task, gateway: str) -> AsyncIterator[Room]:
+        """Its workspace is a copy of the run's, with the task's own files over it. Raises SandboxFailed."""
+        if (kind := kind_for(task, self._settings)) not in self._made:
+            self._made[kind] = self._of_kind(kind)
+        environment = task.environment or TaskEnvironment()
+        sources = [Path(each) for each in (self._settings.workspace, environment.workspace) if each]
+        folders = Folders(Path(tempfile.mkdtemp(dir=self._scratch)), sources[-1] if sources else None)
+        try:
+            folders.workspace.mkdir()
+            for source in sources:
+                await asyncio.to_thread(self._copy, source, folders.workspace, is_confined=kind != "none")
+            async with self._made[kind].room(folders, environment, gateway) as room:
+                yield room
+        finally:
+            with contextlib.suppress(RecursionError):  # the agent has nested folders beyond reason
+                await asyncio.to_thread(shutil.rmtree, folders.root, ignore_errors=True)
+
+    def _copy(self, source: Path, copy: Path, is_confined: bool) -> None:
+        """A workspace may be the user's whole project. Its own history is part of it, and no secret."""
+        unwanted = self._secrets if is_confined else [self._settings.run_dir, self._scratch]
+        ours = {path.resolve() for path in unwanted if path}
+
+        def left_out(folder: str, names: list[str]) -> list[str]:
+            return [name for name in names if Path(folder, name).resolve() in ours]
+
+        shutil.copytree(source, copy, symlinks=True, ignore=left_out, dirs_exist_ok=True)
