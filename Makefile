@@ -29,6 +29,7 @@ test-agents: install
 	$(BIN)/pytest -n 2 -m frameworks $(ARGS)
 
 test-vllm: install .venv-vllm/.installed
+	scripts/install-agents.sh
 	$(BIN)/pytest -n 2 --dist loadfile -m vllm $(ARGS)
 
 lint: install

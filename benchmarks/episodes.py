@@ -5,21 +5,24 @@ import subprocess
 import sys
 import time
 from contextlib import closing
+from functools import partial
 from statistics import median
 
 from benchmarks import demo, gateway
 from benchmarks.harness import DEMO, Options, Result, free_port, lightning, started
+from lightning_rl.episodes.sandboxes.choice import why_unusable
 from lightning_rl.store import Store
 
 WARM_UP = 3
 """Episodes that are not timed. The first ones show the fork server what to import."""
 
 
-def forked(options: Options, engine: str, count: int) -> list[tuple[float, float]]:
+def forked(options: Options, engine: str, count: int, sandbox: str = "none") -> list[tuple[float, float]]:
     """Under `lightning-rl eval`, one at a time, so the time includes the runner's own work and the reward."""
-    tasks, run_dir = options.scratch / "tasks.jsonl", options.scratch / "forked"
+    tasks, run_dir = options.scratch / "tasks.jsonl", options.scratch / sandbox
     tasks.write_text("".join((DEMO / "held_out.jsonl").read_text().splitlines(keepends=True)[: WARM_UP + count]))
     flags = ["--engine", engine, "--model", "canned", "--eval-tasks", tasks, "--run-dir", run_dir, "--concurrency", 1]
+    flags += ["--sandbox", sandbox]
     with started(lightning("eval", DEMO / "lightning-rl.toml", *flags), options.scratch / "forked.log") as process:
         if process.wait():
             raise RuntimeError("lightning-rl eval failed.")
@@ -48,6 +51,8 @@ def plain(options: Options, engine: str, count: int) -> list[tuple[float, float]
 def run(options: Options) -> Result:
     result = Result()
     ways = {"forked": (forked, options.size(15, 2))} | ({"new process": (plain, 1)} if options.peers else {})
+    if not why_unusable("bubblewrap"):
+        ways["sandboxed"] = (partial(forked, sandbox="bubblewrap"), options.size(15, 2))
     with gateway.canned_engine(options.scratch) as port:
         for name, (measure, per_round) in ways.items():
             times = measure(options, f"http://127.0.0.1:{port}", per_round * options.repeats)

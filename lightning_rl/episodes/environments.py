@@ -20,8 +20,8 @@ POLL_SECONDS, UNATTENDED_SECONDS = 0.03, 60
 class Environment(Protocol):
     """Runs the agent once, against a gateway. The `Runner` above it owns groups, retries and the stored result.
 
-    `Local` starts it on this machine, and `Leased` has a worker do so. Both end in a `Player`, whose `Agent` starts
-    the process: a new way to start it, such as a sandbox, goes there, and then works on workers too.
+    `Local` starts it on this machine, and `Leased` has a worker do so. Both end in a `Player`, which builds the
+    task's own `TaskEnvironment` in a sandbox. So a new kind of task, or of sandbox, works on workers too.
     """
 
     def play(self, task: Task, episode: Episode) -> AbstractAsyncContextManager[Played]:

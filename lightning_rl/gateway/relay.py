@@ -86,8 +86,8 @@ class Relay:
         except (TypeError, AttributeError) as error:
             raise ApiError(400, f"The request is not valid: a field has the wrong type ({error}).") from None
         requests.check(chat)
-        if protocol.left_out and chat.get("tool_choice") not in (None, "auto", "none") and not chat["tools"]:
-            raise unservable(f"A forced call of {protocol.left_out[0]!r:.100}")
+        if protocol.left_out and not chat["tools"]:  # the request is about that tool, and the policy would make it up
+            raise unservable(f"A request whose only tool is {protocol.left_out[0]!r:.100}")
         return requests.prepared(chat, self._settings)
 
     async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:

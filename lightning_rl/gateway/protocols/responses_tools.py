@@ -58,7 +58,7 @@ class Tools:
             case "tool_search" if tool.get("execution") == "client":
                 function = {"name": _SEARCH} | picked(tool, "description", "parameters")
             case _ if kind.startswith(_HOSTED):
-                self.left_out.append(kind)
+                self.left_out.append(kind[:100])
                 return []
             case _:
                 raise unservable(f"A tool of type {kind!r:.100}")
