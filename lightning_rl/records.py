@@ -270,6 +270,16 @@ class Episode(Struct, kw_only=True):
     rewards: list[Reward] = []
     reward: float | None = None
 
+    @property
+    def has_hung_reward(self) -> bool:
+        """It is unscored, until its batch shows that the answer was to blame and not the reward."""
+        return self.fault == Fault.SLOW_REWARD and self.status == Status.COMPLETED
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it earns the failure reward."""
+        return self.fault not in (None, Fault.NO_START) and not self.has_hung_reward
+
     def score(self, weights: Mapping[str, float], with_calls: bool = False) -> float | None:
         """The episode's reward: the weighted sum of its team's and its agents' rewards. None if it has none.
 

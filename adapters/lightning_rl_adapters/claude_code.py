@@ -14,7 +14,8 @@ def configure(connection: Connection) -> Configuration:
     }
     window = {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(connection.context_tokens)} if connection.context_tokens else {}
     reply = {"CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(connection.reply_tokens)} if connection.reply_tokens else {}
-    return Configuration(variables | window | reply)
+    others = [f"CLAUDE_CODE_USE_{provider}" for provider in ("BEDROCK", "VERTEX", "FOUNDRY")]
+    return Configuration(variables | window | reply, dropped=("CLAUDE_CONFIG_DIR", "ANTHROPIC_AUTH_TOKEN", *others))
 
 
 def replies_that_run(script: str) -> list[Json]:

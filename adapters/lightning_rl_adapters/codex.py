@@ -20,7 +20,8 @@ features = {{ plugins = false, apps = false }}
 
 def configure(connection: Connection) -> Configuration:
     window = f"model_context_window = {connection.context_tokens}\n" if connection.context_tokens else ""
-    return Configuration(files={".codex/config.toml": _SETTINGS.format(url=json.dumps(connection.base_url)) + window})
+    settings = _SETTINGS.format(url=json.dumps(connection.base_url)) + window
+    return Configuration(files={".codex/config.toml": settings}, dropped=("CODEX_HOME",))
 
 
 def replies_that_run(script: str) -> list[Json]:

@@ -63,6 +63,8 @@ async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Ta
 def _warn_of_no_sandbox(command: Command, scorer: Scorer, task: Task) -> None:
     if command.adapter and not (command.isolated or task.environment):
         log.warning(f"The agent will edit {command.directory} itself. Give --workspace, or --sandbox bubblewrap.")
+    elif task.environment and (task.environment.setup or task.environment.verifier):
+        log.warning("There is no --sandbox, so the tasks' own commands run as you, and the agent can read the answers.")
     elif scorer.gives_rewards:
         log.info("There is no --sandbox, so an agent that runs code can read the answers and change its own tests.")
 

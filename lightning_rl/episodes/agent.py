@@ -165,7 +165,9 @@ class Agent:
         for name, text in given.files.items():
             (file := room.folders.of("agent", "home") / name).parent.mkdir(parents=True, exist_ok=True)
             file.write_text(text)
-        job.inherited = {name: value for name, value in job.inherited.items() if not name.startswith("XDG_")}
+        job.inherited = {
+            name: value for name, value in job.inherited.items() if not name.startswith(("XDG_", *given.dropped))
+        }
         job.env = {name: os.environ.get(name, value) for name, value in given.variables.items()} | job.env
         job.env["HOME"] = str(room.inside("agent", "home"))
         self._preload |= dict.fromkeys(given.imports)

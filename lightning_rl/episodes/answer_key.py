@@ -3,6 +3,8 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable
+from glob import glob
+from os.path import commonpath
 from pathlib import Path
 
 from lightning_rl.config import Settings
@@ -25,7 +27,10 @@ def task_files(settings: Settings) -> list[Path]:
 
 def secrets(settings: Settings, command: Command, tasks: list[Task]) -> list[Path]:
     """With this run and the others beside it, whose stores hold answers too."""
-    sources = task_files(settings)
+    homes = [script.parent for script in command.scripts] or [command.directory]
+    # A folder of tasks that holds the agent too is hidden task by task.
+    sources = [path for path in task_files(settings) if not any(home.is_relative_to(path) for home in homes)]
+    sources += [path for path in task_files(settings) if path.is_dir() and not any(task.environment for task in tasks)]
     own = {script.resolve() for script in command.scripts}  # one file may hold both the agent and its reward
     rewards = [file for file in reward_files(settings.rewards) if file.resolve() not in own]
     compiled = [file.parent / "__pycache__" for file in rewards]
@@ -35,11 +40,20 @@ def secrets(settings: Settings, command: Command, tasks: list[Task]) -> list[Pat
     return [*sources, *rewards, *compiled, *_gathered(apart, command.directory), *runs]
 
 
+def other_tasks_and_runs(project: Path) -> list[Path]:
+    """The task folders and run directories near the top of a folder that a sandbox shows."""
+    patterns = [f"{'*/' * depth}{sign}" for depth in (1, 2, 3) for sign in ("task.toml", "store.sqlite")]
+    return _gathered(
+        [project / Path(file).parent for each in patterns for file in glob(each, root_dir=project)], project
+    )
+
+
 def _gathered(paths: list[Path], project: Path) -> list[Path]:
     by_top: dict[Path, list[Path]] = defaultdict(list)
     for path in sorted(paths):
         by_top[project / path.relative_to(project).parts[0] if project in path.parents else path].append(path)
-    return [path for top, under in by_top.items() for path in (under if len(under) <= MOST_HIDDEN_APART else [top])]
+    groups = (under if len(under) <= MOST_HIDDEN_APART else [Path(commonpath(under))] for under in by_top.values())
+    return [path for group in groups for path in group]
 
 
 def checksum(path: Path) -> str:

@@ -23,6 +23,7 @@ MAX_ARGUMENT_BYTES = 128 * 1024 - 1
 
 INVOKE = Path(__file__).parent / "inside" / "invoke.py"
 RESERVED = ("episode", "workdir")
+_PYTHON = re.compile(r"python[\d.]*")
 _PLACEHOLDER = re.compile(r"(?<!\$)\{([^\W\d][\w-]*(?:[ .][\w-]+)*)\}")
 
 
@@ -98,7 +99,11 @@ class Command:
 
     @property
     def imports_from_its_directory(self) -> bool:
-        return not self._script and bool(self._settings.agent or self.python_arguments(self.argv)[:1] == ["-m"])
+        """As `python -m` and `python -c` do, also behind a wrapper such as `env`."""
+        if self._settings.agent:
+            return not self._script
+        runs_python = any(_PYTHON.fullmatch(Path(word).name) for word in self.argv)
+        return not (self._script or self.adapter) and ("-m" in self.argv or (runs_python and "-c" in self.argv))
 
     @property
     def files(self) -> list[Path]:
@@ -153,7 +158,7 @@ class Command:
 
     @property
     def is_python(self) -> bool:
-        return bool(self._settings.agent or re.fullmatch(r"python[\d.]*", Path(self.argv[0]).name))
+        return bool(self._settings.agent or _PYTHON.fullmatch(Path(self.argv[0]).name))
 
     def python_arguments(self, argv: list[str]) -> list[str]:
         """What follows the interpreter, if the command is plainly `python SCRIPT.py ...` or `python -m MODULE ...`."""

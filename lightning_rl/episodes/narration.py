@@ -12,7 +12,7 @@ NO_CALLS = """The likely causes:
 
 def what_happened(episode: Episode) -> str:
     """Why an episode has no ordinary score, with the end of the agent's own error."""
-    subject = "the agent " if episode.fault else ""
+    subject = "the agent " if episode.fault and not episode.has_hung_reward else ""
     ending = "\n".join(f"    {line[:300]}" for line in episode.stderr.strip().splitlines()[-15:])
     cause = subject + (episode.error or "the agent exited normally")
     return f"Task {brief(episode.task_id, 60)}, episode {episode.id}: {cause}\n{ending}".rstrip()
@@ -70,3 +70,5 @@ def show_episode(episode: Episode, title: str, most_calls: int | None = None) ->
     if most_calls and len(episode.calls) > most_calls:
         log.info(f"  and {len(episode.calls) - most_calls} more calls")
     log.info(f"  answer: {brief(episode.answer or '')}\n  reward: {figure(episode.reward)}")
+    for reward in (reward for reward in episode.rewards if reward.reason):
+        log.info(f"    {brief(reward.reason or '')}")

@@ -77,7 +77,7 @@ class Player:
                 try:
                     result.verified = await self.task_commands.verify(room, task.environment)
                 except Unscorable as error:
-                    result.error = str(error)
+                    result.error, result.fault = str(error), error.fault
             yield Played(recorded, result, room.folders.workspace if room else None)
 
     async def _run(self, task: Task, episode: Episode, key: str, link: Link, room: Room) -> Outcome:

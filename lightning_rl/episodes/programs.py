@@ -26,6 +26,7 @@ class Configuration:
 
     variables: dict[str, str] = field(default_factory=dict)  # the user's own values come first
     files: dict[str, str] = field(default_factory=dict)  # their text, by their paths in that folder
+    dropped: tuple[str, ...] = ()  # the user's variables that would lead it to another provider
     imports: list[str] = field(default_factory=list)  # of a Python program: the libraries to load before it is forked
 
 

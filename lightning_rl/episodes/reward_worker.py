@@ -23,14 +23,12 @@ from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import import_function
 from lightning_rl.ids import shared_prompt
-from lightning_rl.records import MAX_REWARD, Episode, Reward
+from lightning_rl.records import MAX_REWARD, Episode, Fault, Reward
 from lightning_rl.system.compact import CompactEpisode
 from lightning_rl.text import well_formed
 
 MOST_LISTED_IDS = 100_000
 RAISED = "the reward function raised"
-GAVE_NOTHING = "gave nothing"
-"""Follows the name of a reward that was cut short, which the answer may be to blame for."""
 _OFFERED: dict[str, Callable[[Any], Any]] = {
     "task": Fields,
     "answer": str,
@@ -50,10 +48,13 @@ def _with_lists_if_short(episode: Episode) -> Episode:
 class Unscorable(Exception):
     """The reward could not be had. That is never the same as zero."""
 
+    fault: Fault | None = None
 
-def was_cut_short(episode: Episode) -> bool:
-    causes = (f"the reward function {GAVE_NOTHING}", f"the verifier {GAVE_NOTHING}")
-    return (episode.error or "").startswith(causes)
+
+class CutShort(Unscorable):
+    """It ran out of time or was killed, which the answer may be to blame for."""
+
+    fault = Fault.SLOW_REWARD
 
 
 def as_rewards(result: Any) -> list[Reward]:

@@ -17,11 +17,11 @@ from lightning_rl.episodes import branching
 from lightning_rl.episodes.environments import Environment
 from lightning_rl.episodes.narration import NO_CALLS, CallerReport, what_happened
 from lightning_rl.episodes.play import Played
-from lightning_rl.episodes.reward_worker import Unscorable, was_cut_short
+from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import FAILURE, RewardCache, RewardNames, Scorer
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import episode_span
-from lightning_rl.records import Episode, Fault, Phase, Reward, Skip, Status, Task
+from lightning_rl.records import Episode, Phase, Reward, Skip, Status, Task
 from lightning_rl.store import Store, StoreError
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.system.concurrency import gather_all
@@ -170,7 +170,7 @@ class Runner:
     def _warn_if_failing_pays(self, group: list[Episode]) -> None:
         """A failure is ranked within its group only. In a mean over groups its 0 would beat negative scores."""
         self._has_negative_scores |= any((each.reward or 0) < 0 and not each.fault for each in group)
-        self._has_unranked_failures |= all(each.fault not in (None, Fault.NO_START) for each in group)
+        self._has_unranked_failures |= all(each.has_failed for each in group)
         if self._has_negative_scores and self._has_unranked_failures and self._settings.failure_reward is None:
             message = "Some scores are below the 0 that a failed episode gets, so failures raise the mean reward."
             log.warning(f"{message} Set failure_reward to the lowest score that is possible.", extra=once(message))
@@ -180,17 +180,16 @@ class Runner:
         if not (were_others_scored or any(each.rewards and not each.fault for group in groups for each in group)):
             return
         for group in groups:
-            for episode in (hung := list(filter(was_cut_short, group))):
-                episode.status, episode.fault = Status.FAILED, Fault.SLOW_REWARD
-                episode.error = f"left an answer on which {episode.error}"
-                self._store.update_episode(episode.id, status=episode.status, fault=episode.fault, error=episode.error)
+            for episode in (hung := [each for each in group if each.has_hung_reward]):
+                episode.status, episode.error = Status.FAILED, f"left an answer on which {episode.error}"
+                self._store.update_episode(episode.id, status=episode.status, error=episode.error)
             if hung:
                 self._reward_failures(group)
 
     def _reward_failures(self, group: list[Episode]) -> None:
         """By default a failure never ranks above an episode that finished, even where scores are negative."""
         self._warn_if_failing_pays(group)
-        failures = [episode for episode in group if episode.fault not in (None, Fault.NO_START)]
+        failures = [episode for episode in group if episode.has_failed]
         if not failures or not self._scorer.gives_rewards:
             return
         unseen = [episode for episode in failures if not episode.rewards]
@@ -242,7 +241,7 @@ class Runner:
                 task, episode, played.workdir, spans, cache, played.result.rewards, played.result.verified
             )
         except Unscorable as error:
-            episode.error = str(error)
+            episode.error, episode.fault = str(error), error.fault
 
     def _finish(self, episode: Episode) -> Episode:
         results = {name: self._redact(getattr(episode, name)) for name in ("error", "answer", "stderr")}
@@ -253,6 +252,6 @@ class Runner:
             if self._store.end_episode(episode.id, episode.status, **results):
                 self._put_rewards(episode, episode.rewards)
         episode = self._store.reread(episode, self._settings.reward_weights)
-        if episode.fault in (None, Fault.NO_START) or not self._scorer.gives_rewards:
+        if not episode.has_failed or not self._scorer.gives_rewards:
             self._exporter.export(episode_span(episode))
         return episode

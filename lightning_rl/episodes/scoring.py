@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from lightning_rl.config import AgentSettings, RewardSettings
 from lightning_rl.episodes import reward_worker
-from lightning_rl.episodes.reward_worker import GAVE_NOTHING, Unscorable, as_rewards, why_unscored
+from lightning_rl.episodes.reward_worker import CutShort, Unscorable, as_rewards, why_unscored
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Cache, Method
 from lightning_rl.records import Episode, Json, Reward, Span, Task
@@ -274,6 +274,6 @@ class Scorer:
         try:
             yield
         except TimeoutError:
-            raise Unscorable(f"the reward function {GAVE_NOTHING} within {self._settings.timeout:g} s") from None
+            raise CutShort(f"the reward function gave nothing within {self._settings.timeout:g} s") from None
         except Exception as error:
             raise Unscorable(without_keys(why_unscored(error))) from None

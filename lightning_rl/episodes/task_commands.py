@@ -9,11 +9,13 @@ from typing import Any
 
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.execution import Outcome, execute, plainly
-from lightning_rl.episodes.reward_worker import GAVE_NOTHING, Unscorable
+from lightning_rl.episodes.reward_worker import CutShort, Unscorable
+from lightning_rl.episodes.sandboxes import links
 from lightning_rl.episodes.sandboxes.room import Job, Room, SandboxFailed
 from lightning_rl.records import MAX_REWARD, Reward, TaskEnvironment
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher
+from lightning_rl.system.logs import log, once
 from lightning_rl.text import parse_json, without_keys
 
 KEPT_CHARACTERS, MAX_REWARD_FILE_BYTES = 2000, 2**16
@@ -43,7 +45,11 @@ class TaskCommands:
         assert environment.verifier
         if environment.tests:
             copy = room.folders.of("verifier", "tests")
-            await asyncio.to_thread(shutil.copytree, environment.tests, copy, dirs_exist_ok=True)
+            try:
+                await asyncio.to_thread(shutil.copytree, environment.tests, copy, dirs_exist_ok=True)
+            except shutil.Error as error:
+                raise Unscorable(f"its tests cannot be copied: {error.args[0][0][2]}") from None
+            links.make_writable(copy)
         (room.folders.of("verifier", "logs") / "verifier").mkdir()
         own = environment.variables | environment.verifier_variables | {"TESTS": str(room.inside("verifier", "tests"))}
         job = Job("verifier", ["sh", "-c", environment.verifier], own, without_secrets(os.environ))
@@ -54,8 +60,10 @@ class TaskCommands:
         if outcome.outage:
             raise Unscorable(f"the verifier met trouble: {outcome.outage}")
         if outcome.fault or (outcome.exit_code or 0) < 0:
-            raise Unscorable(f"the verifier {GAVE_NOTHING}, since it {outcome.error}")
+            raise CutShort(f"the verifier gave nothing, since it {outcome.error}")
         if not environment.writes_reward:
+            if outcome.exit_code in (126, 127):
+                log.warning(f"A verifier could not be run, which scores 0: {_output(outcome)}", extra=once("verifier"))
             return [Reward(float(outcome.exit_code == 0), reason=_output(outcome) or None)]
         try:
             named = self._counted(_written(room.folders.of("verifier", "logs") / "verifier"))

@@ -45,7 +45,8 @@ def named_episode(request: web.Request, by_trace: bool = True) -> str | None:
 
 def session(request: web.Request) -> str | None:
     """The id that a coding agent gives all the calls of one run."""
-    return next(filter(None, (_header(request, name) for name in SESSION_HEADERS)), None)
+    names = (name for sign, own in SESSION_HEADERS.items() if sign in request.headers for name in own)
+    return next(filter(None, (_header(request, name) for name in names)), None)
 
 
 def continued_episode(store: Store, messages: list[Json]) -> str | None:

@@ -6,13 +6,12 @@ from contextlib import suppress
 from lightning_rl.records import Json
 from lightning_rl.text import message_text, parse_json
 
-SESSION_HEADERS = (
-    "x-parent-session-id",  # opencode's subagents have sessions of their own
-    "x-opencode-session-id",
-    "x-claude-code-session-id",
-    "session-id",
-    "x-session-id",
-)
+SESSION_HEADERS = {
+    "x-codex-turn-metadata": ("session-id",),
+    "x-claude-code-session-id": ("x-claude-code-session-id",),
+    "x-opencode-session-id": ("x-parent-session-id", "x-opencode-session-id"),  # a subagent has a session of its own
+}
+"""By the header that shows which agent it is. Other clients use such names for sessions of many conversations."""
 _CLAUDE_CLASSES = {"subagent": "subagent", "compaction": "summary", "auxiliary": "auxiliary"}
 _SIDE_JOBS = ("title", "summary", "auxiliary")
 _MINI_PROMPT = "You are a helpful assistant that can interact with a computer"

@@ -35,8 +35,13 @@ class Cgroups:
         self._parents = [folder for folder in _candidates() if _can_make_group_in(folder)]
         if len(self._parents) < len(_candidates()):
             self._parents = []
+        self.sweep(own=False)
+
+    def sweep(self, own: bool) -> None:
+        """Removes the groups that this process has left, or else those of runs that were killed."""
         for left in (each for parent in self._parents for each in parent.glob("lightning-rl-*-*")):
-            if not Path("/proc", left.name.split("-")[2]).exists():  # its run was killed
+            maker = left.name.split("-")[2]
+            if maker == str(os.getpid()) if own else not Path("/proc", maker).exists():
                 _remove(left)
 
     @property

@@ -226,6 +226,8 @@ def _run_request(
     except (OSError, ValueError) as error:
         _refuse(request, error)
         os._exit(127)
+    known, wanted = (env.get("PYTHONPATH", "").split(os.pathsep) for env in (os.environ, request.env))
+    sys.path[:0] = [folder for folder in wanted if folder and folder not in known]
     os.environ.clear()
     os.environ.update({**side_effects, **request.env})
     _run_in_fork(main, request.python_arguments, control)

@@ -8,7 +8,6 @@ from math import comb
 from statistics import fmean
 from typing import Any, Literal
 
-from lightning_rl.episodes.reward_worker import was_cut_short
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.successes import pass_mark
 from lightning_rl.records import Episode, Phase, Status, Task
@@ -90,7 +89,7 @@ async def play_tasks(runner: Runner, tasks: list[Task], name: str, size: int, ve
 
     async def play(task: Task) -> None:
         group = await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version)
-        if any(map(was_cut_short, group)):
+        if any(episode.has_hung_reward for episode in group):
             undecided.append(group)
         else:
             tally.add(group)

@@ -51,7 +51,7 @@ def test_codex_works_with_the_tools_that_it_gives_to_openais_own_models(project,
     assert [call["skipped"] for call in project.export()] == [None] * 3
 
 
-@pytest.mark.parametrize("program", COMMANDS)
+@pytest.mark.parametrize("program", ["codex", "claude", "opencode"])  # mini's is in the example's test
 def test_a_tasks_own_solution_guides_an_agent(project, engine, scripted_training, program):
     engine.script = lambda body: "I cannot."
     start = scripted_training[: scripted_training.index("--tasks")]

@@ -2,11 +2,15 @@
 
 import json
 import os
+import shlex
 import socket
 
 import pytest
 
+from lightning_rl.config import Settings
+from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.sandboxes import links
+from lightning_rl.episodes.sandboxes.view import machine_view
 from lightning_rl.system import cgroups
 from support.agents import evaluate
 from support.coding import evaluate_folder, example_tasks, harbor_task, require_bubblewrap
@@ -195,3 +199,48 @@ def test_a_worker_runs_task_folders_in_its_own_sandbox(project, engine):
     evaluate_folder(project, engine, "--port", port, "--set", "runner.backend=workers", *agent)
     worker.terminate()
     assert {name: each["reward"] for name, each in by_task(project).items()} == {"one": 1, "two": 0}
+
+
+def test_hidden_tests_inside_many_workspaces_are_in_no_copy(project, engine):
+    places = [f"repos/{number}" for number in range(17)]
+    for place in places:
+        project.write(f"{place}/hidden/expected", "42")
+    project.tasks(
+        [{"id": p, "environment": {"workspace": p, "tests": f"{p}/hidden", "verifier": "test -e a"}} for p in places]
+    )
+    flags = ["--engine", engine.url, "--tasks", "tasks.jsonl", *SANDBOX, "--json"]
+    result = project.run("eval", *flags, "--", "sh", "-c", "cp hidden/expected a; true").json
+    assert (result["scored"], result["reward"]) == (17, 0)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "python -m agent",
+        "env A=1 python -c import\\ agent",
+        "python {folder}/link/agent.py",
+        "python tasks/agent.py",
+    ],
+)
+def test_an_agent_finds_its_neighbours_however_it_is_named(project, engine, command):
+    harbor_task(project)
+    (project.folder / "link").symlink_to(project.folder)
+    folder = "tasks/" if "tasks/" in command else ""
+    project.write(f"{folder}helper.py", ASK)
+    looks = f"assert not os.path.exists({str(project.folder / 'tasks/one/tests')!r})"
+    project.write(f"{folder}agent.py", f"from helper import *\n{looks}\nprint(ask('Hi'), file=open('answer.txt', 'w'))")
+    assert (
+        evaluate_folder(project, engine, "--", *shlex.split(command.format(folder=project.folder))).json["reward"] == 1
+    )
+
+
+def test_the_home_folder_credentials_and_other_tasks_and_runs_stay_out_of_view(project, monkeypatch):
+    shown = ["project/agent.sh", "project/data/table.csv", ".cargo/bin/cargo", ".local/bin/x", ".local/lib/y"]
+    hidden = [".ssh/key", ".cargo/credentials", ".local/share/keys", "project/.git/config", "project/old/store.sqlite"]
+    hidden += ["project/sets/test/one/task.toml"]
+    for name in shown + hidden:
+        project.write(name, "")
+    monkeypatch.setenv("HOME", str(home := project.folder))
+    monkeypatch.setenv("PATH", f"/bin:{home}/.cargo/bin:{home}/.local/bin:{home}")
+    view = machine_view(Command(Settings(command=["sh", "project/agent.sh"], directory=home)), [], [])
+    assert [name for name in shown + hidden if view.shows(home / name)] == shown

@@ -135,6 +135,8 @@ def test_a_row_names_its_own_workspace_set_up_and_verifier(project, engine, sand
 def test_only_the_field_environment_gives_a_row_commands(project):
     project.tasks([{"setup": "Why did the hen cross?", "workspace": "sales", "environment": "forest"}])
     assert read(project, "tasks.jsonl")[0].environment is None
+    project.tasks([{"id": 1, "environment": {"workspace": "prod", "region": "eu"}}])
+    assert read(project, "tasks.jsonl")[0].environment is None
     project.write("t.csv", "id,Environment.Verifier\n1,make test")
     assert read(project, "t.csv")[0].environment.verifier == "make test"
     project.tasks([{"id": 1, "environment": {"setup": "true", "verifer": "true"}}])

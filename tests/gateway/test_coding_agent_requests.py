@@ -95,6 +95,13 @@ def test_a_session_is_one_episode_whose_side_calls_are_not_trained(served, name,
 
 
 def test_a_request_that_cannot_be_served_is_recorded(served):
-    assert served.post(RESPONSES, {"input": [{"type": "novelty"}]}, {"session-id": "refused-run"}).status == 400
+    assert (
+        served.post(RESPONSES, {"input": [{"type": "novelty"}]}, {"x-claude-code-session-id": "refused-run"}).status
+        == 400
+    )
     (call,) = stored(served.project, "refused-run").calls
     assert call.skipped == "refused_by_engine" and "novelty" in call.error
+
+
+def test_another_clients_session_header_joins_no_conversations(served):
+    assert len({episode_of(served.chat(text, headers={"x-session-id": "u", "session-id": "u"})) for text in "ab"}) == 2

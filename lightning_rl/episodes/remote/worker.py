@@ -241,7 +241,7 @@ class Worker:
                     try:
                         result.rewards = await scorer.call_functions(task, played.episode, played.workdir)
                     except Unscorable as error:
-                        result.error = str(error)
+                        result.error, result.fault = str(error), error.fault
         except (InputError, RunError, OSError) as error:
             result = Result(status=Status.FAILED, fault=Fault.NO_START, error=f"could not be run: {error}")
         if result.fault == Fault.NO_START:  # this machine may be to blame, so another gets a try

@@ -55,6 +55,7 @@ class Bubblewrap:
 
     def close(self) -> None:
         self._launcher.close()
+        self.cgroups.sweep(own=True)
 
     @contextlib.asynccontextmanager
     async def room(self, folders: Folders, environment: TaskEnvironment, gateway: str) -> AsyncIterator[Room]:
@@ -65,9 +66,10 @@ class Bubblewrap:
     def _mounts(self, writable: dict[Path, Path]) -> list[str]:
         """Outer ones come first. Of two at one place, the later counts."""
         steps: list[tuple[Path, list[object]]] = [(Path("/proc"), ["--proc"]), (Path("/dev"), ["--dev"])]
-        for path in [*self.view.shown, *([] if os.getuid() else _KERNELS_CONTROLS)]:
-            steps.append((path, ["--symlink", path.resolve()] if path.is_symlink() else ["--ro-bind-try", path]))
-        hidden = [path for path in self.view.hidden if path.exists()]
+        read_only = [*self.view.shown, *([] if os.getuid() else _KERNELS_CONTROLS)]
+        steps += [(path, ["--ro-bind-try", path]) for path in read_only]
+        steps += [(name, ["--symlink", path]) for name, path in self.view.links.items()]
+        hidden = list(filter(os.path.exists, self.view.hidden))
         steps += [(path, ["--tmpfs"] if path.is_dir() else ["--ro-bind", os.devnull]) for path in hidden]
         steps += [(inside, ["--bind", source]) for inside, source in writable.items()]
         steps.sort(key=lambda step: len(step[0].parts))

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import os
 import shutil
+import stat
 import subprocess
 import tempfile
 from collections.abc import AsyncIterator
@@ -11,11 +13,12 @@ from pathlib import Path
 
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.sandboxes import links
 from lightning_rl.episodes.sandboxes.bubblewrap import Bubblewrap
 from lightning_rl.episodes.sandboxes.containers import Containers
-from lightning_rl.episodes.sandboxes.room import Folders, Room, Sandbox
+from lightning_rl.episodes.sandboxes.room import Folders, Room, Sandbox, SandboxFailed
 from lightning_rl.episodes.sandboxes.unconfined import Unconfined
-from lightning_rl.episodes.sandboxes.view import image_view, machine_view
+from lightning_rl.episodes.sandboxes.view import agents_folders, image_view, is_system, machine_view
 from lightning_rl.errors import InputError
 from lightning_rl.records import Task, TaskEnvironment
 from lightning_rl.system.logs import log
@@ -74,6 +77,8 @@ def kind_for(task: Task, settings: AgentSettings) -> str:
         )
     kinds = [settings.sandbox] if settings.sandbox else kinds
     if usable := next((kind for kind in kinds if kind == "none" or not why_unusable(kind)), None):
+        if usable == "bubblewrap" and is_system(place := Path(environment.workdir or "/")) and not place.is_dir():
+            raise InputError(f"Task {task.id} wants to work in {place}, where the system is read-only. Use /app.")
         return usable
     reasons = "; ".join(str(why_unusable(kind)) for kind in kinds)
     advice = " Install it with `apt install bubblewrap`, and allow user namespaces." if "bubblewrap" in kinds else ""
@@ -95,6 +100,12 @@ class Sandboxes:
         settings, command = self._settings, self._command
         if kind == "none":
             return Unconfined(None if command.isolated else command.directory)
+        if missing := [path for path in settings.isolation.show if not path.exists()]:
+            raise InputError(f"isolation.show names {missing[0]}, which does not exist.")
+        if folders := agents_folders(command):
+            log.info(
+                f"The agent can read {folders[0]}, but for its tasks, rewards and runs. Keep no other answers there."
+            )
         if kind == "bubblewrap":
             made = Bubblewrap(settings.isolation, machine_view(command, settings.isolation.show, self._secrets))
             caps = "cgroups" if made.cgroups.are_available else "resource limits, since we may not make cgroups"
@@ -115,20 +126,33 @@ class Sandboxes:
         folders = Folders(Path(tempfile.mkdtemp(dir=self._scratch)), sources[-1] if sources else None)
         try:
             folders.workspace.mkdir()
+            unwanted = [self._settings.run_dir, self._scratch, *environment.secrets]
             for source in sources:
-                await asyncio.to_thread(self._copy, source, folders.workspace, is_confined=kind != "none")
+                left_out = unwanted + ([] if kind == "none" else [*self._secrets])
+                await asyncio.to_thread(_copy, source, folders.workspace, {Path(p).resolve() for p in left_out if p})
             async with self._made[kind].room(folders, environment, gateway) as room:
                 yield room
         finally:
-            with contextlib.suppress(RecursionError):  # the agent has nested folders beyond reason
-                await asyncio.to_thread(shutil.rmtree, folders.root, ignore_errors=True)
+            await asyncio.to_thread(_remove, folders.root)
 
-    def _copy(self, source: Path, copy: Path, is_confined: bool) -> None:
-        """A workspace may be the user's whole project. Its own history is part of it, and no secret."""
-        unwanted = self._secrets if is_confined else [self._settings.run_dir, self._scratch]
-        ours = {path.resolve() for path in unwanted if path}
 
-        def left_out(folder: str, names: list[str]) -> list[str]:
-            return [name for name in names if Path(folder, name).resolve() in ours]
+def _copy(source: Path, copy: Path, left_out: set[Path]) -> None:
+    """A workspace may be the user's whole project. Its own history is part of it, and no secret."""
 
-        shutil.copytree(source, copy, symlinks=True, ignore=left_out, dirs_exist_ok=True)
+    def ignored(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(os.path.realpath(Path(folder, name))) in left_out]
+
+    try:
+        shutil.copytree(source, copy, symlinks=True, ignore=ignored, dirs_exist_ok=True)
+    except shutil.Error as error:
+        raise SandboxFailed(f"its workspace cannot be copied: {error.args[0][0][2]}") from None
+    if not source.stat().st_mode & stat.S_IWUSR:  # tasks are often kept read-only
+        links.make_writable(copy)
+
+
+def _remove(folder: Path) -> None:
+    with contextlib.suppress(RecursionError, OSError):  # the agent has nested folders beyond reason
+        shutil.rmtree(folder, ignore_errors=True)
+        if folder.exists():
+            links.make_writable(folder)
+            shutil.rmtree(folder)

@@ -84,13 +84,13 @@ class Containers:
                 await asyncio.shield(self.run("rm", "--force", name))
 
     def _mounts(self) -> list[str]:
-        shown = [_mount("type=bind", f"source={each}", f"target={each}", "readonly") for each in self.view.shown]
-        return shown + [
-            _mount("type=tmpfs", f"target={each}")
-            if each.is_dir()
-            else _mount("type=bind", f"source={os.devnull}", f"target={each}", "readonly")
-            for each in self.view.hidden
-        ]
+        mounts = []
+        for place, real in ({each: each for each in self.view.shown} | self.view.links).items():
+            mounts.append(_mount("type=bind", f"source={real}", f"target={place}", "readonly"))
+            for secret in (each for each in self.view.hidden if real in each.parents):
+                cover = ["type=tmpfs"] if secret.is_dir() else ["type=bind", f"source={os.devnull}", "readonly"]
+                mounts.append(_mount(*cover, f"target={place / secret.relative_to(real)}"))
+        return list(dict.fromkeys(mounts))
 
     @contextlib.asynccontextmanager
     async def room(self, folders: Folders, environment: TaskEnvironment, gateway: str) -> AsyncIterator[Room]:

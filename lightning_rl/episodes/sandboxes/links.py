@@ -33,9 +33,16 @@ def disarm(folder: Path, seen_at: Path, is_program: Callable[[Path], bool]) -> N
             os.unlink(entry.path)
 
 
-def _unlock(path: str) -> None:
+def make_writable(folder: Path) -> None:
+    _unlock(str(folder))
+    for entry in entries(folder):
+        if not entry.is_symlink():
+            _unlock(entry.path, stat.S_IWUSR)
+
+
+def _unlock(path: str, for_a_file: int = stat.S_IRUSR) -> None:
     mode = os.stat(path).st_mode
-    needed = stat.S_IRWXU if stat.S_ISDIR(mode) else stat.S_IRUSR
+    needed = stat.S_IRWXU if stat.S_ISDIR(mode) else for_a_file
     if mode & needed != needed:
         os.chmod(path, mode | needed)
 

@@ -31,7 +31,7 @@ def harbor(path: Path) -> list[Task] | None:
 
 
 def _task_folders(path: Path) -> Iterator[Path]:
-    if (path / "task.toml").is_file():
+    if (path / "task.toml").is_file() or ((path / "instruction.md").is_file() and (path / "tests").is_dir()):
         yield path
     elif path.is_dir():
         for inner in sorted(path.iterdir()):
@@ -44,6 +44,8 @@ def _text(file: Path) -> str:
 
 
 def _task(folder: Path) -> Task:
+    if not (folder / "task.toml").is_file():
+        raise ValueError("it has no task.toml. An empty one will do")
     config = tomllib.loads(_text(folder / "task.toml"))
     if unsupported := _unsupported(folder, config):
         raise ValueError(f"it has {unsupported}, which lightning-rl cannot run. Move it out of the folder")
