@@ -9,6 +9,8 @@ def configure(connection: Connection) -> Configuration:
         "MSWEA_CONFIGURED": "true",
         "MSWEA_COST_TRACKING": "ignore_errors",
         "MSWEA_MODEL_NAME": "openai/policy",
+        # It would otherwise retry a refusal, such as that of --max-calls, for four minutes. Its client retries outages.
+        "MSWEA_MODEL_RETRY_STOP_AFTER_ATTEMPT": "1",
     }
     return Configuration(variables, imports=["litellm", "openai.resources.chat", "typer", "prompt_toolkit"])
 

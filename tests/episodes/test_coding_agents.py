@@ -58,3 +58,9 @@ def test_a_tasks_own_solution_guides_an_agent(project, engine, scripted_training
     flags = ["--tasks", "tasks", "--reference", "solution", "--steps", 1, "--batch-size", 1, "--group-size", 1]
     project.run(*start, *flags, "--set", "learner.max_call_tokens=16", "--", *COMMANDS[program])
     assert [(each["guide"], each["reward"]) for each in project.export("episodes")] == [(None, 0), ("reference", 1)]
+
+
+def test_mini_swe_agent_ends_at_the_limit_on_calls_and_is_scored_as_it_stands(project, engine):
+    engine.script = shell_user("echo 42 > answer.txt")
+    assert evaluate_folder(project, engine, "--max-calls", 2, "--", *COMMANDS["mini"]).json["reward"] == 1
+    assert project.export("episodes")[0]["exit_code"] == 1
