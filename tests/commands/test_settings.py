@@ -11,8 +11,8 @@ from lightning_rl.episodes.task_sets import load_tasks
 from lightning_rl.learning.credit import Credit
 
 FOLDER = Path(__file__).parents[2] / "examples"
-TESTED_ELSEWHERE = ("geoquery", "live", "plugin")
-EXAMPLES = sorted(file for file in FOLDER.rglob("*.toml") if file.parent.name not in TESTED_ELSEWHERE)
+TESTED_ELSEWHERE = ("coding", "geoquery", "live", "plugin")
+EXAMPLES = sorted(file for file in FOLDER.glob("*/*.toml") if file.parent.name not in TESTED_ELSEWHERE)
 TEXT = '# Réglages\nmodel = "a/b"\ntasks = "tasks.jsonl"\n\n[learner]\nlora_rank = 8\n'
 
 

@@ -14,7 +14,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as services
 
 from lightning_rl.config import Settings
-from lightning_rl.episodes import agent
+from lightning_rl.episodes import execution
 from lightning_rl.episodes.remote.worker import _settings_here
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.records import Span
@@ -111,10 +111,10 @@ def test_a_pause_of_the_machine_is_not_the_agents_time(monkeypatch):
     async def episode():
         ended = asyncio.get_running_loop().create_future()
         asyncio.get_running_loop().call_later(1.5, ended.set_result, None)
-        return await agent._ends_in_time([ended], 60, lambda: asyncio.sleep(0, 0.0))
+        return await execution._ends_in_time([ended], 60, lambda: asyncio.sleep(0, 0.0))
 
     hours = iter(range(0, 10**6, 3600))
-    monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + next(hours)))
+    monkeypatch.setattr(execution, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + next(hours)))
     assert asyncio.run(episode())
 
 

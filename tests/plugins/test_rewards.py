@@ -150,4 +150,4 @@ def test_what_is_not_a_number_is_no_reward_and_harms_no_other_episode(tmp_path):
     *failures, last = scores(target, [*reasons, "1"], timeout=2)
     assert last == [Reward(1)]
     for failure, reason in zip(failures, reasons.values(), strict=True):
-        assert (type(failure), reason in str(failure)) == (Unscorable, True), failure
+        assert isinstance(failure, Unscorable) and reason in str(failure), failure
