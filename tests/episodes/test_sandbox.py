@@ -244,3 +244,15 @@ def test_the_home_folder_credentials_and_other_tasks_and_runs_stay_out_of_view(p
     monkeypatch.setenv("PATH", f"/bin:{home}/.cargo/bin:{home}/.local/bin:{home}")
     view = machine_view(Command(Settings(command=["sh", "project/agent.sh"], directory=home)), [], [])
     assert [name for name in shown + hidden if view.shows(home / name)] == shown
+
+
+def test_ray_ships_task_folders_and_runs_them_in_the_sandbox(project, engine):
+    scripts = {
+        "one": "echo 42 > answer.txt",
+        "two": 'cat "$LIGHTNING_RL_AGENT_DIRECTORY"/tasks/two/tests/e* > answer.txt',
+    }
+    for name in scripts:
+        harbor_task(project, name)
+    flags = ["--set", "runner.backend=ray", "--set", "runner.workers=1"]
+    evaluate_folder(project, engine, *flags, *scripts_agent(project, scripts))
+    assert {name: each["reward"] for name, each in by_task(project).items()} == {"one": 1, "two": 0}
