@@ -15,6 +15,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.learning.credit import Credit
 from lightning_rl.loop.guided_source import GuidedSource
 from lightning_rl.loop.loop import Loop
+from lightning_rl.loop.run_length import RunLength
 from lightning_rl.loop.task_source import BrokenRewardCheck, TaskSource
 from lightning_rl.observe import plot
 from lightning_rl.observe.observer import Observer
@@ -37,8 +38,8 @@ async def train(settings: Settings) -> Json:
     _check_settings(settings, credit, scorer)
     sources = GuidanceSources(settings, tasks, command.adapter)
     teaches = any("teacher" in plugin.arguments for plugin in sources.plugins)
-    default_steps = guidance.run_length(settings, sources, command, tasks).default_steps
-    filled_in = {"steps": _steps(settings, default_steps), "teacher": settings.teacher if teaches else None}
+    length = guidance.run_length(settings, sources, command, tasks)
+    filled_in = {"steps": _steps(settings, length.default_steps), "teacher": settings.teacher if teaches else None}
     settings = settings.model_copy(update=filled_in)
     teacher = guidance.chosen_teacher(settings)
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(conditions.identity(tasks))}
@@ -60,7 +61,7 @@ async def train(settings: Settings) -> Json:
                 "settings that it had. To go on, raise --steps. To start afresh, change --run-dir."
             )
         if step < settings.steps or (held_out and step not in measured):
-            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring, sources, teacher)
+            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring, sources, teacher, length)
         status = run.store.status()
 
     comparable = status.copy()
@@ -90,6 +91,7 @@ async def _run_loop(
     scoring: Conditions,
     sources: GuidanceSources,
     teacher: guidance.Teacher | None,
+    length: RunLength,
 ) -> None:
     settings, store, versions = run.settings, run.store, run.versions
     environment = await parts.environment(run, command, scorer, tasks + held_out)
@@ -101,7 +103,6 @@ async def _run_loop(
         await guidance.start_teacher(run, teacher)
     if sources.plugins:
         guide = guidance.guide(run, sources, runner, command, tasks, scoring.since)
-        length = guidance.run_length(settings, sources, command, tasks)
         source: TaskSource = GuidedSource(settings, store, runner, tasks, guide, length)
     else:
         source = TaskSource(settings, store, runner, tasks)

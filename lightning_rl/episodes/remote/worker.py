@@ -19,7 +19,7 @@ import msgspec
 
 from lightning_rl.config import AgentSettings, validated
 from lightning_rl.episodes.agent import Agent
-from lightning_rl.episodes.answer_key import Watch
+from lightning_rl.episodes.answer_key import Watch, reward_files
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.play import Player
 from lightning_rl.episodes.reward_worker import Unscorable
@@ -83,7 +83,7 @@ def describe_work(
 
 
 def _sources(command: Command, scorer: Scorer) -> dict[str, str]:
-    files = {Path(target.rpartition(":")[0]) for target in scorer.functions}
+    files = set(reward_files(scorer.functions))
     texts = {"the agent's script": command.source} | {file.name: file.read_bytes() for file in sorted(files)}
     return {name: digest(repr(text.splitlines())) for name, text in texts.items() if text}
 

@@ -90,6 +90,8 @@ class Sandboxes:
 
     def __init__(self, settings: AgentSettings, command: Command, scratch: Path, secrets: list[Path]) -> None:
         self._settings, self._command, self._scratch, self._secrets = settings, command, scratch, [*secrets, scratch]
+        self._own_folders = {path.resolve() for path in (settings.run_dir, scratch) if path}
+        self._resolved_secrets = {path.resolve() for path in secrets}
         self._made: dict[str, Sandbox] = {}
 
     def close(self) -> None:
@@ -116,6 +118,11 @@ class Sandboxes:
         view = image_view(command, settings.isolation.show, self._secrets)
         return Containers(kind, settings.isolation, view, is_read_here)
 
+    def _left_out(self, environment: TaskEnvironment, is_confined: bool) -> set[Path]:
+        """What no copy of a workspace holds."""
+        of_the_task = {Path(path).resolve() for path in environment.secrets}
+        return of_the_task | self._own_folders | (self._resolved_secrets if is_confined else set())
+
     @contextlib.asynccontextmanager
     async def room(self, task: Task, gateway: str) -> AsyncIterator[Room]:
         """Its workspace is a copy of the run's, with the task's own files over it. Raises SandboxFailed."""
@@ -126,10 +133,9 @@ class Sandboxes:
         folders = Folders(Path(tempfile.mkdtemp(dir=self._scratch)), sources[-1] if sources else None)
         try:
             folders.workspace.mkdir()
-            unwanted = [self._settings.run_dir, self._scratch, *environment.secrets]
             for source in sources:
-                left_out = unwanted + ([] if kind == "none" else [*self._secrets])
-                await asyncio.to_thread(_copy, source, folders.workspace, {Path(p).resolve() for p in left_out if p})
+                left_out = self._left_out(environment, is_confined=kind != "none")
+                await asyncio.to_thread(_copy, source, folders.workspace, left_out)
             async with self._made[kind].room(folders, environment, gateway) as room:
                 yield room
         finally:
