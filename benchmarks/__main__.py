@@ -11,7 +11,7 @@ from pathlib import Path
 
 from benchmarks import harness, plot
 
-NAMES = ["gateway", "store", "memory", "episodes", "learner", "long", "engine", "steps", "reward"]
+NAMES = ["gateway", "examples", "store", "memory", "episodes", "learner", "long", "engine", "steps", "reward"]
 
 
 def main() -> None:

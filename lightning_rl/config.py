@@ -142,6 +142,16 @@ class SftSettings(_Frozen):
     learning_rate: float | None = Field(None, gt=0, description="by default it follows the model's width")
 
 
+class PromptSettings(_Frozen):
+    """The table [prompt]: what is learnt in the prompt, and how much of it a call is given."""
+
+    methods: Names = Field(["examples"], min_length=1, description="plugins: examples, lessons, gepa or FILE.py")
+    max_tokens: int = Field(2000, ge=16, description="most that is added to a call, at three bytes a token")
+    examples: int = Field(5, ge=1, le=100, description="most solved examples in a call")
+    embedding: str | None = Field(None, description="PROVIDER/MODEL that finds the nearest; by default words do")
+    live_examples: bool = Field(False, description="let one user's live traffic be shown in the prompts of others")
+
+
 class VllmSettings(_Frozen):
     """The table [vllm]: the vLLM servers that we start."""
 
@@ -163,7 +173,19 @@ class PolicySettings(_Frozen):
     chat_template_kwargs: dict[str, Any] = Field({}, description="the template's variables, such as enable_thinking")
     train_agents: Names = Field([], description="which agents of a team learn; all by default")
     ignore_agents: Names = Field([], description="callers that are not the policy, such as a simulated user")
+    improve: Literal["weights", "prompt", "both"] = Field(
+        "weights", description="what a run changes: weights, prompt or both; prompt works through --route too"
+    )
+    prompt: PromptSettings = PromptSettings()
     learner: LearnerSettings = LearnerSettings()
+
+    @property
+    def improves_weights(self) -> bool:
+        return self.improve != "prompt"
+
+    @property
+    def improves_prompt(self) -> bool:
+        return self.improve != "weights"
 
     @property
     def roles(self) -> list[str]:
@@ -195,7 +217,9 @@ class PaceSettings(_Frozen):
 
     steps: int = Field(20, ge=0, description="batches in all, guided or not; under train the default follows the tasks")
     batch_size: int = Field(8, ge=1, description="tasks per step")
-    group_size: int | None = Field(None, ge=1, description="episodes per task: 8 for train, 1 for eval")
+    group_size: int | None = Field(
+        None, ge=1, description="episodes per task: 8 for train, or 4 for a prompt; 1 for eval"
+    )
     staleness: int = Field(0, ge=0, description="versions by which a trained episode may lag; 0 is synchronous")
     learn: bool = Field(False, description="whether serve learns from the rewards that it is sent")
     live: LiveSettings = LiveSettings()
@@ -252,7 +276,9 @@ class GuidanceSettings(PluginSettings):
     """Where a success comes from when the policy has none."""
 
     reference: str | None = Field(None, description="the task field that holds a right reply, to guide training")
-    teacher: str | None = Field(None, description="a model that guides: a hub name, a folder, a URL or PROVIDER/MODEL")
+    teacher: str | None = Field(
+        None, description="a model that guides, and writes lessons: a hub name, a folder, a URL or PROVIDER/MODEL"
+    )
     guidance: Names | None = Field(None, description="its sources, in order; with a reference or a teacher, all four")
 
     @property
@@ -388,6 +414,8 @@ class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, PreflightS
         learner = self.learner
         if self.command and self.agent:
             raise ValueError("give the agent either as a command or with --agent, not both")
+        if not self.improves_weights and self.branches:
+            raise ValueError("--branches give credit to weights, so they do not go with --improve prompt")
         if learner.adapter_per_agent and not self.train_agents:
             raise ValueError("learner.adapter_per_agent needs --train-agents, to name the agents")
         if learner.weights == "full" and (self.train_agents or learner.kl or learner.start_from or self.learn):
@@ -415,9 +443,17 @@ class Settings(CreditSettings, LiveLearningSettings, EpisodeSettings, PreflightS
         return self
 
     @property
+    def guides(self) -> list[str]:
+        """A prompt gains only from guidance that comes from outside. A teacher of instructions alone need not play."""
+        if self.improves_weights or self.guidance is not None or not super().guides:
+            return super().guides
+        return ["reference", "teacher"] if "examples" in self.prompt.methods else ["reference"]
+
+    @property
     def plugins(self) -> list[str]:
         lists = (self.rewards, self.shaping, self.selection, self.schedule, self.redaction, self.sinks, self.guides)
-        return [self.credit, self.loss, *self.environment, *(name for names in lists for name in names)]
+        prompts = self.prompt.methods if self.improves_prompt else []
+        return [self.credit, self.loss, *self.environment, *prompts, *(name for names in lists for name in names)]
 
 
 def validated(section: type[BaseModel], values: Json, prefix: str = "") -> Any:

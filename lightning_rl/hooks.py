@@ -7,7 +7,7 @@ change; it is saved with each step, so it must hold JSON.
 
 import importlib.util
 import sys
-from collections.abc import Callable, Generator
+from collections.abc import Awaitable, Callable, Generator
 from importlib.metadata import entry_points
 from pathlib import Path
 from random import Random
@@ -21,9 +21,11 @@ from lightning_rl.records import (
     Advantages,
     Batch,
     Episode,
+    Feedback,
     Guidance,
     Json,
     Plan,
+    PromptChange,
     Reward,
     Span,
     Task,
@@ -36,6 +38,12 @@ if TYPE_CHECKING:
 
 hookspec = pluggy.HookspecMarker("lightning_rl")
 hookimpl = pluggy.HookimplMarker("lightning_rl")
+
+
+Write = Callable[[list[Json]], Awaitable[str]]
+"""Gives the reply to chat messages from --teacher, or without one from the model that answers the agent."""
+Play = Callable[[dict[str, str], list[str]], Awaitable[list[Episode]]]
+"""Runs the agent once on each of the training tasks with these ids, under instructions that are given by agent."""
 
 
 class Cache(Protocol):
@@ -94,7 +102,7 @@ class Hooks:
         spans: list[Span],
         cache: Cache,
         settings: Any,
-    ) -> "float | dict[str, float] | list[Reward] | None":
+    ) -> "float | dict[str, float] | list[Reward] | Feedback | None":
         """Scores a finished episode, and may be async. `expected` is the task's answer field. None is "cannot score".
 
         With `SCORES_CRASHES = True` the module also scores agents that exit with an error, and with
@@ -132,6 +140,25 @@ class Hooks:
 
         Calls without advantage are left out, unless the module sets `NEEDS_ALL_CALLS = True`. `tokens.entropy` is
         there with `NEEDS_ENTROPY = True`. `EPOCHS` and `MINIBATCHES` are the defaults of the learner's settings.
+        """
+
+    @hookspec(firstresult=True)
+    def prompt(  # type: ignore[empty-body]
+        self,
+        batch: Batch,
+        solved: list[Episode],
+        instructions: dict[str, str],
+        max_bytes: int,
+        write: Write,
+        play: Play,
+        settings: Any,
+        state: Json,
+    ) -> PromptChange:
+        """What the next version adds to prompts. It may be async.
+
+        `batch` has the agent's own attempts, and `solved` each task's corrected episodes, or else its best success,
+        which may be guided. `instructions` are those that this plugin wrote, by agent, where "" is one
+        without a name. Each may have `max_bytes`.
         """
 
     @hookspec(firstresult=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from msgspec import Struct, field
 
@@ -31,6 +31,7 @@ class Phase(StrEnum):
     TRAIN = "train"
     EVAL = "eval"
     LIVE = "live"  # an agent that runs elsewhere called `serve`
+    IMPORTED = "imported"  # it was logged elsewhere
 
 
 class Status(StrEnum):
@@ -85,6 +86,8 @@ class Skip(StrEnum):
     LEARNER_FAILED = "learner_failed"
     REJECTED = "guidance_rejected"
     TOO_LONG = "too_long_to_train"
+    IMPORTED = "imported"
+    SHOWN_EXAMPLES = "shown_users_examples"
 
 
 NOT_THE_POLICYS = (Skip.FROZEN, Skip.IGNORED, Skip.SIDE_CALL, Skip.HOSTED)
@@ -139,6 +142,16 @@ class Task(Struct, frozen=True, omit_defaults=True):
         return bool(self.environment and self.environment.verifier)
 
 
+class Shown(TypedDict):
+    """What the gateway added to a call's prompt."""
+
+    version: int
+    agent: str  # the name under which that version knows the caller
+    has_instructions: bool
+    examples: list[int]  # their ids, the nearest last
+    turn: int  # they came before this turn of the user's, counted from 0
+
+
 class Call(Struct, kw_only=True):
     """One transition: the prompt's ids are the state, and the sampled ids the action."""
 
@@ -169,6 +182,7 @@ class Call(Struct, kw_only=True):
     guided: bool = False  # its reply is not the policy's own for this prompt, so it can only be imitated
     replay_of: str | None = None  # the `response_id` of the recorded call that answered it
     sibling_of: str | None = None  # that of the recorded call whose request it answered afresh
+    shown: Shown | None = None  # `messages` are without it, and `prompt_ids` with it
     span_id: str = field(default_factory=lambda: secrets.token_hex(8))
     started: float = field(default_factory=time.time)
     ended: float = 0.0
@@ -212,6 +226,16 @@ class Reward(Struct, frozen=True):
     reason: str | None = None
     judge: str | None = None  # the model that gave it, if it is model-labelled
     shaped: bool = False  # a shaping plugin gave it, so it says how the episode went and not whether it was right
+    comment: str | None = None  # what was wrong, in words
+    correction: str | Json | None = None  # the reply that would have been right: text, or an assistant's message
+
+
+class Feedback(Struct, frozen=True):
+    """What a reward function returns to add words to its score. `value` is anything that it could return alone."""
+
+    value: Any
+    comment: str | None = None
+    correction: str | Json | None = None
 
 
 class Span(Struct, kw_only=True):
@@ -233,6 +257,7 @@ class Guidance(Struct, frozen=True):
     replies: list[Json] = []  # an assistant's message for each of the first calls
     teacher: str | None = None  # the run's teacher, if it answers the other calls in the policy's place
     examples: dict[str, list[list[Json]]] = {}  # conversations to show as a hint, by agent; "" is one without a name
+    instructions: dict[str, str] | None = None  # by agent: a proposal that is tried in place of the version's own
 
 
 class Episode(Struct, kw_only=True):
@@ -251,6 +276,7 @@ class Episode(Struct, kw_only=True):
     call_limit: int | None = None  # set by a schedule: it is cut off there, and scored as it stands
     guide: str | None = None  # the source of its guidance, if it is not the policy's own attempt
     guidance: Guidance | None = None  # kept only while it runs
+    scope: str | None = None  # of live traffic: its examples reach only calls that name the same
     policy_version: int = 0
     seed: int | None = None
     status: Status = Status.RUNNING
@@ -409,13 +435,47 @@ class Tokens:
     entropy: Tensor | None = None  # of the distribution that the token came from
 
 
+class Additions(Struct, frozen=True):
+    """What a version adds to prompts. Its examples are those that it and its ancestors added, which the store keeps."""
+
+    instructions: dict[str, dict[str, str]] = {}  # by the plugin that wrote them, then by agent
+    examples: int = 0  # how many it had when it was made
+    embedding: str | None = None  # the model by which they are found, if not by words
+
+    @property
+    def instructed_agents(self) -> set[str]:
+        return {agent for by_agent in self.instructions.values() for agent in by_agent}
+
+    def instructions_for(self, agent: str) -> str:
+        return "\n\n".join(text for by_agent in self.instructions.values() if (text := by_agent.get(agent)))
+
+
+class PromptChange(Struct, frozen=True):
+    """What a prompt plugin makes of a batch."""
+
+    instructions: dict[str, str] = {}  # by agent, in place of those that it wrote before
+    examples: list[Episode] = []  # to add
+
+
 class PolicyVersion(Struct, frozen=True):
-    """Immutable weights. With neither adapters nor weights it is the base model. Paths are inside the run directory."""
+    """Immutable. With neither adapters nor weights it has the base model. Paths are inside the run directory."""
 
     number: int
     adapters: dict[str, str] = {}  # by role
     weights: str | None = None
     parent: int | None = None  # what it was trained from, where that is not the version before it
+    prompt: Additions | None = None
+
+    @property
+    def checkpoint(self) -> int:
+        """The version whose folder has its weights: an earlier one, if only the prompt has changed since."""
+        path = self.weights or next(iter(self.adapters.values()), None)
+        return int(path.split("/")[1]) if path else 0
+
+    @property
+    def ancestor(self) -> int:
+        """The version that it was made from. For version 0, that is -1."""
+        return self.number - 1 if self.parent is None else self.parent
 
 
 class Release(Struct):

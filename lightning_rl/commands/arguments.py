@@ -14,7 +14,17 @@ _EPISODES = [
     *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace", "sandbox"),
     *("group_size", "timeout", "concurrency", "seed"),
 ]
-_LEARNING = ["reference", "teacher", "steps", "batch_size", "credit", "branches", "staleness", "learner.start_from"]
+_LEARNING = [
+    "improve",
+    "reference",
+    "teacher",
+    "steps",
+    "batch_size",
+    "credit",
+    "branches",
+    "staleness",
+    "learner.start_from",
+]
 _IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
 FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
 _REPEATABLE = ("engine", "reward", "route", "train_agents", "ignore_agents")
@@ -23,8 +33,8 @@ _DESCRIPTION = "Train the model behind an existing LLM agent with reinforcement 
 _EXAMPLE = """example:
   lightning-rl train --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks tasks.jsonl --reward exact \\
       -- python my_agent.py {question}"""
-_LEARNING_HELP = """With --learn it also takes train's --credit (discounted here), --staleness (16) and --start-from.
-For a gate on held-out tasks, give --eval-tasks, --reward and the agent's command."""
+_LEARNING_HELP = """With --learn it also takes train's --improve, --credit (discounted here), --staleness (16) and
+--start-from. For a gate on held-out tasks, give --eval-tasks, --reward and the agent's command."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,24 +49,32 @@ class _Parser(argparse.ArgumentParser):
 
 def _add_settings(parser: argparse.ArgumentParser, groups: tuple[str, ...]) -> None:
     parser.usage = "%(prog)s [CONFIG.toml] [flags]" + (" [-- AGENT COMMAND]" if "Episodes" in groups else "")
-    parser.add_argument("config", nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
-    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file")
-    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+    _add_settings_file(parser, "config")
     # Each such command takes every flag, so that one command line can be reused. Help shows those that apply.
     for title, names in FLAGS.items():
         group = parser.add_argument_group(title) if title in groups else parser
         for setting in names:
-            table, _, key = setting.rpartition(".")
-            field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
-            is_stated = isinstance(field.default, int | float | str) and "default" not in str(field.description)
-            default = f" (default: {field.default})" if is_stated else ""
-            group.add_argument(
-                "--" + key.replace("_", "-"),
-                dest=setting,
-                action="append" if setting in _REPEATABLE else "store",
-                metavar=key.rpartition("_")[2].upper(),
-                help=f"{field.description}{default}" if title in groups else argparse.SUPPRESS,
-            )
+            _add_flag(group, setting, is_shown=title in groups)
+
+
+def _add_settings_file(parser: argparse.ArgumentParser, name: str) -> None:
+    parser.add_argument(name, nargs="?", type=Path, help="a settings file; ./lightning-rl.toml by default")
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="any setting of that file")
+    parser.add_argument("--json", action="store_true", help="print the result as one JSON object")
+
+
+def _add_flag(group: argparse._ActionsContainer, setting: str, is_shown: bool = True, help: str = "") -> None:
+    table, _, key = setting.rpartition(".")
+    field = (type(Settings.model_fields[table].default) if table else Settings).model_fields[key]
+    is_stated = isinstance(field.default, int | float | str) and "default" not in str(field.description)
+    default = f" (default: {field.default})" if is_stated else ""
+    group.add_argument(
+        "--" + key.replace("_", "-"),
+        dest=setting,
+        action="append" if setting in _REPEATABLE else "store",
+        metavar=key.rpartition("_")[2].upper(),
+        help=help or f"{field.description}{default}" if is_shown else argparse.SUPPRESS,
+    )
 
 
 def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
@@ -86,6 +104,16 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         "--learn", action="store_true", help="train on rewarded episodes, and promote what the gate passes"
     )
     serve.epilog = _LEARNING_HELP
+    summary = "make episodes of calls that were logged elsewhere, with their scores"
+    importing = command("import", "importing:import_logs", summary)
+    importing.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="requests and responses, OTLP, Langfuse or LangSmith"
+    )
+    _add_flag(importing, "run_dir")
+    _add_flag(importing, "store")
+    _add_flag(importing, "reward", help="judge, to have a model score the episodes")
+    _add_settings_file(importing, "--config")
+    importing.usage = "%(prog)s FILE... --run-dir RUN_DIR [flags]"
     command("doctor", "handlers:doctor", "check that an engine can be trained against", "Model")
     sft = command(
         "sft", "sft:sft", "train an adapter to imitate replies, for `train` to start from", "Model", "Imitation"
@@ -129,9 +157,9 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     delete = on_run("delete", "manage:delete", "remove episodes from the store for good")
     delete.add_argument("episodes", nargs="+", metavar="episode", help="their ids")
 
-    export = command("export", "export:export", "write out a run's calls or its trained model")
+    export = command("export", "export:export", "write out a run's calls, its trained model or its prompt")
     export.add_argument("run_dir", type=Path)
-    formats = ["transitions", "episodes", "sft", "dpo", "otlp", "adapter", "merged"]
+    formats = ["transitions", "episodes", "sft", "dpo", "otlp", "prompt", "adapter", "merged"]
     export.add_argument("--format", required=True, choices=formats)
     export.add_argument("--min-reward", type=float, metavar="REWARD", help="of the episodes in the format sft")
     export.add_argument(
@@ -139,9 +167,13 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     )
     export.add_argument("--out", type=Path, metavar="PATH", help="a file in place of stdout, or the model's folder")
     export.add_argument(
-        "--policy-version", type=int, metavar="N", help="of a model; by default the promoted one, else the latest"
+        "--policy-version",
+        type=int,
+        metavar="N",
+        help="of a model or prompt; by default the promoted one, else the latest",
     )
     export.add_argument("--agent", metavar="NAME", help="only this agent's calls, or its own adapter")
+    export.add_argument("--scope", help="of the live examples in the format prompt; by default those without one")
     return parser, dict(commands.choices)
 
 

@@ -1,6 +1,6 @@
 """Preflight on its own, with no agent and no tasks."""
 
-from lightning_rl.commands import parts
+from lightning_rl.commands import improvers
 from lightning_rl.commands.run import opened
 from lightning_rl.config import Settings
 from lightning_rl.errors import RunError
@@ -12,7 +12,7 @@ from lightning_rl.system.logs import BOLD, log
 async def doctor(settings: Settings) -> Json:
     async with opened(settings, runs_agents=False, learns=True) as run:
         log.info(f"Memory: {run.memory or 'no estimate for this architecture'}")
-        learner, description = await parts.learner_and_engines(run, PolicyVersion(0), PolicyVersion(0))
+        learner, description = await improvers.learner_and_engines(run, PolicyVersion(0), PolicyVersion(0))
         engines = []
         for replica in run.fleet.replicas:
             preflight = Preflight(run.settings, run.dir, run.fleet, replica.client, learner, description["vocabulary"])

@@ -47,7 +47,7 @@ async def evaluate(settings: Settings) -> Json:
         result: Any = {**tally.summary(), **usage, "policy_version": version.number, "stopped_at_max_cost": stopped}
         if run.store.state.progress is None:
             run.store.state.evaluations.append(result | {"step": 0})
-    for reason, count in after["calls"]["skipped"].items():
+    for reason, count in after["calls"]["skipped"].items() if settings.improves_weights else []:
         if count := count - before["calls"]["skipped"].get(reason, 0):
             log.info(f"{count} calls are recorded but could not be trained on: {reason}")
     interval = spread(result["interval"])

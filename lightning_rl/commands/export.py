@@ -1,4 +1,4 @@
-"""Writes out a run's records as lines of JSON, or its policy as a model."""
+"""Writes out a run's records as lines of JSON, or its policy as a model or a prompt."""
 
 import os
 import shlex
@@ -15,9 +15,11 @@ from lightning_rl.config import Settings
 from lightning_rl.engines.launch import lora_flags, model_flags
 from lightning_rl.engines.template import TEMPLATE_FILE
 from lightning_rl.errors import InputError, suggest
+from lightning_rl.observe import prompts
 from lightning_rl.observe.exports import LINES
 from lightning_rl.records import Json
 from lightning_rl.store import Store
+from lightning_rl.text import printable
 from lightning_rl.versions.catalogue import Versions
 
 
@@ -25,7 +27,9 @@ def export(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
         if lines := LINES.get(arguments.format):
             chosen = lines(store, agent=arguments.agent, credit=arguments.credit, min_reward=arguments.min_reward)
-            _write_lines(chosen, arguments.out, arguments.run_dir)
+            _write_lines(_encoded(chosen), arguments.out, arguments.run_dir)
+        elif arguments.format == "prompt":
+            _write_lines(_prompt(store, arguments), arguments.out, arguments.run_dir)
         else:
             _write_model(store, Settings.model_validate(store.state.settings), arguments)
     return 0
@@ -39,8 +43,22 @@ def _encoded(lines: Iterator[Json]) -> Iterator[bytes]:
         print("Nothing in the run fits this format and these flags.", file=sys.stderr)
 
 
-def _write_lines(lines: Iterator[Json], out: Path | None, run_dir: Path) -> None:
-    encoded = _encoded(lines)
+def _prompt(store: Store, arguments: Namespace) -> Iterator[bytes]:
+    number = store.state.promoted[-1] if arguments.policy_version is None else arguments.policy_version
+    version = Versions(store, arguments.run_dir).recorded(number)
+    if not (paragraphs := list(prompts.as_text(store, version, arguments.agent, arguments.scope))):
+        whose = f" of the agent {arguments.agent!r}" if arguments.agent else ""
+        raise InputError(
+            f"Version {number} of {arguments.run_dir} adds nothing to the prompt{whose}. See --improve and --scope."
+        )
+    shown = Settings.model_validate(store.state.settings).prompt.examples
+    if version.prompt and version.prompt.examples > shown:
+        print(f"A call gets only the {shown} nearest examples. A fixed few may gain far less.", file=sys.stderr)
+    text = "\n\n".join(paragraphs) + "\n"
+    return iter([(printable(text) if sys.stdout.isatty() and not arguments.out else text).encode()])
+
+
+def _write_lines(encoded: Iterator[bytes], out: Path | None, run_dir: Path) -> None:
     if out is None:
         sys.stdout.buffer.writelines(encoded)
         return
@@ -66,7 +84,10 @@ def _write_model(store: Store, settings: Settings, arguments: Namespace) -> None
         raise InputError(f"--format {arguments.format} needs --out, with a new or empty folder.")
     version = Versions(store, run_dir).get(arguments.policy_version)
     if not (version.adapters or version.weights):
-        raise InputError(f"Version {version.number} of {run_dir} is the base model: no step has changed it.")
+        advice = "--format prompt gives what it adds to prompts." if version.prompt else ""
+        raise InputError(f"Version {version.number} of {run_dir} is the base model: no step has changed it. {advice}")
+    if version.prompt:
+        print("These weights were trained with additions to the prompt, which --format prompt gives.", file=sys.stderr)
     if version.weights and arguments.format == "adapter":
         raise InputError(f"{run_dir} trained full weights, so it has no adapter. Use --format merged.")
     role = settings.role(arguments.agent) if arguments.agent or len(settings.roles) > 1 else settings.roles[0]

@@ -14,7 +14,9 @@ from lightning_rl.episodes.successes import Successes
 from lightning_rl.episodes.tasks import outer_names
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.providers import is_hosted
-from lightning_rl.loop.run_length import RunLength
+from lightning_rl.hooks import Method
+from lightning_rl.learning.prompt.improver import writes_instructions
+from lightning_rl.loop.run_length import PromptRunLength, RunLength
 from lightning_rl.records import PolicyVersion, Task
 from lightning_rl.system.logs import log
 from lightning_rl.text import as_text
@@ -62,6 +64,16 @@ async def start_teacher(run: Run, teacher: Teacher) -> None:
     run.watchers.append(fleet.watch)
 
 
+def needs_writer(prompters: list[Method]) -> bool:
+    return any("write" in plugin.arguments for plugin in prompters)
+
+
+async def start_writer(run: Run, prompters: list[Method]) -> None:
+    """The teacher of a run that has no tasks for it to play."""
+    if needs_writer(prompters) and (teacher := chosen_teacher(run.settings)):
+        await start_teacher(run, teacher)
+
+
 def guide(
     run: Run, sources: GuidanceSources, runner: Runner, command: Command, tasks: list[Task], since: float
 ) -> Guide:
@@ -69,13 +81,19 @@ def guide(
     return Guide(sources, Successes(run.settings, run.store, texts, since), run.store, runner, run.is_out_of_money)
 
 
-def run_length(settings: Settings, sources: GuidanceSources, command: Command, tasks: list[Task]) -> RunLength:
+def run_length(
+    settings: Settings, sources: GuidanceSources, command: Command, tasks: list[Task], prompters: list[Method]
+) -> RunLength:
     guided = sources.guided_from_outside
     characters = sum(
         len(_text(task, settings, command)) + len(as_text(task.fields.get(settings.reference or "", "")))
         for task in guided
     )
-    return RunLength(len(tasks), len(guided), characters / max(len(guided), 1), settings.batch_size)
+    sizes = (len(tasks), len(guided), characters / max(len(guided), 1), settings.batch_size)
+    if settings.improves_weights:
+        return RunLength(*sizes)
+    writers = [writes_instructions(plugin) for plugin in prompters]
+    return PromptRunLength(*sizes, keeps_examples=not all(writers), writes_instructions=any(writers))
 
 
 def _text(task: Task, settings: Settings, command: Command) -> str:

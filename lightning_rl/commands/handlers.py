@@ -32,7 +32,7 @@ DEFAULT_FILE = Path("lightning-rl.toml")
 def settings_from(arguments: Namespace) -> config.Settings:
     names = (name for group in FLAGS.values() for name in group)
     flags = settings_files.merged(
-        *(_nested(name, value) for name in names if (value := vars(arguments)[name]) is not None)
+        *(_nested(name, value) for name in names if (value := vars(arguments).get(name)) is not None)
     )
     if "route" in flags:
         flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])

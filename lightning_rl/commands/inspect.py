@@ -12,6 +12,7 @@ from lightning_rl.store import Store
 
 _SETTING_OF_HOOK = {
     "guide": "guidance",
+    "prompt": "prompt.methods",
     "shape": "shaping",
     "select": "selection",
     "redact": "redaction",
@@ -52,9 +53,17 @@ def status(arguments: Namespace) -> int:
         reward = _number(entry["reward"], ".3f")
         interval = "  {:.3f} to {:.3f}".format(*bounds) if (bounds := entry.get("interval")) else ""
         print(f"  {entry['step']:4}  {entry['policy_version']:7}  {reward:>6}  {entry['episodes']:8}{interval}")
-    if state["steps"]:
+    prompts = [(step, step["prompt"]) for step in state["steps"][-10:] if "prompt" in step]
+    if prompts:
+        print("\nThe prompt\n  step  reward  new examples  in all  instructions")
+    for step, prompt in prompts:
+        print(
+            f"  {step['step']:4}  {_number(step['reward'], '.3f'):>6}  {prompt['new_examples']:12,}"
+            f"  {prompt['examples']:6,}  {'changed' if prompt['has_new_instructions'] else '-'}"
+        )
+    if of_weights := [step for step in state["steps"][-10:] if not step.get("prompt", {}).get("is_alone")]:
         print("\nLatest steps\n  step  reward  signal  guided  seconds  tokens flat  packed      gap")
-    for step in state["steps"][-10:]:
+    for step in of_weights:
         guided = step.get("guided", 0) / max(step.get("guided", 0) + step["episodes"], 1)
         signal = f"{step['groups_with_signal']}/{step['groups']}"
         print(

@@ -20,8 +20,7 @@ PATIENCE_SECONDS = 120
 
 def versions(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        status, release, on_disk = store.status(), store.state.release, Versions(store, arguments.run_dir).on_disk()
-    kept = [number for number in on_disk if number <= status["policy_version"]]  # a crash may have left a later one
+        status, release, kept = store.status(), store.state.release, Versions(store, arguments.run_dir).on_disk()
     held_out = {entry["policy_version"]: entry["reward"] for entry in status["evals"]}
     roles: dict[str, Sequence[int | None]] = {
         "served": [status["served_version"]],

@@ -1,13 +1,12 @@
-"""Chooses and builds the environment and the improver, which several commands need. A new kind is chosen here."""
+"""Builds the environment, the runner and the evaluator, which several commands need. A new kind is chosen here."""
 
 import os
 import shutil
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from lightning_rl.commands.run import Run
 from lightning_rl.config import Settings
@@ -22,18 +21,18 @@ from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.sandboxes.choice import is_unconfined, kind_for
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_commands import TaskCommands
+from lightning_rl.episodes.task_sets import load_tasks
 from lightning_rl.errors import InputError
 from lightning_rl.learning.credit import Credit
-from lightning_rl.learning.learner.calls import Description, LearnerCalls
-from lightning_rl.learning.learner_process import LearnerProcess
-from lightning_rl.learning.preflight import Preflight
-from lightning_rl.learning.weights import WeightsImprover
-from lightning_rl.records import Episode, PolicyVersion, Task
+from lightning_rl.observe.observer import Observer
+from lightning_rl.records import Episode, Task
 from lightning_rl.store import Store
 from lightning_rl.store.state import Work
-from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import KEY_VARIABLE
 from lightning_rl.system.logs import BOLD, log, once
+from lightning_rl.versions import conditions
+from lightning_rl.versions.deployment import Deployment
+from lightning_rl.versions.evaluation import Evaluator
 
 
 async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Task]) -> Environment:
@@ -111,42 +110,14 @@ def credit(settings: Settings, tasks: Sequence[Task] = ()) -> Credit:
     return Credit(settings, tasks, recall)
 
 
-async def improver(
-    run: Run, credit: Credit, head: PolicyVersion, served: PolicyVersion, teacher: str | None = None
-) -> WeightsImprover:
-    """Also starts the engines, since the learner is checked against them. `teacher` is a model to distil from."""
-    learner, description = await learner_and_engines(run, head, served)
-    replicas = run.fleet.ready if run.settings.preflight else []
-    vocabulary = description["vocabulary"]
-    found = [
-        await Preflight(run.settings, run.dir, run.fleet, each.client, learner, vocabulary).check() for each in replicas
-    ]
-    if not run.settings.learn:  # there it is started again
-        run.watchers.append(learner.watch)
-    distils = bool(teacher and run.settings.learner.distill)
-    if distils and not (distils := await learner.call(LearnerCalls.take_teacher, str(teacher))):
-        log.info("The teacher has another tokenizer, so its successes are imitated, and nothing is distilled.")
-    decay_steps = run.settings.steps if run.settings.guides and not run.settings.learn else None
-    return WeightsImprover(run.settings, run.store, credit, learner, description, found, decay_steps, distils)
-
-
-async def learner_and_engines(
-    run: Run, head: PolicyVersion, served: PolicyVersion
-) -> tuple[LearnerProcess, Description]:
-    """Starts them side by side, unless they share a GPU."""
-    log.info(f"Loading {run.settings.model}")
-    learner = LearnerProcess(run.settings, run.dir, run.children, run.placement.learner, run.memory)
-    if run.placement.shared:
-        await run.fleet.start(served)  # vLLM sizes its cache by the free memory, which must hold still meanwhile
-        description = await learner.start(head)
-    else:
-        jobs: list[Awaitable[Any]] = [learner.start(head), run.fleet.start(served)]
-        description, _ = await gather_all(jobs)
-    ranks = f", {description['ranks']} ranks by {run.settings.learner.parallel}" if description["ranks"] > 1 else ""
-    log.info(
-        f"Engine: {run.placement.kind}. Learner: {description['device']}{ranks}, {description['dtype']}, "
-        f"learning rate {description['learning_rate']:.1e}."
-    )
-    if reason := description["unpacked_reason"]:
-        log.warning(f"This model is trained one row per conversation, which is slower, because {reason}.")
-    return learner, description
+async def evaluator(run: Run, deployment: Deployment, observer: Observer) -> Evaluator:
+    """For a run that has held-out tasks and no others."""
+    settings = run.settings
+    command, scorer = Command(settings), Scorer(settings)
+    tasks = load_tasks(settings.eval_tasks, command, scorer)
+    if not scorer.gives_rewards:
+        raise InputError("Give --reward, to score the agent on --eval-tasks.")
+    await run.stack.enter_async_context(scorer.started())
+    own = runner(run, await environment(run, command, scorer, tasks), scorer)
+    name = conditions.note(run.store.state, settings, command, scorer, tasks).name
+    return Evaluator(own, tasks, name, settings.failure_reward, run.store, deployment, observer.report_progress)

@@ -88,12 +88,19 @@ class Run:
 
 @asynccontextmanager
 async def opened(
-    settings: Settings, runs_agents: bool, learns: bool = False, training: Json | None = None, remembers: bool = True
+    settings: Settings,
+    runs_agents: bool,
+    learns: bool = False,
+    training: Json | None = None,
+    remembers: bool = True,
+    needs_model: bool = True,
 ) -> AsyncIterator[Run]:
-    """A run whose gateway is listening. Its engines start with `run.fleet.start`."""
+    """A run whose gateway is listening. Its engines start with `run.fleet.start`. One that `learns` has a learner."""
     assert settings.run_dir
     run_dir, own_key, gpus = settings.run_dir.absolute(), users_key(settings.host), launch.gpus()
-    if learns or settings.attached or (settings.model and "*" not in settings.route):
+    if not needs_model:
+        placement = launch.Placement("none", [], [])
+    elif learns or settings.attached or (settings.model and "*" not in settings.route):
         placement = launch.place(settings, learns, list(gpus))
     elif settings.route:
         placement = launch.Placement("none", [], [])

@@ -8,25 +8,25 @@ from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from lightning_rl.commands import parts
+from lightning_rl.commands import from_logs, guidance, improvers, parts
 from lightning_rl.commands.join import join
 from lightning_rl.commands.run import Run, opened
 from lightning_rl.config import Settings
-from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import RewardNames, Scorer
-from lightning_rl.episodes.task_sets import load_tasks
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.gateway.pool import CostReached
+from lightning_rl.hooks import Method
+from lightning_rl.learning.prompt.improver import prompt_plugins
 from lightning_rl.loop.live_source import LiveSource
+from lightning_rl.loop.log_source import LogSource
 from lightning_rl.loop.loop import Loop
 from lightning_rl.observe.observer import Observer
 from lightning_rl.records import Json
 from lightning_rl.store import StoreError, directory, erase, live
 from lightning_rl.system.logs import BOLD, log, once
-from lightning_rl.versions import conditions, releases
+from lightning_rl.versions import releases
 from lightning_rl.versions.chooser import Choice
 from lightning_rl.versions.deployment import Deployment
-from lightning_rl.versions.evaluation import Evaluator
 from lightning_rl.versions.gate import Gate
 from lightning_rl.versions.start import with_rank_of_start
 
@@ -38,13 +38,15 @@ async def serve(settings: Settings, on_ready: Callable[[Json], None]) -> None:
     if directory.taken(run_dir, settings.store):
         await join(settings, on_ready)
     if settings.learn:
-        if "*" in settings.route or settings.version is not None:
-            raise InputError(
-                "--learn needs a policy that can change, so it goes with neither --route '*=...' nor version."
-            )
+        if "*" in settings.route and settings.improves_weights:
+            raise InputError("With --route '*=...' there are no weights for --learn to train. Add --improve prompt.")
+        if settings.version is not None:
+            raise InputError("--learn needs a policy that can change, so it does not go with `version`.")
         settings = with_rank_of_start(settings)
         training = None if directory.remembered(run_dir).training else Json()  # what `train` made keeps its settings
-    async with opened(settings, runs_agents=False, learns=settings.learn, training=training) as run:
+    prompters = prompt_plugins(settings, has_tasks=False) if settings.learn else []
+    learns = settings.learn and settings.improves_weights
+    async with opened(settings, runs_agents=False, learns=learns, training=training) as run:
         state = run.store.state
 
         def still_in_use() -> set[int]:
@@ -57,7 +59,7 @@ async def serve(settings: Settings, on_ready: Callable[[Json], None]) -> None:
         deployment = Deployment(run.fleet, run.store, run.versions, settings.learner.keep_versions, still_in_use)
         choose: Callable[[], Choice] = promoted
         if settings.learn:
-            loop = await _learning_loop(run, deployment)
+            loop = await _learning_loop(run, deployment, prompters)
             choose = loop.chooser.choice
             run.watchers.append(loop.run_for_ever)
         else:
@@ -79,33 +81,26 @@ async def serve(settings: Settings, on_ready: Callable[[Json], None]) -> None:
             log.info("The run has used {input_tokens:,} + {output_tokens:,} tokens, for ${cost:.4f}.".format(**usage))
 
 
-async def _learning_loop(run: Run, deployment: Deployment) -> Loop:
+async def _learning_loop(run: Run, deployment: Deployment, prompters: list[Method]) -> Loop:
     settings, store, versions = run.settings, run.store, run.versions
     credit, judge = parts.credit(settings), Scorer(settings, live=True)
     observer = Observer(settings, run.dir, store, run.stack)
-    evaluator = await _evaluator(run, deployment, observer) if settings.eval_tasks else None
+    evaluator = await parts.evaluator(run, deployment, observer) if settings.eval_tasks else None
+    if evaluator and (count := len(evaluator.tasks)) < 50:
+        log.warning(f"On {count} held-out tasks, the gate can promote only large gains. Give it 200.")
     versions.begin(settings.learner.start_from, settings.roles)
     releases.take_over(store, keeps_trial=not evaluator)
     gate = Gate(settings, store, versions, evaluator)
     served, head, _ = gate.choice()
-    improver = await parts.improver(run, credit, versions.get(head), versions.get(served))
+    weights = await improvers.of_weights(run, credit, versions.get(head), versions.get(served))
+    improver = improvers.combined(run, weights, prompters)
+    await guidance.start_writer(run, prompters)
+    if from_logs.has_imports(settings):
+        log.info(from_logs.LOGS_ARE_SHOWN)
     reward_names = evaluator.runner.reward_names if evaluator else RewardNames(settings)
-    source = LiveSource(settings, store, versions, judge, reward_names, observer.diagnose)
+    traffic = LiveSource(settings, store, versions, judge, reward_names, observer.diagnose)
+    source = LogSource(settings, store, judge, traffic) if prompters else traffic
     return Loop(source, improver, gate, deployment, store, versions, observer.report_progress)
-
-
-async def _evaluator(run: Run, deployment: Deployment, observer: Observer) -> Evaluator:
-    settings = run.settings
-    command, scorer = Command(settings), Scorer(settings)
-    tasks = load_tasks(settings.eval_tasks, command, scorer)
-    if not scorer.gives_rewards:
-        raise InputError("The gate needs --reward, to score the agent on --eval-tasks.")
-    if len(tasks) < 50:
-        log.warning(f"On {len(tasks)} held-out tasks, the gate can promote only large gains. Give it 200.")
-    await run.stack.enter_async_context(scorer.started())
-    runner = parts.runner(run, await parts.environment(run, command, scorer, tasks), scorer)
-    name = conditions.note(run.store.state, settings, command, scorer, tasks).name
-    return Evaluator(runner, tasks, name, settings.failure_reward, run.store, deployment, observer.report_progress)
 
 
 def _introduce(run: Run) -> None:
@@ -127,14 +122,29 @@ def _introduce(run: Run) -> None:
                 "or call from inside `with lightning_rl.episode()`."
             )
     if settings.learn:
-        trial = f"on {settings.gate.share:.0%} of the live episodes, since there is no --eval-tasks"
+        _introduce_learning(settings)
+
+
+def _introduce_learning(settings: Settings) -> None:
+    if settings.improves_weights or settings.prompt.live_examples:
         log.info(
             f"Learning from every {settings.live.batch_episodes} episodes that have a reward and have ended, by "
-            f"POST /v1/episodes/ID/end or after {settings.idle_seconds:g} idle seconds.\n"
-            f"Greedy, seeded or truncated replies cannot teach, so {settings.live.explore:.0%} of the episodes that "
-            f"ask for them are sampled at temperature {settings.temperature:g} instead (live.explore).\n"
-            f"A new version is first tried {f'on {settings.eval_tasks}' if settings.eval_tasks else trial}."
+            f"POST /v1/episodes/ID/end or after {settings.idle_seconds:g} idle seconds."
         )
+    if settings.improves_weights:
+        log.info(
+            f"Greedy, seeded or truncated replies cannot teach, so {settings.live.explore:.0%} of the episodes that "
+            f"ask for them are sampled at temperature {settings.temperature:g} instead (live.explore)."
+        )
+    if settings.improves_prompt and settings.prompt.live_examples:
+        log.info("One user's words can reach another's prompt. The header x-lightning-scope keeps users apart.")
+    elif settings.improves_prompt:
+        log.warning(
+            "The prompt learns nothing from live traffic, since one user's words would reach another's prompt. "
+            "To allow that: --set prompt.live_examples=true"
+        )
+    trial = f"on {settings.gate.share:.0%} of the live episodes, since there is no --eval-tasks"
+    log.info(f"A new version is first tried {f'on {settings.eval_tasks}' if settings.eval_tasks else trial}.")
 
 
 async def _follow_decisions(run: Run, deployment: Deployment, choose: Callable[[], Choice]) -> NoReturn:
@@ -148,7 +158,7 @@ async def _follow_decisions(run: Run, deployment: Deployment, choose: Callable[[
                 for entry in decisions.read():
                     if not last_told or entry["time"] > last_told["time"]:
                         log.info(releases.describe(last_told := entry), extra=BOLD)
-            if run.fleet.ready:
+            if run.fleet.ready or not run.fleet.replicas:
                 await deployment.follow(choose)
         except (InputError, RunError, StoreError) as error:
             log.warning(f"The version in service cannot be changed just now: {error}", extra=once(str(error)))

@@ -18,9 +18,14 @@ _DEFAULTS: dict[str, Json] = {
     "eval": {"group_size": 1, "max_tokens": 1024, "max_calls": 100},
     "serve": {"port": 8765, "max_calls": 10_000, "credit": "discounted", "staleness": 16},
 }
+_DEFAULTS_FOR_A_PROMPT: dict[str, Json] = {
+    "train": {"group_size": 4},
+    "serve": {"live": {"batch_episodes": 16}, "gate": {"every": 1}},
+}
+"""One success makes an example, and a hosted model's calls cost money."""
 _ABOUT_THE_POLICY = (
     *("model", "engine", "dtype", "max_context", "train_agents", "ignore_agents"),
-    *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs", "redaction"),
+    *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs", "redaction", "improve", "prompt"),
 )
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer", "sandbox", "isolation", "environment"),
@@ -49,15 +54,19 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         inherited = [] if command == "train" else [*_ABOUT_THE_POLICY]
         if command == "eval" and not names_agent:
             inherited += _ABOUT_THE_EPISODES
+        if inherited and stored.get("improve") == "prompt" and not values.keys() & {"model", "engine", "route"}:
+            inherited += ["route"]  # there it names the policy
         tables = stored.get("methods", {})
         stored = {name: value for name, value in stored.items() if name in inherited}
-        named = [stored.get("redaction", []), stored.get("reward") or []]
+        named = [stored.get("redaction", []), stored.get("reward") or [], stored.get("prompt", {}).get("methods", [])]
         plugins = {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
         stored["methods"] = {name: table for name, table in tables.items() if name in plugins}
         if "model" in values and stored.get("model") != values["model"]:
             stored.pop("engine", None)
+    chosen = settings_files.merged(stored, values)
+    for_prompt = _DEFAULTS_FOR_A_PROMPT.get(command, {}) if chosen.get("improve") == "prompt" else {}
     settings: config.Settings = config.validated(
-        config.Settings, settings_files.merged(_DEFAULTS.get(command, {}), stored, values)
+        config.Settings, settings_files.merged(_DEFAULTS.get(command, {}), for_prompt, chosen)
     )
     if settings.methods:
         check_configured(settings.methods, settings.plugins)
@@ -65,7 +74,7 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         keys = ", ".join(f"methods.{name}.{key}" for key in settings.methods[name])
         log.warning(f"The plugin {name!r} is not in use, so its settings have no effect: {keys}.")
     unused: Json = {} if command == "serve" else {"learn": False}
-    if command != "train":
+    if command != "train" and not (command == "serve" and settings.learn and settings.improves_prompt):
         unused["teacher"] = None
     if command in ("doctor", "sft"):  # they have no episodes to keep
         unused["store"] = None

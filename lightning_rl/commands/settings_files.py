@@ -46,7 +46,7 @@ def anchored(values: Json, folder: Path) -> Json:
         **dict.fromkeys(["model", "teacher", "tasks", "eval_tasks", "sft.data"], place_if_there),
         **dict.fromkeys(["agent", "reward", "credit", "loss"], place_file),
         **dict.fromkeys(
-            ["shaping", "selection", "schedule", "guidance", "redaction", "sinks", "environment"],
+            ["shaping", "selection", "schedule", "guidance", "redaction", "sinks", "environment", "prompt.methods"],
             lambda v: place_file(split_names(v)),
         ),
         "isolation.show": lambda names: (

@@ -1,10 +1,10 @@
 """`train`: the loop, with tasks that we run as its source, and every new version served."""
 
-import shlex
+from collections.abc import Callable
 from contextlib import aclosing
-from pathlib import Path
 
-from lightning_rl.commands import guidance, parts
+from lightning_rl.commands import from_logs, guidance, improvers, parts
+from lightning_rl.commands.conclusion import conclude
 from lightning_rl.commands.run import Run, opened
 from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
@@ -12,40 +12,46 @@ from lightning_rl.episodes.guidance import GuidanceSources
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import training_and_held_out
 from lightning_rl.errors import InputError
+from lightning_rl.hooks import Method
 from lightning_rl.learning.credit import Credit
+from lightning_rl.learning.prompt.improver import prompt_plugins
 from lightning_rl.loop.guided_source import GuidedSource
+from lightning_rl.loop.log_source import LogSource
 from lightning_rl.loop.loop import Loop
 from lightning_rl.loop.run_length import RunLength
 from lightning_rl.loop.task_source import BrokenRewardCheck, TaskSource
-from lightning_rl.observe import plot
 from lightning_rl.observe.observer import Observer
-from lightning_rl.records import Json, Release, Task
+from lightning_rl.records import Episode, Json, Release, Task
 from lightning_rl.store.directory import remembered
-from lightning_rl.store.history import RunStatus
 from lightning_rl.store.state import Conditions, Progress
-from lightning_rl.system.logs import figure, log
+from lightning_rl.system.logs import log
 from lightning_rl.versions import conditions
 from lightning_rl.versions.always import Always
 from lightning_rl.versions.deployment import Deployment
-from lightning_rl.versions.evaluation import Evaluator, spread
+from lightning_rl.versions.evaluation import Evaluator
 from lightning_rl.versions.start import with_rank_of_start
 
 
 async def train(settings: Settings) -> Json:
+    if not (settings.tasks or settings.improves_weights) and from_logs.has_imports(settings):
+        return await from_logs.train_on_logs(settings)
     command, scorer = Command(settings), Scorer(settings)
     tasks, held_out = training_and_held_out(settings, command, scorer)
     credit = parts.credit(settings, tasks)
     _check_settings(settings, credit, scorer)
     sources = GuidanceSources(settings, tasks, command.adapter)
-    teaches = any("teacher" in plugin.arguments for plugin in sources.plugins)
-    length = guidance.run_length(settings, sources, command, tasks)
-    filled_in = {"steps": _steps(settings, length.default_steps), "teacher": settings.teacher if teaches else None}
+    prompters = prompt_plugins(settings, has_tasks=True)
+    teaches = any({"teacher", "write"} & {*plugin.arguments} for plugin in sources.plugins + prompters)
+    length = guidance.run_length(settings, sources, command, tasks, prompters)
+    steps = _steps(settings, length.default_steps + from_logs.imports_await(settings))
+    filled_in = {"steps": steps, "teacher": settings.teacher if teaches else None}
     settings = settings.model_copy(update=filled_in)
     teacher = guidance.chosen_teacher(settings)
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(conditions.identity(tasks))}
-    settings = with_rank_of_start(settings)
+    training["improve"] = settings.improve
+    settings, learns = with_rank_of_start(settings), settings.improves_weights
 
-    async with scorer.started(), opened(settings, runs_agents=True, learns=True, training=training) as run:
+    async with scorer.started(), opened(settings, runs_agents=True, learns=learns, training=training) as run:
         run.versions.begin(settings.learner.start_from, settings.roles)
         state, scoring = run.store.state, conditions.note(run.store.state, settings, command, scorer, held_out)
         step, evaluations = (state.progress or Progress()).step, state.evaluations.read()
@@ -61,12 +67,10 @@ async def train(settings: Settings) -> Json:
                 "settings that it had. To go on, raise --steps. To start afresh, change --run-dir."
             )
         if step < settings.steps or (held_out and step not in measured):
-            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring, sources, teacher, length)
+            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring, sources, teacher, length, prompters)
         status = run.store.status()
 
-    comparable = status.copy()
-    comparable["evals"] = [entry for entry in status["evals"] if entry.get("conditions") == scoring.name]
-    _conclude(run.dir, comparable, was_guided=bool(sources.plugins))
+    conclude(settings, status, scoring.name)
     return {**status, "run_dir": str(settings.run_dir)}
 
 
@@ -76,7 +80,7 @@ def _steps(settings: Settings, default: int) -> int:
         return settings.steps
     assert settings.run_dir
     stored, training = remembered(settings.run_dir)
-    if training and stored.get("steps", 0) >= settings.steps:
+    if training and stored.get("steps", 0) >= min(settings.steps, default):
         return stored["steps"]
     return default
 
@@ -92,13 +96,16 @@ async def _run_loop(
     sources: GuidanceSources,
     teacher: guidance.Teacher | None,
     length: RunLength,
+    prompters: list[Method],
 ) -> None:
     settings, store, versions = run.settings, run.store, run.versions
     environment = await parts.environment(run, command, scorer, tasks + held_out)
     observer = Observer(settings, run.dir, store, run.stack)
     latest = versions.get(store.state.latest_version)
-    improver = await parts.improver(run, credit, head=latest, served=latest, teacher=teacher.model if teacher else None)
-    runner = parts.runner(run, environment, scorer, [improver.check_episode, BrokenRewardCheck()], scoring.since)
+    weights = await improvers.of_weights(run, credit, latest, latest, teacher.model if teacher else None)
+    checks: list[Callable[[Episode], None]] = [*([weights.check_episode] if weights else []), BrokenRewardCheck()]
+    runner = parts.runner(run, environment, scorer, checks, scoring.since)
+    improver = improvers.combined(run, weights, prompters, improvers.training_tasks(run, runner, tasks))
     if teacher:
         await guidance.start_teacher(run, teacher)
     if sources.plugins:
@@ -115,7 +122,8 @@ async def _run_loop(
         async with aclosing(source):
             if not source.is_exhausted:
                 await source.try_first_episode()
-            await Loop(source, improver, chooser, deployment, store, versions, report).run()
+            batches = LogSource(settings, store, Scorer(settings, live=True), source) if prompters else source
+            await Loop(batches, improver, chooser, deployment, store, versions, report).run()
 
     if not source.is_exhausted:
         _introduce(run, credit, tasks, held_out)
@@ -131,8 +139,11 @@ def _check_settings(settings: Settings, credit: Credit, scorer: Scorer) -> None:
         raise InputError(
             "Say how episodes are scored, with --reward exact, contains, numeric, f1, exit-code or FILE.py:FUNCTION."
         )
-    if "*" in settings.route:
-        raise InputError("With --route '*=...' every call goes to a provider, which leaves nothing to train.")
+    if "*" in settings.route and settings.improves_weights:
+        raise InputError(
+            "With --route '*=...' every call goes to a provider, which leaves nothing to train. "
+            "--improve prompt learns in the prompt."
+        )
     if credit.method.declares("NEEDS_BRANCHES") and not settings.branches:
         raise InputError(
             f"--credit {credit.method.name} needs --branches, such as 8. A branch runs the agent again from its start, "
@@ -147,29 +158,11 @@ def _introduce(run: Run, credit: Credit, tasks: list[Task], held_out: list[Task]
         f"{f'Resuming after step {step}. ' if step else ''}Training on {len(tasks)} tasks at temperature "
         f"{settings.temperature:g}, whatever the agent asks for. {len(held_out)} held-out tasks are decoded {decoding}."
     )
+    if from_logs.imports_await(settings):
+        log.info(from_logs.LOGS_ARE_SHOWN)
     if not held_out:
         log.warning("There are too few tasks to hold any out, so nothing is evaluated. Give --eval-tasks.")
     if shared := len({task.content for task in tasks} & {task.content for task in held_out}):
         log.warning(f"{shared} held-out tasks are also training tasks, so the held-out score will flatter.")
-    if settings.group_size == 1 and not credit.method.declares("NEEDS_NO_GROUPS"):
+    if settings.group_size == 1 and settings.improves_weights and not credit.method.declares("NEEDS_NO_GROUPS"):
         log.warning("A group of one has nothing to be compared with, so its advantage is 0. Raise --group-size.")
-
-
-def _conclude(run_dir: Path, status: RunStatus, was_guided: bool) -> None:
-    folder, best = shlex.quote(str(run_dir)), status["best"]
-    plot.save(status, run_dir / "reward.png")
-    if evals := status["evals"]:
-        start = f"at step {evals[0]['step']}" if evals[0]["policy_version"] else "before"
-        before, after, interval = figure(evals[0]["reward"]), figure(evals[-1]["reward"]), evals[-1].get("interval")
-        log.info(f"Held-out reward: {before} {start}, {after} after{spread(interval)}.", extra={"style": "bold green"})
-    if best and best["policy_version"] != status["policy_version"]:
-        log.info(
-            f"Version {best['policy_version']} did best on half of the held-out tasks, and has {figure(best['reward'])}"
-            f"{spread(best['interval'])} on the other half. "
-            f"To use it: lightning-rl promote {folder} {best['policy_version']}"
-        )
-    log.info(f"The curve: {run_dir / 'reward.png'}. Every episode: lightning-rl ui {folder}")
-    if not status["policy_version"]:
-        advice = "No guided call could be imitated." if was_guided else "--reference or --teacher can guide it."
-        log.warning(f"No step had any signal, so the model is as it was. {advice}")
-    log.info(f"Serve the result: lightning-rl serve --run-dir {folder}")

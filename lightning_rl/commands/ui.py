@@ -9,12 +9,14 @@ from pathlib import Path
 
 from aiohttp import web
 
+from lightning_rl.config import Settings
 from lightning_rl.gateway.access import Access, Guard
 from lightning_rl.gateway.bodies import Bodies
 from lightning_rl.gateway.rewards import read_reward
 from lightning_rl.observe.dashboard.site import Site, chosen_run
 from lightning_rl.records import Json
 from lightning_rl.store import Store
+from lightning_rl.store.redaction import Redactor
 from lightning_rl.system.keys import users_key
 from lightning_rl.system.logs import log
 from lightning_rl.system.web_server import json_response, listen, url_of
@@ -45,7 +47,7 @@ def _application(runs: list[Path], access: Access) -> web.Application:
 def _put_reward(run: Path, body: Json) -> Json:
     with closing(Store(run)) as store, store.transaction():
         posted, episode = read_reward(body, None, store, store.episode)
-        return posted.put(store, episode)
+        return posted.put(store, episode, Redactor(Settings.model_validate(store.state.settings)))
 
 
 async def _serve(app: web.Application, host: str, port: int) -> None:

@@ -129,8 +129,9 @@ class Fleet:
 
     @property
     def description(self) -> str:
-        trained = f"version {self._served.number}" if self._served.adapters or self._served.weights else "untrained"
-        return f"{self.base} ({trained})" if self.base else "hosted routes"
+        is_changed = self._served.adapters or self._served.weights or self._served.prompt
+        state = f"version {self._served.number}" if is_changed else "untrained"
+        return f"{self.base or 'hosted routes'} ({state})" if self.base or is_changed else "hosted routes"
 
     def announce(self) -> None:
         full = self._settings.learner.weights == "full"

@@ -23,9 +23,10 @@ from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import import_function
 from lightning_rl.ids import shared_prompt
-from lightning_rl.records import MAX_REWARD, Episode, Fault, Reward
+from lightning_rl.records import MAX_REWARD, Episode, Fault, Feedback, Reward
 from lightning_rl.system.compact import CompactEpisode
-from lightning_rl.text import well_formed
+from lightning_rl.system.wire import given_reply, is_message
+from lightning_rl.text import as_text, well_formed
 
 MOST_LISTED_IDS = 100_000
 RAISED = "the reward function raised"
@@ -59,6 +60,8 @@ class CutShort(Unscorable):
 
 def as_rewards(result: Any) -> list[Reward]:
     """In a dict, the name `format@writer` is a reward for that one agent."""
+    if isinstance(result, Feedback):
+        return _with_words(as_rewards(result.value), result)
     if isinstance(result, list) and all(isinstance(each, Reward) and abs(each.value) <= MAX_REWARD for each in result):
         return result
     rewards = []
@@ -68,6 +71,20 @@ def as_rewards(result: Any) -> list[Reward]:
         name, _, agent = str(key).partition("@")
         rewards.append(Reward(float(value), name, agent=agent or None))
     return rewards
+
+
+def _with_words(rewards: list[Reward], feedback: Feedback) -> list[Reward]:
+    """They go with the first reward."""
+    comment, correction = (
+        each if each is None or is_message(each) else well_formed(as_text(each))
+        for each in (feedback.comment, feedback.correction)
+    )
+    try:
+        given_reply(correction)
+    except ValueError as error:
+        raise Unscorable(f"the reward function's correction cannot be used: {error}") from None
+    words = {"comment": comment and as_text(comment), "correction": correction or None}
+    return [msgspec.structs.replace(each, **words) for each in rewards[:1]] + rewards[1:]
 
 
 def why_unscored(error: BaseException, file: str = "") -> str:

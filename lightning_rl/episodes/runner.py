@@ -156,8 +156,7 @@ class Runner:
                 episode.reward = episode.score(self._settings.reward_weights)
 
     def _put_rewards(self, episode: Episode, rewards: list[Reward]) -> None:
-        """A judge is shown the agent's answer as it is, and may quote it."""
-        self._store.put_rewards(episode.id, [replace(each, reason=self._redact(each.reason)) for each in rewards])
+        self._store.put_rewards(episode.id, map(self._redact.reward, rewards))
 
     def _is_verdict(self, episode: Episode) -> bool:
         """Whether the episode says something about the policy. Others may go better now that the user has acted."""

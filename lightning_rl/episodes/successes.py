@@ -17,6 +17,14 @@ def pass_mark(success_above: float | None, highest_score: float) -> float:
     return max(1.0, highest_score) / 2 if success_above is None else success_above
 
 
+def plain_score(episode: Episode, weights: dict[str, float]) -> float:
+    """Without shaping, which says how an episode went and not whether it was right."""
+    plain = replace(episode, rewards=[each for each in episode.rewards if not each.shaped])
+    ran_elsewhere = episode.phase in (Phase.LIVE, Phase.IMPORTED)
+    score = plain.score(weights, with_calls=ran_elsewhere) if episode.status == Status.COMPLETED else None
+    return -math.inf if score is None else score
+
+
 class Successes:
     """Each training task's latest success, whether it was guided or not. It takes no notice of held-out episodes."""
 
@@ -32,10 +40,7 @@ class Successes:
         self.note(replace(episode, rewards=store.rewards(episode.id)) for episode in stored)
 
     def _score(self, episode: Episode) -> float:
-        """Without shaping, which says how an episode went and not whether it was right."""
-        plain = replace(episode, rewards=[each for each in episode.rewards if not each.shaped])
-        score = plain.score(self._weights) if episode.status == Status.COMPLETED else None
-        return -math.inf if score is None else score
+        return plain_score(episode, self._weights)
 
     @property
     def mark(self) -> float:

@@ -76,13 +76,13 @@ def outer_names(*names: str | None) -> set[str]:
 
 def read_rows(path: Path) -> Iterator[Fields]:
     """One at a time, for a reader that does not keep them whole."""
-    return (_fields(f"{path}, {where}", row) for where, row in _rows(path, []))
+    return (_fields(f"{path}, {where}", row) for where, row in placed_rows(path, []))
 
 
 def read_tasks(path: Path, needed: Collection[str] = (), filled: Collection[str] = ()) -> list[Task]:
     """Every task must have the `needed` fields, and something more than space in the `filled` ones."""
     wanted = [field_name(name) for name in (*needed, *filled)]
-    return checked_tasks(path, _rows(path, wanted), needed, filled)
+    return checked_tasks(path, placed_rows(path, wanted), needed, filled)
 
 
 def checked_tasks(path: Path, given: _Rows, needed: Collection[str], filled: Collection[str]) -> list[Task]:
@@ -134,7 +134,8 @@ def is_arrow(path: Path) -> bool:
     return not path.is_file() or path.suffix.lower() in (".parquet", ".pq")
 
 
-def _rows(path: Path, wanted: list[str]) -> _Rows:
+def placed_rows(path: Path, wanted: list[str]) -> _Rows:
+    """Each with its place in the file, for messages."""
     suffix = path.suffix.lower()
     if not path.is_file():
         return _dataset_rows(path)

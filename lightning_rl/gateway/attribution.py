@@ -43,6 +43,10 @@ def named_episode(request: web.Request, by_trace: bool = True) -> str | None:
     return in_path or _header(request, "x-lightning-episode") or (_trace_id(request) if by_trace else None)
 
 
+def scope(request: web.Request) -> str | None:
+    return _header(request, "x-lightning-scope")
+
+
 def session(request: web.Request) -> str | None:
     """The id that a coding agent gives all the calls of one run."""
     names = (name for sign, own in SESSION_HEADERS.items() if sign in request.headers for name in own)
@@ -90,11 +94,17 @@ def live_episode(run_id: str, episode_id: str) -> Episode:
     return Episode(id=episode_id, task_id="", phase=Phase.LIVE, trace_id=trace_id, span_id=span_id[:16])
 
 
+def task_of(messages: list[Json]) -> str:
+    """The task of an episode that names none, by its first call's messages."""
+    return _hash(messages).hex()
+
+
 def with_first_call(episode: Episode, request: web.Request, messages: list[Json], version: int) -> Episode:
     """A live episode, with what its first call says about it."""
-    task = _header(request, "x-lightning-task") or _hash(messages).hex()
+    task = _header(request, "x-lightning-task") or task_of(messages)
     trace_id = _trace_id(request) or episode.trace_id
-    return replace(episode, task_id=task, group_id=f"live/{task}", policy_version=version, trace_id=trace_id)
+    episode = replace(episode, scope=scope(request), policy_version=version, trace_id=trace_id)
+    return replace(episode, task_id=task, group_id=f"live/{task}")
 
 
 def stated_agent(request: web.Request) -> str | None:

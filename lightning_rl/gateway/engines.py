@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import re
 import time
 from collections import Counter, OrderedDict
 from collections.abc import AsyncGenerator
@@ -11,13 +10,12 @@ from contextlib import aclosing
 import aiohttp
 import orjson
 
-from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, ApiError, context_overflow, outage
+from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, TOO_LONG, ApiError, context_overflow, outage
 from lightning_rl.records import Episode, Json, Serving, Skip
 from lightning_rl.system.web_server import MAX_BODY_BYTES
 from lightning_rl.text import parse_json
 
 REMEMBERED_EPISODES = 20_000
-_TOO_LONG = re.compile(r"maximum context length|maximum model length|context.length.exceeded|max_model_len", re.I)
 
 
 class Engines:
@@ -119,7 +117,7 @@ class Engines:
             message = message.replace(self._key, "[key]")
         if status not in BAD_REQUEST_STATUSES:
             return outage(f"The engine at {url} answered {status}: {message}")
-        return context_overflow(message) if _TOO_LONG.search(text) else ApiError(400, message)
+        return context_overflow(message) if TOO_LONG.search(text) else ApiError(400, message)
 
 
 def _object(raw: bytes) -> Json:

@@ -1,10 +1,19 @@
 """A refusal, which each protocol writes in its own shape."""
 
+import re
+
 from lightning_rl.errors import StoreError
 from lightning_rl.records import Skip
 
 BAD_REQUEST_STATUSES = (400, 413, 422)
 """With these an engine or a provider blames the request, so another try would not help."""
+TOO_LONG = re.compile(
+    r"maximum (context|model) length|context.length.exceeded|max_model_len|prompt is too long|context window", re.I
+)
+
+
+class HungUp(ConnectionError):
+    """The agent has gone, as against a provider."""
 
 
 class ApiError(Exception):

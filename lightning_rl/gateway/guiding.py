@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from lightning_rl.gateway.requests import is_text
 from lightning_rl.records import Call, Json, Skip
 
-_INSTRUCTING_ROLES = ("system", "developer")
+INSTRUCTING_ROLES = ("system", "developer")
 
 
 def mark_as_guided(call: Call, chat: Json) -> None:
@@ -30,7 +30,7 @@ def with_examples(messages: list[Json], examples: list[list[Json]]) -> list[Json
         ),
         default=0,
     )
-    instructions = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING_ROLES, messages)))
-    turns = [message for each in examples for message in each[common:] if message["role"] not in _INSTRUCTING_ROLES]
+    instructions = len(list(takewhile(lambda message: message["role"] in INSTRUCTING_ROLES, messages)))
+    turns = [message for each in examples for message in each[common:] if message["role"] not in INSTRUCTING_ROLES]
     place = max(common, instructions)
     return [*messages[:place], *turns, *messages[place:]]

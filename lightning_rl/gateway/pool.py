@@ -7,7 +7,7 @@ import secrets
 import socket
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import aiohttp
 import msgspec
@@ -15,7 +15,7 @@ import msgspec
 from lightning_rl.config import GatewaySettings
 from lightning_rl.engines.fleet import Load
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.records import Episode
+from lightning_rl.records import Episode, Json
 from lightning_rl.store import Store
 from lightning_rl.store.state import SharedGateway
 from lightning_rl.system.compact import CompactEpisode
@@ -46,6 +46,7 @@ class GatewaySpec(msgspec.Struct, kw_only=True):
     runs_agents: bool
     engine_key: str | None
     pages: str  # MODULE:NAME of what gives the dashboard's routes
+    retriever: str = "lightning_rl.learning.prompt.retrieval:Retrieval"  # of what knows each version's additions
     port: int = 0
     id: str | None = None  # of a gateway that joins from elsewhere
 
@@ -174,6 +175,30 @@ class Gateways:
             refusal=next((load.refusal for load in loads if load.refusal), None),
             silent=[url for load in loads for url in load.silent],
         )
+
+    async def write(self, messages: list[Json]) -> str:
+        """The reply of the model that writes instructions."""
+        return await self._call_model("write", {"messages": messages})
+
+    async def embed(self, model: str, texts: list[str]) -> list[list[float]]:
+        return await self._call_model("embed", {"model": model, "texts": texts})
+
+    async def _call_model(self, path: str, body: Json) -> Any:
+        """Through a gateway, which has the providers and keeps to --max-cost. An outage is tried again."""
+        headers, timeout = {"x-api-key": self._key}, aiohttp.ClientTimeout(None, sock_connect=5)
+        for pause in (0, 1, 4):
+            await asyncio.sleep(pause)
+            url = f"{self.choose().url}/control/{path}"
+            try:
+                async with self._session.post(url, json=body, headers=headers, timeout=timeout) as got:
+                    status, reply = got.status, await got.json()
+            except aiohttp.ClientError as error:
+                status, reply = 503, {"error": {"message": f"The gateway failed: {error}"}}
+            if status != 503:
+                break
+        if status != 200:
+            raise (CostReached if status == 402 else RunError)(reply["error"]["message"])
+        return reply
 
     async def abandon(self, episode_id: str) -> None:
         await self._ask_all("POST", f"episodes/{episode_id}/close", Closed)

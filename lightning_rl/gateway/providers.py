@@ -1,15 +1,18 @@
-"""Sends calls to hosted providers through litellm. They are recorded, and never give a policy gradient."""
+"""Hosted providers, which litellm translates for and has the prices of. Their calls never give a policy gradient."""
 
 import asyncio
 import os
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
+from functools import cached_property
 from importlib.util import find_spec
 from typing import Any
 
+import aiohttp
+
 from lightning_rl.config import GatewaySettings, server_url
 from lightning_rl.errors import InputError
-from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, ApiError, context_overflow, outage
+from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, TOO_LONG, ApiError, HungUp, context_overflow, outage
 from lightning_rl.records import Json, Skip
 from lightning_rl.text import without_keys
 
@@ -19,6 +22,7 @@ _CHAT_FIELDS = (
     *("messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "stop", "n", "seed", "stream"),
     *("temperature", "top_p", "presence_penalty", "frequency_penalty", "reasoning_effort", "logprobs", "top_logprobs"),
 )
+TRANSLATED_FIELDS = {*_CHAT_FIELDS, "model", "max_tokens", "max_completion_tokens", "stream_options"}
 
 
 def _litellm() -> Any:
@@ -38,6 +42,14 @@ def is_hosted(model: str) -> bool:
     return model.partition("/")[0] in _litellm().provider_list
 
 
+class Refusal(Exception):
+    """A provider's answer that is not a reply."""
+
+    def __init__(self, status_code: int, text: str) -> None:
+        super().__init__(text)
+        self.status_code = status_code
+
+
 class Providers:
     """The hosted models that --route and --teacher name, and what has been spent on them."""
 
@@ -50,12 +62,16 @@ class Providers:
         self.teacher = settings.teacher if settings.teacher and is_hosted(settings.teacher) else None
         flags = {f"--route {name}={target}": target for name, target in self._routes.items()}
         flags |= {f"--teacher {self.teacher}": self.teacher} if self.teacher else {}
+        flags |= {f"prompt.embedding = {model}": model} if (model := settings.prompt.embedding) else {}
+        self._models: dict[str, tuple[str, str]] = {}  # each target's own name at its provider, and that provider
+        self._known_routes: dict[tuple[str, object], bool] = {}
+        self._timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=settings.engine_timeout)
         self._litellm: Any = None
         if flags:
             self._litellm = _litellm()
         for flag, target in flags.items():
             try:
-                self._litellm.get_llm_provider(target)
+                self._models[target] = self._litellm.get_llm_provider(target)[:2]
             except Exception:
                 raise InputError(f"{flag}: litellm knows no such provider. Write PROVIDER/MODEL.") from None
             if self._max_cost is not None and self.price(target, {"prompt_tokens": 1}) is None:
@@ -67,6 +83,35 @@ class Providers:
 
     def route(self, agent: str | None, model: str) -> str | None:
         return self._routes.get(agent or "") or self._routes.get(model) or self._routes.get("*")
+
+    @property
+    def first_route(self) -> str:
+        return next(target for name, target in self._routes.items() if name != EMBEDDINGS)
+
+    def speaks(self, target: str, provider: str, protocol: object) -> bool:
+        return self._models[target][1] == provider and self._known_routes.get((target, protocol), True)
+
+    def has_route(self, target: str, protocol: object) -> bool:
+        """Whether it has been seen to answer that protocol."""
+        return self._known_routes.get((target, protocol), False)
+
+    def note_route(self, target: str, protocol: object, is_there: bool) -> None:
+        self._known_routes[target, protocol] = is_there
+
+    def model_name(self, target: str) -> str:
+        return self._models[target][0]
+
+    def accepted(self, target: str, decoding: Json) -> Json:
+        """As that model takes it: one that reasons may have no temperature, and another name for its cap."""
+        model, provider = self._models[target]
+        return decoding and self._litellm.get_optional_params(
+            model=model, custom_llm_provider=provider, drop_params=True, **decoding
+        )
+
+    @cached_property
+    def session(self) -> aiohttp.ClientSession:
+        connector, no_cookies = aiohttp.TCPConnector(limit=0, keepalive_timeout=4), aiohttp.DummyCookieJar()
+        return aiohttp.ClientSession(connector=connector, timeout=self._timeout, cookie_jar=no_cookies, trust_env=True)
 
     def price(self, target: str, usage: Json) -> float | None:
         try:
@@ -83,7 +128,7 @@ class Providers:
         return price
 
     @asynccontextmanager
-    async def _spending(self, target: str) -> AsyncIterator[None]:
+    async def spending(self, target: str) -> AsyncIterator[None]:
         """A call waits while those under way could reach --max-cost, at the price of the dearest so far."""
         while (limit := self._max_cost) is not None and self._in_flight:
             if self._highest_price is not None and self.cost + self._in_flight * self._highest_price < limit:
@@ -95,20 +140,22 @@ class Providers:
         self._in_flight += 1
         try:
             yield
+        except (ApiError, HungUp):
+            raise
         except Exception as error:
             raise self._failure(target, error) from None
         finally:
             self._in_flight -= 1
 
-    async def chat(self, target: str, chat: Json, limit: Json) -> AsyncGenerator[Json]:
-        request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) not in (None, [])} | limit
+    async def chat(self, target: str, chat: Json, decoding: Json) -> AsyncGenerator[Json]:
+        request = {name: chat[name] for name in _CHAT_FIELDS if chat.get(name) not in (None, [])} | decoding
         # Providers refuse a message with a field that they do not know, and options about tools without tools.
         request["messages"] = [{k: v for k, v in each.items() if k != "reasoning"} for each in chat["messages"]]
         if "tools" not in request:
             request = {k: v for k, v in request.items() if k not in ("tool_choice", "parallel_tool_calls")}
         if chat.get("stream"):
             request["stream_options"] = {"include_usage": True}
-        async with self._spending(target):
+        async with self.spending(target):
             reply = await self._litellm.acompletion(model=target, **request, **self._options)
             if chat.get("stream"):
                 async with aclosing(reply):  # an abandoned stream would go on costing money
@@ -117,15 +164,16 @@ class Providers:
             else:
                 yield reply.model_dump(mode="json", warnings=False)
 
-    async def embeddings(self, body: Json) -> tuple[str, Json]:
-        """The provider's model, and its reply."""
-        target = self._routes.get(str(body.get("model"))) or self._routes.get(EMBEDDINGS)
-        if target is None:
+    def embeddings_route(self, model: object) -> str:
+        if (target := self._routes.get(str(model)) or self._routes.get(EMBEDDINGS)) is None:
             raise ApiError(404, f"No provider serves embeddings. Name one with --route {EMBEDDINGS}=PROVIDER/MODEL.")
+        return target
+
+    async def embeddings(self, target: str, body: Json) -> Json:
         request = {name: body[name] for name in ("input", "dimensions", "encoding_format") if name in body}
-        async with self._spending(target):
+        async with self.spending(target):
             reply = await self._litellm.aembedding(model=target, **request, **self._options)
-        return target, reply.model_dump(mode="json", warnings=False)
+        return reply.model_dump(mode="json", warnings=False)
 
     def _failure(self, target: str, error: Exception) -> ApiError:
         message, status = without_keys(f"{target} failed: {error}")[:2000], getattr(error, "status_code", None)
@@ -133,6 +181,6 @@ class Providers:
             self.refusal = (
                 f"{message}\nCheck the model's name in --route or --teacher, and the provider's key in the environment."
             )
-        if isinstance(error, self._litellm.ContextWindowExceededError):
+        if isinstance(error, self._litellm.ContextWindowExceededError) or (status == 400 and TOO_LONG.search(message)):
             return context_overflow(message)
         return ApiError(400, message) if status in BAD_REQUEST_STATUSES else outage(message)

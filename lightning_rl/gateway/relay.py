@@ -4,34 +4,47 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, suppress
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing, contextmanager, suppress
 
 import msgspec
 import orjson
 from aiohttp import web
 
 from lightning_rl.config import GatewaySettings
-from lightning_rl.gateway import attribution, coding_agents, guiding, requests
+from lightning_rl.gateway import attribution, coding_agents, requests
 from lightning_rl.gateway.activity import Activity
+from lightning_rl.gateway.additions import Embed, EpisodeAdditions, Insertion, Retriever
+from lightning_rl.gateway.answers import Answer, Answers, Asked
 from lightning_rl.gateway.engines import Engines
-from lightning_rl.gateway.errors import ApiError, outage, store_failure
+from lightning_rl.gateway.errors import ApiError, HungUp, outage, store_failure
 from lightning_rl.gateway.metrics import Metrics
+from lightning_rl.gateway.passage import Passage, can_pass
 from lightning_rl.gateway.protocols import Protocol, unservable
 from lightning_rl.gateway.providers import Providers
-from lightning_rl.gateway.replay import recorded_reply
 from lightning_rl.gateway.replies import Cleaner, transitions
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.gateway.tracing.spans import call_span
-from lightning_rl.records import Call, Episode, Fault, Guidance, Json, Phase, Serving, Skip, Status
+from lightning_rl.records import Call, Episode, Fault, Json, Phase, Serving, Skip, Status
 from lightning_rl.store import Store, StoreError, live
 from lightning_rl.store.redaction import Redactor
 from lightning_rl.store.writer import Writer
 from lightning_rl.system.logs import log
 from lightning_rl.system.web_server import json_response
 from lightning_rl.system.wire import Assembler
+from lightning_rl.text import message_text
 
 MAX_PROMPTS = 1000
+MAX_WRITTEN_TOKENS = 8192
+"""Of a reply that writes instructions, with any reasoning."""
+
+
+@contextmanager
+def _reading_a_reply() -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise outage(f"The engine's reply is malformed: {type(error).__name__}: {error}") from None
 
 
 class Stream:
@@ -51,21 +64,32 @@ class Stream:
             await self.write(b"")
 
     async def write(self, data: bytes) -> None:
-        await self.response.prepare(self._request)
         data, self._held = self._held + data, b""
-        await self.response.write(data)
+        try:
+            await self.response.prepare(self._request)
+            await self.response.write(data)
+        except ConnectionError:
+            raise HungUp from None
 
 
 class Relay:
     """Takes agents' calls to an engine, a hosted provider or a recorded reply, and records each."""
 
     def __init__(
-        self, settings: GatewaySettings, store: Store, writer: Writer, exporter: Exporter, engine_key: str | None
+        self,
+        settings: GatewaySettings,
+        store: Store,
+        writer: Writer,
+        exporter: Exporter,
+        engine_key: str | None,
+        retriever: Callable[[GatewaySettings, Store, Embed], Retriever],
     ) -> None:
         self._settings, self._store, self._writer, self._exporter = settings, store, writer, exporter
         self.engines = Engines(engine_key, settings.engine_timeout)
         self.providers = Providers(settings)
         self.activity = Activity()
+        self.additions = EpisodeAdditions(retriever(settings, store, self.embed), store)
+        self._answers = Answers(settings, store, self.engines, self.providers, self.activity)
         self.redact = Redactor(settings)
         self.metrics = Metrics(store, self.engines)
         self.calls_by_version: Counter[int | None] = Counter()  # of those under way
@@ -85,14 +109,18 @@ class Relay:
             raise ApiError(400, f"The request is not valid: a part of it lacks the field {error}.") from None
         except (TypeError, AttributeError) as error:
             raise ApiError(400, f"The request is not valid: a field has the wrong type ({error}).") from None
-        requests.check(chat)
         if protocol.left_out and not chat["tools"]:  # the request is about that tool, and the policy would make it up
-            raise unservable(f"A request whose only tool is {protocol.left_out[0]!r:.100}")
+            protocol.unserved.append(unservable(f"A request whose only tool is {protocol.left_out[0]!r:.100}"))
+        if protocol.unserved and not self._settings.route:
+            raise protocol.unserved[0]
+        requests.check(chat)
         return requests.prepared(chat, self._settings)
 
     async def count_tokens(self, request: web.Request, protocol: Protocol, own: Episode | None) -> web.Response:
         """The engine's count of the prompt. Where none can be had, an estimate that errs high and says what it is."""
         chat, serving = self.read(protocol, own), self._store.state.serving
+        if protocol.unserved and "*" not in self._settings.route:
+            raise protocol.unserved[0]
         body = requests.for_counting(chat, serving.base)
         episode = own or self.live_episode("")
         if not self.providers.route(await self._agent(request, chat, episode), chat.get("model") or ""):
@@ -122,19 +150,42 @@ class Relay:
             sampling={"tools_left_out": protocol.left_out} if protocol.left_out else {},
         )
         call.skipped = self._why_not_the_policys(request, chat, call.agent)
+        passage = self._passage(request, protocol, call)
+        if protocol.unserved and not passage:
+            await self._record_refusal(request, protocol, own, protocol.unserved[0])
+            raise protocol.unserved[0]
         stream = Stream(request, protocol, headers) if chat.get("stream") else None
+
+        def wire() -> Passage | Protocol:
+            return passage if passage and passage.has_answered else protocol
+
         with self.activity.call(episode) as turn:
             try:
-                completion = await self._answer(call, chat, episode, turn, serving, stream)
+                asked = Asked(call, chat, episode, turn, serving, await self._insertion(call, episode, turn, serving))
+                completion = await self._completion(asked, stream, passage)
             except ApiError as error:
                 if stream is None or not stream.response.prepared:
                     raise
-                await stream.write(protocol.stream_error(error))
+                await stream.write(wire().stream_error(error))
                 return stream.response
         if stream is None:
-            return json_response(protocol.reply(completion), headers=headers)
-        await stream.write(protocol.stream_end(completion))
+            return json_response(wire().reply(completion), headers=headers)
+        await stream.write(wire().stream_end(completion))
         return stream.response
+
+    def _passage(self, request: web.Request, protocol: Protocol, call: Call) -> Passage | None:
+        target = self.providers.route(call.agent, call.model)
+        passes = target and can_pass(protocol, target, self.providers)
+        return Passage(protocol, request.headers, target, self.providers) if target and passes else None
+
+    async def _insertion(self, call: Call, episode: Episode, turn: int, serving: Serving) -> Insertion:
+        if call.skipped or (episode.guidance and turn < len(episode.guidance.replies)):  # no model will read that one
+            return Insertion()
+        try:
+            return await self.additions.add_to(call, episode, serving)
+        except ApiError as error:  # from the model that embeds
+            await self._record(episode, [msgspec.structs.replace(call, skipped=error.skip, error=error.message)])
+            raise
 
     async def _record_refusal(
         self, request: web.Request, protocol: Protocol, own: Episode | None, error: ApiError
@@ -172,14 +223,18 @@ class Relay:
         return attribution.live_episode(self._run_id, episode_id)
 
     def _episode(self, request: web.Request, protocol: Protocol, chat: Json, serving: Serving) -> Episode:
+        named, scope = attribution.named_episode(request) or attribution.session(request), attribution.scope(request)
         episode_id = (
-            attribution.named_episode(request)
-            or attribution.session(request)
+            named
             or (protocol.continues.episode_id if protocol.continues else None)
             or attribution.continued_episode(self._store, chat["messages"][: -1 if requests.prefill(chat) else None])
             or secrets.token_hex(8)
         )
         known = self.episode(episode_id)
+        if known and not named and (known.phase == Phase.IMPORTED or known.scope != scope):
+            episode_id, known = secrets.token_hex(8), None
+        if known and known.phase == Phase.LIVE and scope != known.scope:
+            raise ApiError(400, f"The episode {episode_id} began with another x-lightning-scope. Send the same.")
         if known and known.phase != Phase.LIVE and known.status != Status.RUNNING:
             raise ApiError(400, f"The episode {episode_id} has ended.")
         if known:
@@ -200,7 +255,7 @@ class Relay:
         known = self._agents.get(key, name)
         owner = name if known == name else None  # a prompt that two agents share tells nothing
         if (
-            (settings.train_agents or settings.ignore_agents)
+            (settings.train_agents or settings.ignore_agents or settings.improves_prompt)
             and self._agents.get(key, "") != owner
             and len(self._agents) < MAX_PROMPTS
         ):
@@ -221,46 +276,30 @@ class Relay:
                 400, f"The episode has made its {limit} calls. --max-calls raises the limit.", "too_many_calls"
             )
 
-    async def _answer(
-        self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving, stream: Stream | None
-    ) -> Json:
-        """The completion, once it is stored. A call that fails, or that the agent abandons, is stored as skipped."""
-        replay = self.activity.replay(episode, self._store)
-        recorded = replay.match(call, chat.get("n") or 1) if replay else None
-        hosted = None if recorded else self.providers.route(call.agent, call.model)
-        guidance, notes = None if hosted or call.skipped else episode.guidance, call.sampling
-        if guidance and (reply := self.activity.next_guided_reply(episode)):
-            recorded = guiding.given_choices(call, reply, chat)
-        elif guidance and guidance.teacher:
-            hosted = self.providers.teacher
-        if recorded:
-            parts = recorded_reply(recorded, stream is not None)
-        elif hosted:
-            call.skipped, call.sampling = call.skipped if call.is_aside else Skip.HOSTED, {"route": hosted}
-            stated = {} if episode.phase == Phase.LIVE else {"temperature": self._settings.evaluation.temperature}
-            parts = self.providers.chat(hosted, chat | stated, requests.token_limit(chat, self._settings))
-        elif guidance:
-            parts = self._with_guidance(call, chat, episode, turn, serving, guidance)
-        else:
-            parts = self._sample(call, chat, episode, turn, serving)
-        if guidance and (recorded or hosted):
-            guiding.mark_as_guided(call, chat)
-        call.sampling = call.sampling | notes | requests.prefill(chat)
+    async def _completion(self, asked: Asked, stream: Stream | None, passage: Passage | None) -> Json:
+        """Once it is stored. A call that fails, or that the agent abandons, is stored as skipped."""
+        call, episode, notes = asked.call, asked.episode, asked.call.sampling
+        answer = self._answers.choose(asked)
+        call.sampling = call.sampling | notes | requests.prefill(asked.chat)
         calls: list[Call] = []
         self.calls_by_version[call.policy_version] += 1
         try:
             try:
-                async with aclosing(parts):
-                    completion = await self._receive(call, parts, stream)
+                async with aclosing(answer.parts):
+                    passed = await self._pass(passage, asked, answer, stream) if passage else None
+                    completion = passed or await self._receive(call, answer.parts, stream)
             except ApiError as error:
                 calls = [msgspec.structs.replace(call, skipped=error.skip, error=error.message)]
                 await self._record(episode, calls)
                 raise
-            call.cost = self.providers.charge(hosted, completion["usage"]) if hosted else None
+            call.cost = self.providers.charge(answer.hosted, completion["usage"]) if answer.hosted else None
             calls = transitions(call, completion)
-            if recorded:  # nothing was computed
+            if answer.is_recorded:  # nothing was computed
                 for each in calls:
                     each.input_tokens = each.output_tokens = 0
+            if asked.insertion.has_users_words and self._settings.improve != "both":
+                for each in calls:  # the ids would spell the examples, long after their episodes had been deleted
+                    each.prompt_ids, each.skipped = [], each.skipped or Skip.SHOWN_EXAMPLES
             await self._record(episode, calls)
             return completion
         except (asyncio.CancelledError, ConnectionError):
@@ -272,44 +311,43 @@ class Relay:
         finally:
             self.calls_by_version -= Counter([call.policy_version])
 
-    def _with_guidance(
-        self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving, guidance: Guidance
-    ) -> AsyncGenerator[Json]:
-        """Sends the call to the teacher's engine or to the policy, with the guidance's examples if it has any."""
-        examples = guidance.examples.get(call.agent or "", [])
-        hinted = chat | {"messages": guiding.with_examples(chat["messages"], examples)}
-        if guidance.teacher:
-            teacher, decoding = self._store.state.teacher, requests.sampling(chat, self._settings, episode, turn, False)
-            body = requests.for_engine(hinted, teacher.base, decoding)
-            parts = self.engines.send("/v1/chat/completions", body, episode, teacher)
-        else:
-            parts = self._sample(call, hinted, episode, turn, serving)
-        if guidance.teacher or examples:
-            guiding.mark_as_guided(call, chat)
-        return parts
+    async def _pass(self, passage: Passage, asked: Asked, answer: Answer, stream: Stream | None) -> Json | None:
+        async def send(events: bytes) -> None:
+            with self.activity.waiting_for_agent(asked.episode.id):
+                await stream.write(events) if stream else None
 
-    def _sample(self, call: Call, chat: Json, episode: Episode, turn: int, serving: Serving) -> AsyncGenerator[Json]:
-        """Sends the call to the policy, and notes on it what will answer and how."""
-        role = self._settings.role(call.agent)
-        # With adapters an episode keeps the version that it began with. Full weights change under it.
-        version = episode.policy_version if episode.policy_version in serving.adapters else serving.version
-        call.policy_version = version if role else 0
-        call.sampling = requests.sampling(chat, self._settings, episode, turn, learns=call.skipped is None)
-        if serving.max_context and call.sampling.get("max_tokens", 0) > serving.max_context:
-            call.sampling["max_tokens"] = serving.max_context  # vLLM would refuse it
-        if not serving.seeded and episode.phase != Phase.LIVE:
-            del call.sampling["seed"]
-        call.constrained = requests.is_constrained(chat)
-        call.skipped = call.skipped or (None if requests.is_text(chat) else Skip.NOT_TEXT)
-        if self._settings.learn and episode.phase == Phase.LIVE and not requests.is_fair_draw(call.sampling):
-            call.skipped = call.skipped or Skip.NOT_SAMPLED
-        model = serving.adapters.get(version, {}).get(role or "", serving.base)
-        body = requests.for_engine(chat, model, call.sampling)
-        return self.engines.send("/v1/chat/completions", body, episode, serving)
+        if answer.decoding is None:
+            return None
+        reply = await passage.exchange(asked.call, asked.insertion, answer.decoding, send if stream else None)
+        with _reading_a_reply():
+            return reply and Cleaner(asked.call).completion(reply)
+
+    async def write_instructions(self, messages: list[Json]) -> str:
+        """Its tokens and cost are counted, but it is no call of an agent's."""
+        answer = self._answers.for_writer(messages, MAX_WRITTEN_TOKENS)
+        completion = await self._receive(Call(episode_id="", response_id="", messages=messages), answer.parts, None)
+        usage = completion["usage"]
+        cost = (answer.hosted and self.providers.charge(answer.hosted, usage)) or 0.0
+        await self._writer.write(
+            lambda store: store.add_usage(usage["prompt_tokens"], cost, usage["completion_tokens"])
+        )
+        return message_text(completion["choices"][0]["message"])
+
+    async def embeddings(self, target: str, request: Json) -> tuple[Json, float]:
+        """The provider's reply, and its cost."""
+        reply = await self.providers.embeddings(target, request)
+        usage = reply.get("usage") or {}
+        cost = self.providers.charge(target, usage) or 0.0
+        await self._writer.write(lambda store: store.add_usage(usage.get("prompt_tokens") or 0, cost))
+        return reply, cost
+
+    async def embed(self, model: str, texts: list[str]) -> list[list[float]]:
+        reply, _ = await self.embeddings(model, {"input": texts})
+        return [each["embedding"] for each in sorted(reply["data"], key=lambda each: each["index"])]
 
     async def _receive(self, call: Call, parts: AsyncGenerator[Json], stream: Stream | None) -> Json:
         cleaner = Cleaner(call)
-        try:
+        with _reading_a_reply():
             if stream is None:
                 (reply,) = [part async for part in parts]
                 return cleaner.completion(reply)
@@ -323,8 +361,6 @@ class Relay:
             completion = cleaner.completion(reply)
             await stream.chunk(cleaner.unsent_arguments(reply))
             return completion
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            raise outage(f"The engine's reply is malformed: {type(error).__name__}: {error}") from None
 
     async def _record(self, episode: Episode, calls: list[Call]) -> None:
         for call in calls:

@@ -54,7 +54,8 @@ class Gateway:
         self._spec, self._settings, self._exporter = spec, spec.settings, exporter
         self._store, self._writer, self._bodies = Store(spec.run_dir), Writer(spec.run_dir), Bodies()
         self._access = Access(self._store, spec.key, spec.private, spec.runs_agents)
-        self._relay = Relay(self._settings, self._store, self._writer, exporter, spec.engine_key)
+        retriever = resolve_name(spec.retriever)
+        self._relay = Relay(self._settings, self._store, self._writer, exporter, spec.engine_key, retriever)
 
     def application(self) -> web.Application:
         guard = Guard(self._access, self._bodies, self._relay.activity.note_lost_call)
@@ -79,6 +80,8 @@ class Gateway:
         get("/control/load", guard.for_owner(self.load))
         post("/control/episodes/{id}/waited", guard.for_owner(self.waited))
         post("/control/episodes/{id}/close", guard.for_owner(self.close))
+        post("/control/write", guard.for_owner(self.write))
+        post("/control/embed", guard.for_owner(self.embed))
         post("/v1/leases", guard.for_owner(leases.take))
         post("/v1/leases/renew", guard.for_owner(leases.renew))
         post("/v1/leases/{id}/result", guard.for_owner(leases.settle))
@@ -109,10 +112,9 @@ class Gateway:
 
     async def embeddings(self, request: web.Request, own: Episode | None) -> web.Response:
         started, named = time.time(), attribution.named_episode(request)
-        target, reply = await self._relay.providers.embeddings(await self._bodies.json(request))
-        usage = reply.get("usage") or {}
-        cost = self._relay.providers.charge(target, usage)
-        await self._writer.write(lambda store: store.add_usage(usage.get("prompt_tokens") or 0, cost or 0.0))
+        body = await self._bodies.json(request)
+        target = self._relay.providers.embeddings_route(body.get("model"))
+        reply, cost = await self._relay.embeddings(target, body)
         if episode := own or self._parent_of_spans(named):
             attributes = {"gen_ai.operation.name": "embeddings", "gen_ai.request.model": target}
             span = Span(
@@ -122,7 +124,7 @@ class Gateway:
                 name=f"embeddings {target}",
                 started=started,
                 ended=time.time(),
-                attributes=attributes | {"lightning_rl.cost": cost or 0.0},
+                attributes=attributes | {"lightning_rl.cost": cost},
             )
             await self._store_spans([span], episode)
         return json_response(reply)
@@ -172,7 +174,7 @@ class Gateway:
         posted, episode = read_reward(body, in_path, self._store, self._relay.episode)
         if episode.phase != Phase.LIVE and episode.status == Status.RUNNING and self._access.open:
             raise ApiError(403, "The gate is running this episode, and its agent cannot grade itself.")
-        reply = await self._writer.write(lambda store: posted.put(store, episode))
+        reply = await self._writer.write(lambda store: posted.put(store, episode, self._relay.redact))
         self._relay.metrics.rewards.inc()
         return json_response(reply)
 
@@ -212,6 +214,7 @@ class Gateway:
             self._relay.activity.forget_quiet(2 * self._settings.timeout + 600)
             with contextlib.suppress(StoreError):  # a failing store is tried again next time
                 await self._end_idle_episodes(pause)
+                await self._relay.additions.retriever.prepare(self._store.state.serving.version)
 
     async def _end_idle_episodes(self, pause: float) -> None:
         """Several gateways each note their calls under way in the store, and give the others time to do so."""
@@ -231,6 +234,12 @@ class Gateway:
         load = Load(calls, versions, hosted.cost, hosted.exhausted, hosted.refusal, self._spec.id)
         load.silent = sorted(self._relay.engines.silent)
         return struct_response(load)
+
+    async def write(self, request: web.Request) -> web.Response:
+        return json_response(await self._relay.write_instructions((await self._bodies.json(request))["messages"]))
+
+    async def embed(self, request: web.Request) -> web.Response:
+        return json_response(await self._relay.embed(**await self._bodies.json(request)))
 
     async def waited(self, request: web.Request) -> web.Response:
         return json_response(self._relay.activity.waited(request.match_info["id"]))

@@ -13,6 +13,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.learning.chat_files import chat_of, without_padding
+from lightning_rl.learning.corrections import corrected_calls
 from lightning_rl.learning.credit import calls_of, named_agents
 from lightning_rl.records import Call, Episode, Json, Phase, Skip, Status
 from lightning_rl.store import Store, exists
@@ -39,7 +40,9 @@ def _contests(store: Store, only_agent: str | None) -> Iterator[list[Episode]]:
             yield [
                 replace(
                     episode,
-                    reward=episode.total(weights, agent) if named else episode.score(weights),
+                    reward=episode.total(weights, agent)
+                    if named
+                    else episode.score(weights, episode.phase == Phase.IMPORTED),
                     calls=[call for call in calls_of(episode, agent, named) if _is_reply(call, only_agent)],
                 )
                 for episode in usable
@@ -69,7 +72,10 @@ def example_of(call: Call) -> Json:
 
 
 def best_calls(store: Store, min_reward: float | None, agent: str | None = None) -> Iterator[Json]:
-    """By default, the calls of episodes that are their task's best and scored above 0, or all if none was scored."""
+    """By default, the calls of episodes that are their task's best and scored above 0, or all if none was scored.
+
+    A correction is always among them, in place of the reply that it corrects.
+    """
     rated = min_reward is None and any(store.rewards(episode.id) for group in store.groups() for episode in group)
     for group in _contests(store, agent):
         best = max((episode.reward for episode in group if episode.reward is not None), default=None)
@@ -78,14 +84,18 @@ def best_calls(store: Store, min_reward: float | None, agent: str | None = None)
                 good = episode.reward is not None and episode.reward >= min_reward
             else:
                 good = not rated or (best is not None and episode.reward == best > 0)
-            if good and not episode.error:
-                finished = (call for call in episode.calls if call.finish_reason != "length")
-                yield from map(example_of, finished)
+            corrections = {call.index: call for call in corrected_calls(episode)}
+            own = [call for call in episode.calls if good and not episode.error and call.finish_reason != "length"]
+            yield from map(example_of, ({call.index: call for call in own} | corrections).values())
 
 
 def preferences(store: Store, agent: str | None = None) -> Iterator[Json]:
-    """For each task, the call at which its best and its worst episode saw the same prompt and parted."""
+    """Each correction, and for each task the call at which its best and worst episode saw one prompt and parted."""
     for group in _contests(store, agent):
+        for episode in group:
+            replies = {call.index: call.response for call in episode.calls}
+            for call in corrected_calls(episode):
+                yield row(call.messages, call.tools, chosen=call.response, rejected=replies[call.index])
         scored = sorted((each for each in group if each.reward is not None), key=lambda each: each.reward or 0)
         if not scored or scored[0].reward == scored[-1].reward:
             continue

@@ -76,7 +76,7 @@ class LearnerProcess:
         elif self._service.process.exit.done():
             self._has_failed = True
             raise self._service.failure()
-        elif version != self.version:
+        elif (version.adapters, version.weights) != (self.version.adapters, self.version.weights):
             await self.call(LearnerCalls.restore, version)
             self.version = version
 

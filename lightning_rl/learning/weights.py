@@ -6,12 +6,17 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import cast
 
+from msgspec.structs import replace
+
 from lightning_rl.config import PolicySettings
 from lightning_rl.errors import RunError, suggest
+from lightning_rl.gateway.additions import Retriever
+from lightning_rl.gateway.requests import is_text
 from lightning_rl.ids import Ids, shared_prompt
+from lightning_rl.learning.corrections import corrected_calls
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import example_of
-from lightning_rl.learning.improver import Groups, Improvement, own_attempts
+from lightning_rl.learning.improver import Groups, Improvement, made_from, own_attempts
 from lightning_rl.learning.learner.calls import Description, LearnerCalls, Pace, StepFigures
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.preflight import MISSING_IDS, Findings
@@ -23,7 +28,7 @@ from lightning_rl.system.logs import log, once
 
 
 class WeightsImprover:
-    """A policy-gradient step on a batch's own attempts, and imitation of its guided episodes, which have no vote.
+    """A policy-gradient step on a batch's own attempts, and imitation of its guided episodes and its corrections.
 
     A batch with neither signal nor guidance changes nothing, and costs nothing.
     """
@@ -38,13 +43,15 @@ class WeightsImprover:
         engines: list[Findings],
         decay_steps: int | None = None,
         distils: bool = False,
+        retriever: Retriever | None = None,
     ) -> None:
         """`engines` is what preflight found out about each. Over `decay_steps`, the rate falls in a line to 0."""
-        self._store, self._credit = store, credit
+        self._store, self._credit, self._retriever, self._head = store, credit, retriever, learner.version
         self._named_agents = {"--train-agents": settings.train_agents, "--ignore-agents": settings.ignore_agents}
         self._learner, self._vocabulary, self._decay_steps = learner, description["vocabulary"], decay_steps
         self._context = settings.max_context or description["context"] or math.inf
         self._role, self._distillation_weight = settings.role, settings.learner.distill if distils else 0.0
+        self._variables = settings.chat_template_kwargs
         self._gap_alarm = max((each.alarm for each in engines), default=0.1)
         self._tools_problem = next((each.tools_problem for each in engines if each.tools_problem), None)
 
@@ -56,6 +63,7 @@ class WeightsImprover:
             raise RunError(self._tools_problem)
 
     async def go_on_from(self, version: PolicyVersion) -> None:
+        self._head = version
         await self._learner.hold(version)
 
     async def improve(self, groups: Groups, progress: Progress, more: Callable[[], Awaitable[Groups]]) -> Improvement:
@@ -71,13 +79,35 @@ class WeightsImprover:
             log.warning(f"{ignored} `discounted` uses them.", extra=once("call rewards"))
         guided = [episode for group in groups for episode in group if episode.guide]
         pace = Pace(1 - progress.step / self._decay_steps if self._decay_steps else 1.0, progress.imitation_pace)
-        shown = await self._to_imitate(guided)
+        shown, before = await self._to_imitate(guided + self._corrected(groups)), self._learner.version
         figures = await self._train(credited, guided, list(shown.values()), pace)
         await self._learner.note_longest_call()
         trained = [call for episode in credited.episodes for call in episode.calls if call.id in credited.advantages]
         skips |= self._too_long({call.id: call for call in trained} | shown)
         advantages = {call_id: value for call_id, value in credited.advantages.items() if call_id not in skips}
-        return Improvement(self._learner.version, groups, advantages, credited.skips | skips, state, figures)
+        version = self._head if self._learner.version is before else made_from(self._head, self._learner.version)
+        return Improvement(version, groups, advantages, credited.skips | skips, state, figures)
+
+    def _corrected(self, groups: Groups) -> list[Episode]:
+        """With only their corrected calls. A group's equal corrections of one prompt count once."""
+        episodes, seen = [], set[str]()
+        for episode in (episode for group in own_attempts(groups) for episode in group):
+            calls = {
+                repr([call.messages, call.response]): call
+                for call in corrected_calls(episode)
+                if self._role(call.agent) and is_text({"messages": call.messages})
+            }
+            episodes.append(replace(episode, calls=[call for key, call in calls.items() if key not in seen]))
+            seen |= calls.keys()
+        return [episode for episode in episodes if episode.calls]
+
+    async def _as_prompted(self, episode: Episode, call: Call) -> Call:
+        """With the additions that its episode would be given now, which are what the next weights will meet."""
+        if not (self._retriever and self._retriever.adds_anything(self._head.number)):
+            return call
+        first = next(each for each in episode.calls if each.agent == call.agent)
+        shown = await self._retriever.choose(self._head.number, episode, first)
+        return replace(call, messages=self._retriever.insertion(shown).into_chat(call.messages))
 
     async def _to_imitate(self, episodes: list[Episode]) -> dict[int, Sample]:
         """Guidance and a prompt without its hint are encoded by the run's template. What was sampled keeps its ids."""
@@ -87,7 +117,8 @@ class WeightsImprover:
             for call in episode.calls
             if not (call.skipped or call.choice or call.finish_reason == "length")
         ]
-        examples = ((example_of(call), call.sampling["chat_template_kwargs"]) for _, call in calls if call.guided)
+        prompted = [await self._as_prompted(episodes[place], call) for place, call in calls if call.guided]
+        examples = ((example_of(call), call.sampling.get("chat_template_kwargs", self._variables)) for call in prompted)
         encoded, samples = iter(await self._learner.encode(examples)), {}
         for place, call in calls:
             ids = next(encoded) if call.guided else call
@@ -117,7 +148,7 @@ class WeightsImprover:
     async def _train(
         self, credited: Credited, guided: list[Episode], shown: list[Sample], pace: Pace
     ) -> ImproverFigures:
-        began, held = time.monotonic(), self._learner.version.number
+        began, held = time.monotonic(), self._head.number
         measured: StepFigures = {"tokens_packed": 0, "logprob_gap": None, "drift": None}
         # A teacher is listened to only on tasks that it has solved.
         taught = {each.task_id for each in guided if each.guide == "teacher" and self._distillation_weight}

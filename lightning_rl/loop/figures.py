@@ -6,7 +6,7 @@ from statistics import StatisticsError, correlation, fmean, median
 
 from lightning_rl.learning.improver import own_attempts
 from lightning_rl.records import Advantages, Batch, Episode, Skip
-from lightning_rl.store.history import BatchFigures
+from lightning_rl.store.history import BatchFigures, Step
 from lightning_rl.versions.evaluation import Tally
 
 
@@ -23,6 +23,7 @@ def of_batch(groups: list[list[Episode]], advantages: Advantages, skips: dict[in
         # Branches begin where they were chosen to, so only roots say how good the policy is.
         **Tally().add([episode for episode in episodes if not episode.parent_id]).summary(),
         "guided": guided,
+        "corrections": sum(bool(each.correction) for episode in episodes for each in episode.rewards),
         "groups": len(groups),
         "groups_with_signal": sum(_has_signal(group, advantages) for group in groups),
         "all_low": sum(value <= 0 for value in flat),
@@ -39,6 +40,14 @@ def of_batch(groups: list[list[Episode]], advantages: Advantages, skips: dict[in
         "tokens_sampled": sum(len(call.response_ids) for call in sampled),
         "episode_seconds": {"median": median(seconds), "longest": max(seconds)},
     }
+
+
+def prompt_changes(step: Step) -> str:
+    """For a step's line of progress."""
+    if not (prompt := step.get("prompt")):
+        return ""
+    examples = f", {prompt['new_examples']:,} new examples, {prompt['examples']:,} in all" if prompt["examples"] else ""
+    return examples + (", new instructions" if prompt["has_new_instructions"] else "") or ", nothing new for the prompt"
 
 
 def _has_signal(group: list[Episode], advantages: Advantages) -> bool:

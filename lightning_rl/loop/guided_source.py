@@ -7,7 +7,7 @@ from lightning_rl.config import TaskSettings
 from lightning_rl.episodes.guidance import Guide
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.learning.improver import Groups
-from lightning_rl.loop.run_length import IMITATION_STEP_FACTOR, RunLength
+from lightning_rl.loop.run_length import RunLength
 from lightning_rl.loop.task_source import TaskSource
 from lightning_rl.records import Episode, Phase, Task
 from lightning_rl.store import Store
@@ -38,7 +38,7 @@ class GuidedSource(TaskSource):
     def __init__(
         self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], guide: Guide, length: RunLength
     ) -> None:
-        super().__init__(settings, store, runner, tasks)
+        super().__init__(settings, store, runner, length.worth_attempting(tasks, guide.sources.guided_from_outside))
         self._guide, self._length, self._tasks = guide, length, {task.id: task for task in tasks}
         self._imitable = {task.id: task for task in guide.sources.guided_from_outside}
         self._was_imitation = False  # the latest batch
@@ -49,7 +49,9 @@ class GuidedSource(TaskSource):
 
     @property
     def _is_imitating(self) -> bool:
-        return self._progress.is_failing and self._progress.imitated < self._budget
+        is_needed = self._progress.is_failing or not self._length.waits_for_failure
+        has_tasks = len(self._imitable) > len(self._guide.hopeless)
+        return is_needed and has_tasks and self._progress.imitated < self._budget
 
     async def next_batch(self, version: int) -> Groups:
         self._was_imitation = self._is_imitating
@@ -67,7 +69,7 @@ class GuidedSource(TaskSource):
     def _note_attempts(self, episodes: list[Episode]) -> None:
         successes, progress = self._guide.successes, self._progress
         solved = [successes.has_passed(each) for each in episodes if each.reward is not None and not each.parent_id]
-        if solved and all(solved) and not progress.solved:
+        if solved and all(solved) and not progress.solved and not self._was_imitation:
             log.warning(
                 f"Every attempt scored over {successes.mark:g}, which counts as a success, so none was guided. "
                 "If that mark is too low, set success_above."
@@ -86,7 +88,9 @@ class GuidedSource(TaskSource):
         """The next tasks of an endless order. The policy tries the first few of them once, before it imitates them."""
         settings, progress = self._settings, self._progress
         chosen: dict[str, Task] = {}
-        count = min(IMITATION_STEP_FACTOR * settings.batch_size, len(self._imitable) - len(self._guide.hopeless))
+        count = min(self._length.per_step, len(self._imitable) - len(self._guide.hopeless))
+        if not self._length.waits_for_failure:
+            count = min(count, self._budget - progress.imitated)
         while len(chosen) < count:
             epoch, place = divmod(progress.imitation_position, len(self._imitable))
             order = spread_evenly(self._guide.sources.guided_alike, Random(f"guided {settings.seed} {epoch}"))

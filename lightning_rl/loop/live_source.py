@@ -5,18 +5,16 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 
-from msgspec.structs import replace
-
 from lightning_rl.config import LiveLearningSettings
-from lightning_rl.episodes.reward_worker import Unscorable
-from lightning_rl.episodes.scoring import RewardCache, RewardNames, Scorer
+from lightning_rl.episodes.judging import judge_episodes
+from lightning_rl.episodes.scoring import RewardNames, Scorer
 from lightning_rl.errors import RunError
 from lightning_rl.gateway.requests import is_fair_draw
 from lightning_rl.learning.improver import Groups
-from lightning_rl.records import Episode, Skip, Task
+from lightning_rl.loop.figures import prompt_changes
+from lightning_rl.records import Episode, Skip
 from lightning_rl.store import Store, live
 from lightning_rl.store.history import Step
-from lightning_rl.system.concurrency import for_each
 from lightning_rl.system.logs import duration, figure, log, once
 from lightning_rl.versions.catalogue import Versions
 
@@ -24,6 +22,8 @@ TRIES = 3
 """A batch on which the step has failed this often is given up."""
 DROPS = 50
 """So many unusable episodes in a row are a finding."""
+MOST_FOR_A_PROMPT = 1000
+"""Episodes in a step that changes no weights. It takes all that wait, since the gate's look at it is what costs."""
 
 
 class LiveSource:
@@ -51,7 +51,8 @@ class LiveSource:
         await self._judge_episodes()
         release, dropped_before = self._store.state.release, self._dropped.total()
         is_in_reach = self._versions.distance(version, release.promoted[-1]) <= self._settings.staleness
-        groups = self._batch(version) if release.head == version and is_in_reach else []
+        may_learn = self._settings.improves_weights or self._settings.prompt.live_examples  # or they go on waiting
+        groups = self._batch(version) if release.head == version and is_in_reach and may_learn else []
         if dropped_before < DROPS <= self._dropped.total():
             self._diagnose()
         await asyncio.sleep(0 if groups else 0.5)
@@ -61,18 +62,24 @@ class LiveSource:
         return []
 
     def commit(self, step: int, groups: Groups) -> None:
-        self._store.state.learnt_live = True
+        self._store.state.learnt_live |= bool(groups)
         for episode in (episode for group in groups for episode in group):
-            if self._store.episode(episode.id) and not self._is_unchanged(episode):  # a call came during the step
+            if self._store.episode(episode.id) and not live.is_unchanged(
+                self._store, episode
+            ):  # a call came during the step
                 live.skip_later_calls(self._store, episode)
                 self._store.put_rewards(episode.id, [each for each in episode.rewards if each.judge is not None])
+            if late := [
+                each for each in self._store.rewards(episode.id) if each.correction and each not in episode.rewards
+            ]:
+                self._store.put_rewards(episode.id, late)  # it came during the step, so the episode is due again
 
     def note_step(self, record: Step, groups: Groups) -> None:
         self._failed_steps = 0
         self._waiting.clear()
         log.info(
             f"Step {record['step']}: reward {figure(record['reward'])} on {record['episodes']} live episodes, "
-            f"version {record['policy_version']}, {duration(record['seconds'])}"
+            f"version {record['policy_version']}{prompt_changes(record)}, {duration(record['seconds'])}"
         )
         self._reward_names.note(episode for group in groups for episode in group)
         if not self._settings.eval_tasks:  # or the gate's runner does, once it has seen their rewards too
@@ -85,50 +92,38 @@ class LiveSource:
                 self._store.skip_episode(episode.id, Skip.LEARNER_FAILED)
 
     async def _judge_episodes(self) -> None:
-        store, failures = self._store, list[tuple[Episode, str]]()
-
-        async def judge(listed: Episode) -> None:
-            episode = store.with_details(listed, {})
-            try:
-                rewards = await self._judge.score(
-                    Task(episode.task_id, {}), episode, None, [], RewardCache(store, [episode])
-                )
-            except Unscorable as error:
-                return failures.append((episode, str(error)))
-            with store.transaction():
-                if self._is_unchanged(episode):
-                    store.put_rewards(episode.id, [replace(each, judge=each.judge or "") for each in rewards])
-
+        store = self._store
         # More than a batch, so that one which the judge cannot score is tried beside some that it can.
         limit = 4 * self._settings.live.batch_episodes
         pending = live.awaiting_step(store, limit, time.time(), judged=False) if self._judge.plugins else []
-        await for_each(pending, judge, self._settings.concurrency)
-        if pending and len(failures) == len(pending):  # the judge is at fault and not these episodes, so they wait
+        if not pending:
+            return
+        failures = await judge_episodes(store, self._judge, pending, self._settings)
+        if len(failures) == len(pending):  # the judge is at fault and not these episodes, so they wait
             raise RunError(f"The judge scored no episode: {failures[0][1]}")
         for episode, error in failures:  # its other rewards alone would count as a verdict of 0
             log.warning(f"Episode {episode.id} could not be judged: {error}", extra=once("judge"))
             with store.transaction():
-                if self._is_unchanged(episode):
+                if live.is_unchanged(self._store, episode):
                     store.update_episode(episode.id, error=error, due=None)
                     store.skip_episode(episode.id, Skip.NO_REWARD)
-
-    def _is_unchanged(self, episode: Episode) -> bool:
-        """Since it was read, it may have been deleted, or opened again by another call."""
-        now = self._store.episode(episode.id)
-        return now is not None and (now.turns, now.ended) == (episode.turns, episode.ended)
 
     def _batch(self, version: int) -> Groups:
         size, settled = self._settings.live.batch_episodes, time.time() - self._settings.live.settle_seconds
         usable: dict[str, Episode] = {}
+        most = size if self._settings.improves_weights else max(size, MOST_FOR_A_PROMPT)
         for _ in range(20):  # a long queue of useless episodes is cleared over several turns of the loop
-            queued = live.awaiting_step(self._store, size, settled, judged=True if self._judge.plugins else None)
+            queued = live.awaiting_step(self._store, most, settled, judged=True if self._judge.plugins else None)
             if len(queued) < size:
                 break
             weights = self._settings.reward_weights
             read = [self._store.with_details(each, weights) for each in queued if each.id not in usable]
             with self._store.transaction():  # what has changed since it was read is read again in the next round
                 for episode in read:
-                    if not self._is_unchanged(episode) or self._store.rewards(episode.id) != episode.rewards:
+                    if (
+                        not live.is_unchanged(self._store, episode)
+                        or self._store.rewards(episode.id) != episode.rewards
+                    ):
                         continue
                     episode.reward = episode.score(weights, with_calls=True)
                     if not episode.rewards:  # a later reward puts it back
@@ -141,6 +136,12 @@ class LiveSource:
 
     def _is_usable(self, episode: Episode, version: int) -> bool:
         """Skips the calls that cannot teach, and takes an episode without others off the queue."""
+        if episode.trained_step is not None:  # it is back for a late correction alone
+            for call in episode.calls:
+                call.skipped = call.skipped or Skip.REOPENED
+            return True
+        if not self._settings.improves_weights:
+            return True
         for call in (call for call in episode.calls if call.skipped is None):
             if not is_fair_draw(call.sampling):
                 call.skipped = Skip.NOT_SAMPLED
@@ -148,7 +149,8 @@ class LiveSource:
                 call.skipped = Skip.STALE
             if call.skipped:
                 self._store.skip_calls([call.id], Skip(call.skipped))
-        if not (usable := any(call.skipped is None for call in episode.calls)):
+        has_other_use = self._settings.improves_prompt or any(each.correction for each in episode.rewards)
+        if not (usable := has_other_use or any(call.skipped is None for call in episode.calls)):
             self._store.update_episode(episode.id, due=None)
             self._dropped.update(str(call.skipped) for call in episode.calls[:1])
         elif episode.id in self._waiting:  # it is no news that learning goes on

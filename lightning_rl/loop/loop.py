@@ -18,7 +18,7 @@ from lightning_rl.learning.improver import Improvement, Improver, own_attempts
 from lightning_rl.loop import figures
 from lightning_rl.loop.source import Source
 from lightning_rl.records import Json
-from lightning_rl.store import Store
+from lightning_rl.store import Store, examples
 from lightning_rl.store.history import Step
 from lightning_rl.store.state import Progress
 from lightning_rl.system.logs import duration, log
@@ -111,6 +111,7 @@ class Loop:
             state.steps.append(record)
             if improvement.version.number != head:
                 state.versions.append(improvement.version)
+                examples.add(store, improvement.examples, improvement.version.number)
                 self.chooser.offer(improvement.version.number, parent=head)
 
     async def _wait_after(self, error: Exception, seconds: float) -> None:

@@ -9,6 +9,7 @@ from lightning_rl.episodes.reward_worker import RAISED
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.errors import RunError
 from lightning_rl.learning.improver import Groups, own_attempts
+from lightning_rl.loop.figures import prompt_changes
 from lightning_rl.loop.schedule import Schedule
 from lightning_rl.records import Episode, Fault, Skip, Status, Task
 from lightning_rl.store import Store
@@ -70,17 +71,19 @@ class TaskSource:
         calls, guided = record["calls"], f", {record['guided']} guided episodes" if record["guided"] else ""
         self._seconds.append(record["seconds"])
         left = fmean(self._seconds) * (steps - record["step"])
+        trains_weights = not record.get("prompt", {}).get("is_alone")
+        signal = f", {record['groups_with_signal']}/{record['groups']} groups with signal" if trains_weights else ""
         log.info(
-            f"Step {record['step']}/{steps}: reward {figure(record['reward'])}, "
-            f"{record['groups_with_signal']}/{record['groups']} groups with signal{guided}"
+            f"Step {record['step']}/{steps}: reward {figure(record['reward'])}{signal}{guided}{prompt_changes(record)}"
             f"{Tally().add(episodes).troubles()}, "
             f"{duration(record['seconds'])}" + (f", about {duration(left)} left" if left else "")
         )
         if self._settings.branches and not record["branches"]:
             log.warning("  No episode had a trainable call after its first, so none branched.", extra=once("branches"))
-        self._barren_steps = (
-            0 if guided or calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] else self._barren_steps + 1
+        could_teach = (
+            calls["trainable"] or Skip.NOT_SELECTED in calls["skipped"] if trains_weights else record["scored"]
         )
+        self._barren_steps = 0 if guided or could_teach else self._barren_steps + 1
         if self._barren_steps >= min(BARREN_STEPS, steps):
             reasons = ", ".join(f"{count} {reason}" for reason, count in calls["skipped"].items())
             example = next((f"\n{what_happened(episode)}" for episode in episodes if episode.error), "")

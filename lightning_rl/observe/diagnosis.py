@@ -15,7 +15,7 @@ from lightning_rl.store.history import Evaluation, RunStatus, Step
 WINDOW = 5
 """A finding describes this many of the latest steps, so it goes away when its cause does."""
 
-_INTENDED = {*NOT_THE_POLICYS, Skip.NOT_SELECTED, Skip.REPLAYED}
+_INTENDED = {*NOT_THE_POLICYS, Skip.NOT_SELECTED, Skip.REPLAYED, Skip.IMPORTED, Skip.SHOWN_EXAMPLES}
 _INEXACT = {Skip.NO_TOKEN_IDS, Skip.INCOMPLETE_IDS, Skip.BAD_LOGPROBS, Skip.OUT_OF_VOCABULARY}
 _DOCTOR = "Run `lightning-rl doctor` against the engine."
 _ENGINE = "See the engine's log, and try a lower --concurrency."
@@ -50,6 +50,8 @@ SKIPS: dict[str, tuple[str, str]] = {
     Skip.SIDE_CALL: ("are side calls, such as titles and summaries", "Name their caller in --train-agents."),
     Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
     Skip.NOT_SELECTED: ("were passed over by a selection plugin", "Check the setting `selection`."),
+    Skip.IMPORTED: ("were logged elsewhere", "`sft` and --improve prompt can use them."),
+    Skip.SHOWN_EXAMPLES: ("were shown users' examples, so their prompt's ids are not kept", "Use --improve both."),
     Skip.REPLAYED: ("were replayed from the record, to begin a branch", "Check --branches."),
 }
 """For each reason: what is true of such calls, and what to try."""
@@ -73,7 +75,8 @@ def findings(status: RunStatus) -> list[Finding]:
     steps = status["steps"]
     found = [*_skipped(status), *_dropping(status)]
     if steps:
-        for check in (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged):
+        of_weights = (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged)
+        for check in (_nothing_to_add, _cut_off, _slow) if _is_prompt_alone(steps[-1]) else of_weights:
             found += check(steps)
     return found + list(_overfit(steps, status["evals"]))
 
@@ -81,6 +84,10 @@ def findings(status: RunStatus) -> list[Finding]:
 def comparable(evals: list[Evaluation]) -> list[Evaluation]:
     """Those that were made under the conditions of the latest."""
     return [each for each in evals if each.get("conditions") == evals[-1].get("conditions")]
+
+
+def _is_prompt_alone(step: Step) -> bool:
+    return "prompt" in step and step["prompt"]["is_alone"]
 
 
 def _values(steps: Sequence[Mapping[str, Any]], key: str) -> list[float]:
@@ -114,7 +121,10 @@ def _skipped(status: RunStatus) -> Iterator[Finding]:
     recorded, trainable = sum(each["recorded"] for each in tallies), sum(each["trainable"] for each in tallies)
     for reason, count in sum((Counter(each.get("skipped", {})) for each in tallies), Counter[str]()).most_common():
         if reason in _INTENDED:
-            matters = bool(steps) and not trainable and reason != Skip.NOT_SELECTED
+            has_other_use = any(step.get("prompt") or step.get("corrections") for step in steps)
+            matters = bool(steps) and not (trainable or has_other_use) and reason != Skip.NOT_SELECTED
+        elif steps and _is_prompt_alone(steps[-1]) and reason in (*_INEXACT, Skip.NOT_TEXT, Skip.REDACTED):
+            matters = False
         else:
             matters = reason in _INEXACT or count >= 0.05 * recorded
         if matters:
@@ -171,6 +181,17 @@ def _no_signal(steps: list[Step]) -> Iterator[Finding]:
         name, cause = "no_signal", "a task's episodes all score the same"
         setting = f"If the scores are high, try harder tasks. If not, try a higher temperature, {easier}."
     yield Finding(name, f"No signal: {cause}, so there is nothing to prefer.", evidence, setting)
+
+
+def _nothing_to_add(steps: list[Step]) -> Iterator[Finding]:
+    changes = [step["prompt"] for step in steps if "prompt" in step]
+    if not any(each["new_examples"] or each["has_new_instructions"] for each in changes):
+        yield Finding(
+            "nothing_to_add",
+            "The prompt is as it was, because no episode has given an example or a lesson.",
+            f"In {_during(steps)}, the best mean reward was {max(_values(steps, 'reward'), default=0):.3g}.",
+            "Give right answers, by --reference, --teacher or corrections. If some were right, lower success_above.",
+        )
 
 
 def _cut_off(steps: list[Step]) -> Iterator[Finding]:

@@ -47,6 +47,7 @@ def transitions(store: Store, agent: str | None, credit_method: str | None) -> I
                     "phase": episode.phase,
                     "step": episode.trained_step,
                     "guided": call.guided,
+                    "shown": call.shown,
                 }
     if ignored:
         warning = f"The credit method {credit_method!r} ignores rewards given to single calls; there are {ignored}."
@@ -56,7 +57,7 @@ def transitions(store: Store, agent: str | None, credit_method: str | None) -> I
 def episodes(store: Store) -> Iterator[Json]:
     shown = (
         *("task_id", "group_id", "phase", "attempt", "policy_version", "status", "fault", "error", "exit_code"),
-        *("answer", "reward", "stderr", "started", "ended", "parent_id", "branch_point", "diverged", "guide"),
+        *("answer", "reward", "stderr", "started", "ended", "parent_id", "branch_point", "diverged", "guide", "scope"),
     )
     for group in store.groups_with_details():
         for episode in group:

@@ -62,12 +62,16 @@ class Database:
             "usage": {name: sum(row[name] for row in rows) for name in ("input_tokens", "output_tokens", "cost")},
         }
 
-    def add_usage(self, input_tokens: int, cost: float) -> None:
-        """Counts what was spent on embeddings, which are not calls."""
+    def add_usage(self, input_tokens: int, cost: float, output_tokens: int = 0) -> None:
+        """Counts what was spent on embeddings and on writing instructions, which are not an agent's calls.
+
+        Their row has the name that stores already have for the first kind.
+        """
         self.db.execute(
-            """INSERT INTO tallies VALUES ('embeddings', 0, ?1, 0, ?2)
-            ON CONFLICT (reason) DO UPDATE SET input_tokens = tallies.input_tokens + ?1, cost = tallies.cost + ?2""",
-            (input_tokens, cost),
+            """INSERT INTO tallies VALUES ('embeddings', 0, ?1, ?3, ?2) ON CONFLICT (reason) DO UPDATE
+            SET input_tokens = tallies.input_tokens + ?1, output_tokens = tallies.output_tokens + ?3,
+                cost = tallies.cost + ?2""",
+            (input_tokens, cost, output_tokens),
         )
 
     def status(self, recent: int = 2**62) -> RunStatus:

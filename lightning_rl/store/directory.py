@@ -149,10 +149,15 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
     """
     values = settings.model_dump(mode="json", exclude={"version", "run_dir", "store"})
     if training and store.state.learnt_live:
-        raise InputError(f"{run_dir} has learnt from live traffic. Export its adapter, and train --start-from that.")
+        advice = (
+            "Export its adapter, and train --start-from that."
+            if settings.improves_weights
+            else "Choose another --run-dir."
+        )
+        raise InputError(f"{run_dir} has learnt from live traffic. {advice}")
     if (progress := store.state.progress) is not None:
         before, now = (
-            _identity(store.state.settings) | (store.state.training or {}),
+            _identity(store.state.settings) | {"improve": "weights"} | (store.state.training or {}),
             _identity(values) | (training or {}),
         )
         if changed := next((name for name in now if now[name] != before.get(name)), None):
@@ -165,6 +170,8 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
             kept = store.state.settings
             tables = {Path(name).stem for name in settings.redaction} & settings.methods.keys()
             methods = kept["methods"] | {name: values["methods"][name] for name in tables}
+            if settings.learn and settings.improves_prompt:  # nor what its new versions are served with
+                kept |= {name: values[name] for name in ("improve", "prompt", "route")}
             store.state.settings = kept | {"redaction": settings.redaction, "methods": methods}
             return
     with store.transaction():

@@ -19,12 +19,22 @@ class Outcomes(TypedDict):
     without_calls: int
 
 
+class Expense(TypedDict):
+    """Means over some episodes, in the model's own counts."""
+
+    first_prompt_tokens: float
+    tokens: float
+    cost: float  # US dollars
+    with_additions: float  # the share in which a call had instructions or examples
+
+
 class Evaluation(Outcomes):
     """A version's result on held-out tasks."""
 
     step: int
     policy_version: int
     conditions: NotRequired[str]  # results can be compared only where this is the same
+    per_episode: NotRequired[Expense]
 
 
 class CallCounts(TypedDict):
@@ -39,6 +49,7 @@ class BatchFigures(Outcomes):
     """What a step's episodes were like."""
 
     guided: int  # episodes that were imitated. All the other figures are of the policy's own attempts
+    corrections: NotRequired[int]
     groups: int
     groups_with_signal: int
     all_low: int  # groups whose rewards were equal, and 0 or less
@@ -55,6 +66,15 @@ class BatchFigures(Outcomes):
     episode_seconds: dict[Literal["median", "longest"], float]
 
 
+class PromptFigures(TypedDict):
+    """What a step changed in the prompt."""
+
+    new_examples: int
+    examples: int
+    has_new_instructions: bool
+    is_alone: bool  # no weights are trained beside it
+
+
 class ImproverFigures(TypedDict):
     """What a step cost, and whether engine and learner agreed. An improver may add more, such as `loss`."""
 
@@ -65,6 +85,7 @@ class ImproverFigures(TypedDict):
     drift: float | None
     gap_alarm: float
     learner_seconds: float
+    prompt: NotRequired[PromptFigures]
 
 
 class Step(BatchFigures, ImproverFigures):

@@ -1,4 +1,4 @@
-"""What learning from live traffic asks of the store."""
+"""What learning from live traffic and from imported logs asks of the store."""
 
 import time
 from collections import defaultdict
@@ -6,14 +6,34 @@ from collections import defaultdict
 from lightning_rl.records import Call, Episode, Phase, Reward, Skip, Status
 from lightning_rl.store import Store
 
+_HAS_VERDICT = "EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge IS NOT NULL)"
+
+
+def is_unchanged(store: Store, episode: Episode) -> bool:
+    """Since it was read, it may have been deleted, or opened again by another call."""
+    now = store.episode(episode.id)
+    return now is not None and (now.turns, now.ended) == (episode.turns, episode.ended)
+
+
+def scored_imports(store: Store, limit: int) -> list[Episode]:
+    """Those that no step has used yet."""
+    waiting = """SELECT seq FROM episodes INDEXED BY episodes_imported WHERE phase = 'imported' AND trained_step IS NULL
+        AND EXISTS (SELECT 1 FROM rewards WHERE episode_id = episodes.id) ORDER BY seq LIMIT ?"""
+    return list(store.episodes_where(f"seq IN ({waiting})", limit))
+
+
+def unjudged_imports(store: Store) -> list[Episode]:
+    """Of those that no step has used yet."""
+    waiting = "SELECT seq FROM episodes INDEXED BY episodes_imported WHERE phase = 'imported' AND trained_step IS NULL"
+    return list(store.episodes_where(f"seq IN ({waiting}) AND NOT {_HAS_VERDICT}"))
+
 
 def awaiting_step(store: Store, limit: int, before: float, judged: bool | None = None) -> list[Episode]:
     """Live episodes that have ended and await their step, and have had no news since `before`: the latest.
 
     With `judged`, only those that a judge has or has not yet tried to score.
     """
-    verdict = "SELECT 1 FROM rewards WHERE episode_id = episodes.id AND judge IS NOT NULL"
-    tried = f"(error IS NOT NULL OR EXISTS ({verdict}))"
+    tried = f"(error IS NOT NULL OR {_HAS_VERDICT})"
     which = {None: "", True: f"AND {tried}", False: f"AND NOT {tried}"}[judged]
     first = f"SELECT seq FROM episodes WHERE due < ? AND status != 'running' {which} ORDER BY due DESC LIMIT ?"
     return list(store.episodes_where(f"seq IN ({first})", before, limit))
@@ -55,6 +75,14 @@ def scored_and_ended(store: Store, version: int, since: float) -> tuple[int, int
         *(since, version),
     )
     return scored, ended
+
+
+def has_only_complaints(store: Store, since: float) -> bool:
+    """Whether the live episodes that began since then have rewards, and each is 0 or less, with words."""
+    recent = """SELECT 1 FROM episodes INDEXED BY episodes_by_time JOIN rewards ON episode_id = episodes.id
+        WHERE phase = 'live' AND started >= ?"""
+    other = f"{recent} AND (value > 0 OR (correction IS NULL AND comment IS NULL) OR judge IS NOT NULL) LIMIT 1"
+    return bool(store.query(f"{recent} LIMIT 1", since)) and not store.query(other, since)
 
 
 def skip_later_calls(store: Store, episode: Episode) -> None:

@@ -2,9 +2,11 @@
 
 from typing import Any
 
+from msgspec.structs import replace
+
 from lightning_rl.config import RewardSettings
 from lightning_rl.hooks import Method
-from lightning_rl.records import Call, Skip
+from lightning_rl.records import Call, Reward, Skip
 
 _STRUCTURAL = ("role", "type", "id", "tool_call_id")
 
@@ -39,3 +41,8 @@ class Redactor:
             call.messages, call.tools, call.response, call.error = redacted
             call.prompt_ids, call.response_ids, call.logprobs = [], [], []
             call.skipped = call.skipped or Skip.REDACTED
+
+    def reward(self, reward: Reward) -> Reward:
+        """A judge or a user may quote anything."""
+        reason, comment, correction = self([reward.reason, reward.comment, reward.correction])
+        return replace(reward, reason=reason, comment=comment, correction=correction)

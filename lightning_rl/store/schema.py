@@ -100,6 +100,20 @@ MIGRATIONS = [
         "ALTER TABLE episodes ADD guide TEXT",
         "ALTER TABLE episodes ADD guidance BLOB",
     ],
+    [
+        # Feedback in words, and learning in the prompt. `key` is a digest of an example's agent, scope and question.
+        "ALTER TABLE rewards ADD comment TEXT",
+        "ALTER TABLE rewards ADD correction BLOB",
+        "ALTER TABLE episodes ADD scope TEXT",
+        """CREATE TABLE examples (
+            id INTEGER PRIMARY KEY AUTOINCREMENT, version INTEGER NOT NULL, key TEXT NOT NULL, episode_id TEXT NOT NULL,
+            task_id TEXT NOT NULL, agent TEXT NOT NULL, scope TEXT, question TEXT NOT NULL, opening TEXT NOT NULL,
+            is_users INTEGER NOT NULL, turns BLOB NOT NULL, vector BLOB)""",
+        "CREATE INDEX examples_by_key ON examples (key)",
+        "CREATE INDEX examples_by_episode ON examples (episode_id)",
+        "CREATE INDEX examples_by_version ON examples (version)",
+        "CREATE INDEX episodes_imported ON episodes (seq) WHERE phase = 'imported' AND trained_step IS NULL",
+    ],
 ]
 
 _COUNT = """INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, {}) ON CONFLICT (reason) DO UPDATE SET

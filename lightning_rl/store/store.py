@@ -12,7 +12,7 @@ import msgspec
 import orjson
 
 from lightning_rl.ids import blocks_of, packed
-from lightning_rl.records import Call, Episode, Json, Phase, Reward, Skip, Span, Status
+from lightning_rl.records import Call, Episode, Json, Phase, Reward, Shown, Skip, Span, Status
 from lightning_rl.store import prefixes
 from lightning_rl.store.connection import Row
 from lightning_rl.store.database import Database
@@ -80,7 +80,7 @@ class Store(Database):
 
     def older_than(self, moment: float, limit: int) -> list[str]:
         """Episodes that ended before then."""
-        old = "phase IN ('live', 'train', 'eval') AND started < ?1 AND ended < ?1"
+        old = "phase IN ('live', 'train', 'eval', 'imported') AND started < ?1 AND ended < ?1"
         return [id for (id,) in self.query(f"SELECT id FROM episodes WHERE {old} LIMIT ?2", moment, limit)]
 
     def groups(self) -> Iterator[list[Episode]]:
@@ -125,7 +125,7 @@ class Store(Database):
                 deleted = "DELETE FROM calls WHERE episode_id = ? RETURNING messages, tools, prompt_ids"
                 for node in (node for row in self.query(deleted, episode.id) for node in row):
                     prefixes.release(self.db, node)
-                for table in ("rewards", "marks", "verdicts", "spans"):
+                for table in ("rewards", "marks", "verdicts", "spans", "examples"):
                     self.db.execute(f"DELETE FROM {table} WHERE episode_id = ?", (episode.id,))
                 self.db.execute("DELETE FROM spans WHERE trace_id = ? AND episode_id IS NULL", (episode.trace_id,))
                 self.db.execute("DELETE FROM episodes WHERE id = ?", (episode.id,))
@@ -134,6 +134,15 @@ class Store(Database):
         return self.query("SELECT count(*) FROM episodes WHERE due IS NOT NULL")[0][0]
 
     # Calls
+
+    def shown_earlier(self, episode_id: str, agent: str | None) -> Shown | None:
+        """What was added to the latest of that agent's calls in the episode."""
+        latest = "SELECT detail FROM calls WHERE episode_id = ? ORDER BY place DESC LIMIT ?"
+        for limit in (4, 2**31):  # it is mostly one of the last few
+            details = (orjson.loads(detail) for (detail,) in self.query(latest, episode_id, limit))
+            if shown := next((each["shown"] for each in details if each["agent"] == agent and each.get("shown")), None):
+                return shown
+        return None
 
     def add_calls(self, calls: list[Call], marks: Iterable[bytes] = ()) -> None:
         """Records the choices of one request, and gives each its id and index."""
@@ -204,26 +213,41 @@ class Store(Database):
     # Rewards and spans
 
     def put_rewards(self, episode_id: str, rewards: Iterable[Reward]) -> None:
-        """The same target and name again replaces the value."""
-        rows = [(episode_id, *msgspec.structs.astuple(each)) for each in rewards]
+        """The same target and name again replaces the value. A correction is used even if its episode has been."""
+        rows, is_corrected = [], False
+        for each in rewards:
+            about = (each.response_id, each.agent, each.reason, each.judge, each.shaped, each.comment)
+            rows.append(
+                (episode_id, each.value, each.name, *about, orjson.dumps(each.correction) if each.correction else None)
+            )
+            if each.correction:  # a target has only its latest
+                is_corrected, target = True, (episode_id, each.response_id or "", each.agent or "")
+                self.query(
+                    "UPDATE rewards SET correction = NULL WHERE episode_id = ? AND response_id = ? AND agent = ?",
+                    *target,
+                )
         self.db.executemany(
-            """INSERT INTO rewards (episode_id, value, name, response_id, agent, reason, judge, shaped)
-            VALUES (?, ?, ?, coalesce(?, ''), coalesce(?, ''), ?, ?, ?)
+            """INSERT INTO rewards
+                (episode_id, value, name, response_id, agent, reason, judge, shaped, comment, correction)
+            VALUES (?, ?, ?, coalesce(?, ''), coalesce(?, ''), ?, ?, ?, ?, ?)
             ON CONFLICT (episode_id, response_id, agent, name) DO UPDATE
-            SET value = excluded.value, reason = excluded.reason, judge = excluded.judge, shaped = excluded.shaped""",
+            SET value = excluded.value, reason = excluded.reason, judge = excluded.judge, shaped = excluded.shaped,
+                comment = excluded.comment, correction = excluded.correction""",
             rows,
         )
         if rows:
-            waiting = "id = ? AND phase = 'live' AND trained_step IS NULL"
+            waiting = "id = ? AND phase = 'live'" + ("" if is_corrected else " AND trained_step IS NULL")
             self.db.execute(f"UPDATE episodes SET due = ? WHERE {waiting}", (time.time(), episode_id))
+        if is_corrected:
+            self.query("UPDATE episodes SET trained_step = NULL WHERE id = ? AND phase = 'imported'", episode_id)
 
     def rewards(self, episode_id: str) -> list[Reward]:
-        columns = (
-            "value, name, nullif(response_id, '') AS response_id, nullif(agent, '') AS agent, reason, judge, shaped"
-        )
+        columns = """value, name, nullif(response_id, '') AS response_id, nullif(agent, '') AS agent,
+            reason, judge, shaped, comment, correction"""
         order = "rewards.response_id, rewards.agent, name"
         rows = self.query(f"SELECT {columns} FROM rewards WHERE episode_id = ? ORDER BY {order}", episode_id)
-        return [msgspec.convert(dict(row), Reward, strict=False) for row in rows]
+        decoded = (dict(row, correction=row["correction"] and orjson.loads(row["correction"])) for row in rows)
+        return [msgspec.convert(row, Reward, strict=False) for row in decoded]
 
     def verdict(self, key: str) -> Json | None:
         rows = self.query("SELECT body FROM verdicts WHERE key = ? LIMIT 1", key)

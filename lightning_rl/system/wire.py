@@ -1,10 +1,12 @@
 """The chat-completions wire format, which the gateway and the embedded engine both speak."""
 
 import secrets
+from typing import Any
 
 import orjson
 
 from lightning_rl.records import Json
+from lightning_rl.text import as_text, message_text
 
 
 def event(data: Json, name: str | None = None) -> bytes:
@@ -18,6 +20,31 @@ def new_call_id() -> str:
 
 def tool_call(call_id: str | None, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def is_message(item: Any) -> bool:
+    """Any other object is the reply of an agent that asks for JSON."""
+    return isinstance(item, dict) and ("tool_calls" in item or {"role", "content"} <= item.keys())
+
+
+def given_reply(message: Any) -> Json:
+    """A reference or a correction as an assistant's message, whose tool calls have no ids. Raises ValueError."""
+    if not is_message(message):
+        return {"role": "assistant", "content": as_text(message)}
+    if message.get("role", "assistant") != "assistant":
+        raise ValueError(f"it holds a message of the {message['role']}. Give only the assistant's")
+    if not isinstance(given := message.get("tool_calls") or [], list):
+        raise ValueError("its tool calls are not a list")
+    functions = [call.get("function") or call if isinstance(call, dict) else None for call in given]
+    if not all(isinstance(function, dict) and isinstance(function.get("name"), str) for function in functions):
+        raise ValueError("a tool call has no name")
+    calls = [
+        {"function": {"name": each["name"], "arguments": as_text(each.get("arguments") or {})}}
+        for each in filter(None, functions)
+    ]
+    content = message.get("content")
+    text = message_text(message) if content is None or isinstance(content, list) else as_text(content)
+    return message | {"role": "assistant", "content": text or None, "tool_calls": calls}
 
 
 def token_usage(prompt: int, sampled: int) -> Json:

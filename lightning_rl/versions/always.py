@@ -13,7 +13,7 @@ from lightning_rl.versions.evaluation import Evaluator, Tally, spread
 class Always:
     """Serves the latest version. It draws the held-out curve, and remembers which version did best on it."""
 
-    def __init__(self, state: RunState, evaluator: Evaluator, every: int, last_step: int) -> None:
+    def __init__(self, state: RunState, evaluator: Evaluator | None, every: int, last_step: int) -> None:
         self._state, self._evaluator, self._every, self._last_step = state, evaluator, every, last_step
 
     def choice(self) -> Choice:
@@ -23,14 +23,17 @@ class Always:
         """It is the latest, so there is nothing to note."""
 
     async def consider(self) -> None:
+        if not (self._evaluator and self._evaluator.tasks):
+            return
         step = (self._state.progress or Progress()).step
         measured = {entry["step"] for entry in self._evaluator.comparable_results()}
         is_due = not measured or step >= self._last_step or (self._every and step % self._every == 0)
-        if is_due and step not in measured and self._evaluator.tasks:
+        if is_due and step not in measured:
             await self._evaluator.measure(self._state.latest_version, step, self._note_result, resumable=True)
 
     def _note_result(self, entry: Evaluation, tally: Tally) -> None:
         """Half of the tasks choose the best version, and the others report on it: its luck is not in its score."""
+        assert self._evaluator
         result = f"{figure(entry['reward'])} on {tally.episodes} tasks{spread(entry['interval'])}{tally.troubles()}"
         log.info(f"Held-out reward at step {entry['step']}: {result}", extra=BOLD)
         ids, failure_reward = [task.id for task in self._evaluator.tasks], self._evaluator.failure_reward

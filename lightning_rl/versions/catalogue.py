@@ -38,8 +38,7 @@ class Versions:
             self._state.versions.append(PolicyVersion(0, dict.fromkeys(roles if start_from else [], path)))
 
     def _check_resumable(self, number: int) -> None:
-        self.get(number)
-        if not number:
+        if not (number := self.get(number).checkpoint):
             return
         folder = self._run_dir / "versions" / str(number)
         self._refuse_damage(number, [folder / "checkpoint.json"])
@@ -84,18 +83,22 @@ class Versions:
         updates = 0
         while one != other:
             one, newer = sorted((one, other))
-            parent = self.recorded(newer).parent
-            other, updates = newer - 1 if parent is None else parent, updates + 1
+            other, updates = self.recorded(newer).ancestor, updates + 1
         return updates
 
-    def on_disk(self) -> dict[int, Path]:
+    def _folders(self) -> dict[int, Path]:
         """The folders by number, oldest first. Version 0 counts even where it needs none."""
         folders = {int(each.name): each for each in (self._run_dir / "versions").glob("*") if each.name.isdigit()}
         return {0: self._run_dir / "versions/0"} | dict(sorted(folders.items()))
 
-    def prune(self, latest: int, kept: set[int], resumable: set[int | None]) -> None:
+    def on_disk(self) -> list[int]:
+        """Those whose weights are still there, or that have none of their own, oldest first."""
+        folders = self._folders()
+        return [each for each in range(self._state.latest_version + 1) if self.recorded(each).checkpoint in folders]
+
+    def prune(self, latest: int, kept: set[int], resumable: set[int]) -> None:
         """Removes the other old versions, and the optimiser's state of those merely kept. Version 0 always stays."""
-        for number, folder in self.on_disk().items():
+        for number, folder in self._folders().items():
             if 0 < number < latest and number not in resumable:
                 if number in kept:
                     (folder / "optimiser.safetensors").unlink(missing_ok=True)

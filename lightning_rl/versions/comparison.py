@@ -112,3 +112,13 @@ def on_traffic(
     bounds = intervals.of_difference(ours, old, risk, paired=False, more_error=doubt)
     lost = missing.rewards if missing.rewards > -NormalDist().inv_cdf(settings.risk) * missing.error else 0
     return _verdict(fmean(ours), bounds, settings.margin, lost, behind)
+
+
+def on_complaints(new: tuple[int, int], old: tuple[int, int], settings: GateSettings, tries: int) -> Verdict:
+    """One look at a trial whose only feedback is complaints. Each side gives those, and its ended episodes.
+
+    Few wrong replies may draw one, so a margin in their share would mean nothing: the candidate must draw fewer.
+    """
+    ours, theirs = ([0.0] * complaints + [1.0] * (ended - complaints) for complaints, ended in (new, old))
+    bounds = intervals.of_difference(ours, theirs, _risk(settings, tries) / len(LOOKS), paired=False)
+    return _verdict(fmean(ours), bounds, margin=-1e-9, lost=0)

@@ -30,6 +30,8 @@ def note(state: RunState, settings: Settings, command: Command, scorer: Scorer, 
     """The present conditions. Paths do not count, since a project may move."""
     functions = [(target or "").rpartition(":")[2] for target in (settings.agent, *(settings.rewards or [""]))]
     values = settings.model_dump(include=_DECIDING, exclude_defaults=True)
+    if shown := settings.prompt.model_dump(include={"examples", "max_tokens"}, exclude_defaults=True):
+        values["prompt"] = shown
     if not settings.score_unfinished and not any(task.has_verifier for task in held_out):
         values.pop("score_unfinished", None)  # false is then what the default does
     values |= {name: settings.methods[name] for name in settings.rewards if name in settings.methods}

@@ -53,7 +53,8 @@ class Deployment:
         """Removes versions from the disk, but not the latest few, the best, those loaded or those in good standing."""
         state = self._store.state
         latest, release, best = state.latest_version, state.release, state.best_version
-        kept = {*self._engine.loaded, *range(latest - self._keep + 1, latest), best["policy_version"] if best else 0}
-        await asyncio.to_thread(
-            self._versions.prune, latest, kept, {*release.promoted, release.head, release.candidate}
-        )
+        recent = range(max(0, latest - self._keep + 1), latest)
+        kept = {*self._engine.loaded, *recent, best["policy_version"] if best else 0}
+        resumable = {latest, *release.promoted, release.head or 0, release.candidate or 0}
+        folders = ({self._versions.recorded(each).checkpoint for each in numbers} for numbers in (kept, resumable))
+        await asyncio.to_thread(self._versions.prune, latest, *folders)

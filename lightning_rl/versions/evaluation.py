@@ -1,18 +1,18 @@
 """Runs a version on tasks for its scores, and counts what became of the episodes."""
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import comb
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.successes import pass_mark
-from lightning_rl.records import Episode, Phase, Status, Task
+from lightning_rl.records import Call, Episode, Phase, Status, Task
 from lightning_rl.store import Store
-from lightning_rl.store.history import Evaluation, Outcomes
+from lightning_rl.store.history import Evaluation, Expense, Outcomes
 from lightning_rl.store.state import Progress, Scores
 from lightning_rl.system.concurrency import for_each
 from lightning_rl.versions import intervals
@@ -30,6 +30,7 @@ class Tally:
     scores: Scores = field(default_factory=dict)  # of each task's last episode
     statuses: Counter[Status] = field(default_factory=Counter)
     without_calls: int = 0
+    spent: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
     def add(self, episodes: list[Episode]) -> "Tally":
         for episode in episodes:
@@ -38,7 +39,19 @@ class Tally:
                 self.scores[episode.task_id] = None if episode.fault else episode.reward
             self.statuses[episode.status] += 1
             self.without_calls += not episode.calls
+            self._add_expense(episode.calls)
         return self
+
+    def _add_expense(self, calls: list[Call]) -> None:
+        self.spent["first_prompt_tokens"] += next((call.input_tokens for call in calls if not call.is_aside), 0)
+        self.spent["tokens"] += sum(call.input_tokens + call.output_tokens for call in calls)
+        self.spent["cost"] += sum(call.cost or 0.0 for call in calls)
+        self.spent["with_additions"] += any(
+            each["examples"] or each["has_instructions"] for call in calls if (each := call.shown)
+        )
+
+    def per_episode(self) -> Expense:
+        return cast(Expense, {name: self.spent[name] / max(self.episodes, 1) for name in Expense.__annotations__})
 
     @property
     def episodes(self) -> int:
@@ -81,6 +94,17 @@ class Tally:
 
 def spread(interval: list[float] | None) -> str:
     return " (95% interval {:.3f} to {:.3f})".format(*interval) if interval else ""
+
+
+def added_expense(before: Evaluation, after: Evaluation) -> str:
+    """What a prompt's additions cost, as a sentence. Empty if one of the two was measured without counting that."""
+    if not (old := before.get("per_episode")) or not (new := after.get("per_episode")):
+        return ""
+    money = f", and ${1000 * new['cost']:.2f} a thousand against ${1000 * old['cost']:.2f}" if new["cost"] else ""
+    return (
+        f"The first prompt changes by {round(new['first_prompt_tokens'] - old['first_prompt_tokens']):+,} tokens. "
+        f"An episode takes {new['tokens']:,.0f} tokens against {old['tokens']:,.0f}{money}."
+    )
 
 
 async def play_tasks(runner: Runner, tasks: list[Task], name: str, size: int, version: int, tally: Tally) -> None:
@@ -134,7 +158,13 @@ class Evaluator:
         tally, name = Tally(), f"{self.conditions}-" + (f"v{version}" if resumable else secrets.token_hex(4))
         async with self.deployment.holding(version):
             await play_tasks(self.runner, self.tasks, name, 1, version, tally)
-        entry: Evaluation = {"step": step, "policy_version": version, **tally.summary(), "conditions": self.conditions}
+        entry: Evaluation = {
+            "step": step,
+            "policy_version": version,
+            **tally.summary(),
+            "conditions": self.conditions,
+            "per_episode": tally.per_episode(),
+        }
         state = self.store.state
         with self.store.transaction():
             rivals = {*state.release.promoted, best["policy_version"] if (best := state.best_version) else None}

@@ -14,7 +14,7 @@ from lightning_rl.versions import comparison, intervals, releases
 from lightning_rl.versions.catalogue import Versions
 from lightning_rl.versions.chooser import Choice
 from lightning_rl.versions.comparison import LOOKS, Verdict
-from lightning_rl.versions.evaluation import Evaluator
+from lightning_rl.versions.evaluation import Evaluator, added_expense
 
 COLLAPSE_WINDOW, COLLAPSE_RISK = 200, 1e-5
 
@@ -96,8 +96,16 @@ class Gate:
                 return releases.pass_over(self._store, candidate, reason, abandon=False)
             verdict = comparison.on_tasks(new, old, self._settings.gate, release.tries, evaluator.failure_reward)
             reason = f"held-out reward {verdict.reward:.3f} on {len(old)} tasks, {verdict} against version {best}"
+            reason += self._expense(evaluator, candidate, best)
             # Learning passes through dips, and no user meets this one, so only a deep one is thrown away.
             self._decide(candidate, verdict, reason, abandon=verdict.high < -self._settings.gate.margin)
+
+    def _expense(self, evaluator: Evaluator, candidate: int, best: int) -> str:
+        """For a version that adds to the prompt."""
+        results = {entry["policy_version"]: entry for entry in evaluator.comparable_results()}
+        if not (self._versions.recorded(candidate).prompt and results.keys() >= {best, candidate}):
+            return ""
+        return f". {added_expense(results[best], results[candidate])}".rstrip(". ")
 
     def _best(self, versions: list[int]) -> int:
         """Of those that have been measured. Without any, the latest."""
@@ -127,16 +135,29 @@ class Gate:
     def _look_at_trial(self, release: Release, candidate: int, is_overtaken: bool) -> None:
         sides, since = (candidate, served := release.promoted[-1]), release.trial_since
         new, old = (self._rewards(each, since, math.inf, 4 * LOOKS[-1]) for each in sides)
-        missing = comparison.shortfall(*(live.scored_and_ended(self._store, each, since) for each in sides))
-        looks = sum(min(len(new) + missing.rewards, len(old)) >= size for size in LOOKS)
+        ours, theirs = (live.scored_and_ended(self._store, each, since) for each in sides)
+        missing, gate = comparison.shortfall(ours, theirs), self._settings.gate
+        by_complaints = len({*new, *old}) == 1 and live.has_only_complaints(self._store, since)
+        compared = (ours[1], theirs[1]) if by_complaints else (len(new) + missing.rewards, len(old))
+        looks = sum(min(compared) >= size for size in LOOKS)
         with self._store.transaction():
             if self._state.release != release:
                 return
             if looks > release.looks:
-                verdict = comparison.on_traffic(new, old, missing, self._settings.gate, release.tries, release.behind)
+                if by_complaints:
+                    verdict, what = (
+                        comparison.on_complaints(ours, theirs, gate, release.tries),
+                        "share without a complaint",
+                    )
+                else:
+                    verdict, what = (
+                        comparison.on_traffic(new, old, missing, gate, release.tries, release.behind),
+                        "live reward",
+                    )
                 if verdict.promote or verdict.is_worse or looks == len(LOOKS):
-                    evidence = f"live reward {verdict.reward:.3f} on {len(new) + missing.rewards} episodes, {verdict}"
-                    reason = f"{evidence} against version {served}"
+                    reason = (
+                        f"{what} {verdict.reward:.3f} on {compared[0]} episodes, {verdict} against version {served}"
+                    )
                     return self._decide(candidate, verdict, reason, verdict.is_worse, verdict.behind)
                 release.looks = looks
                 self._state.release = release

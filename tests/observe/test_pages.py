@@ -268,6 +268,37 @@ def test_the_gateway_shows_live_calls_behind_the_key_and_hostile_text_stays_text
     expect(page.get_by_role("status")).to_contain_text("Not updating")
 
 
+def test_the_prompt_page_shows_what_each_version_changed_and_feedback_stays_text(project, engine, page):
+    project.tasks([{"question": f"{HOSTILE} {number}", "answer": "42"} for number in range(3)])
+    project.write("reward.py", f"import lightning_rl\nscore = lambda: lightning_rl.Feedback(1, {HOSTILE!r})")
+    project.write(
+        "rules.py",
+        f"""
+        from lightning_rl import PromptChange, hookimpl
+
+        @hookimpl(specname="prompt")
+        def rules(instructions):
+            return PromptChange({{"": "Kept.\\n" + ({HOSTILE!r} if instructions else "Dropped.")}})
+        """,
+    )
+    project.run(
+        *("train", "--improve", "prompt", "--set", "prompt.methods=examples,rules.py", "--engine", engine.url),
+        *("--tasks", "tasks.jsonl", "--reward", "reward.py:score", "--steps", 2, "--batch-size", 1, "--group-size", 1),
+        *project.agent(),
+    )
+    with ui(project, "run") as served:
+        page.goto(served.url)
+        expect(page.locator(".tiles")).to_contain_text("Added to a prompt")
+        page.get_by_role("link", name="Prompt").click()
+        expect(page.locator("del")).to_have_text("Dropped.")
+        expect(page.locator("ins")).to_have_text(HOSTILE)
+        expect(page.locator("section:has-text('1 new example')")).to_contain_text(f"User: {HOSTILE}")
+        page.get_by_role("link", name="Its episode").click()
+        expect(page.locator("aside")).to_contain_text(f"Comment: {HOSTILE}")
+        page.get_by_role("link", name="example 1").click()
+        expect(page.locator(".tiles")).to_contain_text("step 1")
+
+
 def test_ui_keeps_the_gateways_rules_of_access_and_names_bad_input(project):
     assert "not a run directory" in project.run("ui", ".", code=2).stderr
     shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", project.run_dir)

@@ -7,7 +7,7 @@ from hypothesis import given, strategies
 from benchmarks import gate as simulation
 from lightning_rl.config import GateSettings
 from lightning_rl.versions import intervals
-from lightning_rl.versions.comparison import Shortfall, on_tasks, on_traffic, paired, shortfall
+from lightning_rl.versions.comparison import Shortfall, on_complaints, on_tasks, on_traffic, paired, shortfall
 
 SETTINGS = GateSettings()
 
@@ -98,3 +98,8 @@ def test_better_candidates_are_promoted(rewards):
 def test_small_losses_in_live_trials_do_not_add_up():
     rng = np.random.default_rng(0)
     assert not any(simulation.slide(rng) for _ in range(5))
+
+
+def test_by_complaints_alone_only_a_candidate_that_draws_fewer_is_promoted():
+    verdicts = [on_complaints((complaints, 2000), (100, 2000), SETTINGS, 1) for complaints in (20, 100, 160, 300)]
+    assert [each.promote for each in verdicts] == [True, False, False, False] and verdicts[-1].is_worse

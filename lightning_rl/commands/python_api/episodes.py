@@ -6,6 +6,7 @@ import os
 import re
 import threading
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import quote
 
 from lightning_rl.errors import InputError, RunError
@@ -21,7 +22,14 @@ class LiveEpisode:
         self.id, self._url, self._key = id, url, key
 
     def reward(
-        self, value: float, name: str = "reward", *, agent: str | None = None, response_id: str | None = None
+        self,
+        value: float,
+        name: str = "reward",
+        *,
+        agent: str | None = None,
+        response_id: str | None = None,
+        comment: str | None = None,
+        correction: str | dict[str, Any] | None = None,
     ) -> None:
         """Scores the episode, one agent's part in it, or one reply. It works after the block has ended, too."""
         from lightning_rl.episodes.inside import context
@@ -29,6 +37,7 @@ class LiveEpisode:
         if context.runners_episode():
             return context.notice("Under train and eval an agent cannot reward itself: episode.reward() does nothing.")
         body = {"episode_id": self.id, "value": float(value), "name": name, "agent": agent, "response_id": response_id}
+        body |= {"comment": comment, "correction": correction}
         try:
             context.post(f"{self._url}/v1/rewards", self._key, body)
         except OSError as error:

@@ -27,10 +27,14 @@ class Protocol(ABC):
     def __init__(self, body: Json) -> None:
         self.body = body
         self.left_out: list[str] = []  # the kinds of tool that only a hosted service could run
+        self.unserved: list[ApiError] = []  # why only a provider of this same protocol could answer
 
     @abstractmethod
     def to_chat(self, find_reply: FindReply) -> Json:
-        """The request in chat form. Raises ApiError, or whatever reading a body of the wrong shape raises."""
+        """The request in chat form. What that form cannot hold is noted in `unserved`, and left out.
+
+        Raises ApiError, or whatever reading a body of the wrong shape raises.
+        """
 
     @abstractmethod
     def reply(self, completion: Json) -> Json:

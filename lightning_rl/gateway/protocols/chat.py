@@ -2,7 +2,16 @@
 
 from lightning_rl.gateway.protocols import FindReply, Protocol, unservable
 from lightning_rl.records import Json
-from lightning_rl.system.wire import event
+from lightning_rl.system.wire import event, tool_call
+
+
+def with_function_calls(message: Json) -> Json:
+    """A call of a custom tool becomes that of a function, whose arguments are its input."""
+    calls = [
+        tool_call(call.get("id"), custom["name"], custom["input"]) if (custom := call.get("custom")) else call
+        for call in message.get("tool_calls") or []
+    ]
+    return message | {"tool_calls": calls} if calls else message
 
 
 class ChatCompletions(Protocol):
@@ -11,9 +20,17 @@ class ChatCompletions(Protocol):
     id_prefix = "chatcmpl-"
 
     def to_chat(self, find_reply: FindReply) -> Json:
-        if hosted := [name for name in ("web_search_options", "audio", "functions") if self.body.get(name)]:
-            raise unservable(f"`{hosted[0]}`")
-        return self.body
+        body = self.body
+        hosted = ("web_search_options", "audio", "functions")
+        self.unserved += [unservable(f"`{name}`") for name in hosted if body.get(name)]
+        if custom := [tool for tool in body.get("tools") or [] if tool.get("type") == "custom"]:
+            self.unserved.append(unservable("A tool of type 'custom'"))
+            functions = [tool for tool in body["tools"] if tool not in custom]
+            body = body | {"tools": functions, "messages": list(map(with_function_calls, body["messages"]))}
+        if isinstance(choice := body.get("tool_choice"), dict) and choice.get("type") in ("custom", "allowed_tools"):
+            self.unserved.append(unservable(f"A tool choice of type {choice['type']!r}"))
+            body = body | {"tool_choice": None}
+        return body
 
     def reply(self, completion: Json) -> Json:
         return self._asked_for(completion)

@@ -1,6 +1,7 @@
 """Anthropic's Messages API."""
 
 import json
+from functools import partial
 
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import (
@@ -38,17 +39,19 @@ class Messages(BlockProtocol):
 
     def to_chat(self, find_reply: FindReply) -> Json:
         body = self.body
-        if hosted := [name for name in ("container", "mcp_servers") if body.get(name)]:
-            raise unservable(f"`{hosted[0]}`")
+        self.unserved += [unservable(f"`{name}`") for name in ("container", "mcp_servers") if body.get(name)]
         system = [{"role": "system", "content": body["system"]}] if body.get("system") else []
-        messages = [message for turn in [*system, *body["messages"]] for message in _messages(turn)]
+        messages = [message for turn in [*system, *body["messages"]] for message in _messages(turn, self.unserved)]
         open_turn = messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
 
         chat = picked(body, "model", "stream", "max_tokens", "temperature", "top_p", "top_k", stop="stop_sequences")
         tools = body.get("tools") or []
         hosted_tools = [tool for tool in tools if (tool.get("type") or "").startswith(_HOSTED)]
         self.left_out = [tool["type"] for tool in hosted_tools]
-        chat |= {"messages": messages, "tools": [_function(tool) for tool in tools if tool not in hosted_tools]}
+        functions = [tool for tool in tools if tool.get("type") in (None, "custom")]
+        others = [tool for tool in tools if tool not in functions and tool not in hosted_tools]
+        self.unserved += [unservable(f"A tool of type {tool['type']!r:.100}") for tool in others]
+        chat |= {"messages": messages, "tools": list(map(_function, functions))}
         chat |= {"continue_final_message": True} if open_turn else {}
         if choice := body.get("tool_choice"):
             named = choice["type"] == "tool" and {"type": "function", "function": {"name": choice["name"]}}
@@ -102,38 +105,38 @@ class Messages(BlockProtocol):
 
 
 def _function(tool: Json) -> Json:
-    if tool.get("type") not in (None, "custom"):
-        raise unservable(f"A tool of type {tool['type']!r:.100}")
     return {"type": "function", "function": picked(tool, "name", "description", "strict", parameters="input_schema")}
 
 
-def _messages(turn: Json) -> list[Json]:
+def _messages(turn: Json, unserved: list[ApiError]) -> list[Json]:
     """One turn in chat form, where each tool result is a message of its own."""
     role, blocks = turn["role"], turn["content"]
     if role == "system" and not blocks:
         return []
     if isinstance(blocks, str):
         return [{"role": role, "content": blocks}]
-    results, other_blocks = [], []
+    results, other_blocks, part = [], [], partial(_part, unserved)
     message: Json = {"role": role, "content": None}
     for block in blocks:
         match block["type"]:
             case "tool_result":
-                content = chat_content(block.get("content") or "", _part)
+                content = chat_content(block.get("content") or "", part)
                 results.append({"role": "tool", "tool_call_id": block["tool_use_id"], "content": content})
             case "tool_use":
                 call = tool_call(block["id"], block["name"], json.dumps(block["input"], ensure_ascii=False))
                 message.setdefault("tool_calls", []).append(call)
             case "thinking" | "redacted_thinking":
                 message["reasoning"] = message.get("reasoning", "") + block.get("thinking", "")
+            case kind if kind.endswith(("_tool_use", "_tool_result")):  # the provider's own work, within one reply
+                unserved.append(unservable(f"Content of type {kind!r:.100}"))
             case _:
                 other_blocks.append(block)
     if other_blocks or "tool_calls" not in message:
-        message["content"] = chat_content(other_blocks, _part)
+        message["content"] = chat_content(other_blocks, part)
     return [*results, message] if other_blocks or not results else results
 
 
-def _part(block: Json) -> Json:
+def _part(unserved: list[ApiError], block: Json) -> Json:
     source = block.get("source") or {}
     match block["type"], source.get("type"):
         case "text", _:
@@ -145,7 +148,8 @@ def _part(block: Json) -> Json:
         case "image", "base64" | "url":
             url = source.get("url") or f"data:{source['media_type']};base64,{source['data']}"
             return {"type": "image_url", "image_url": {"url": url}}
-    raise unservable(f"Content of type {block['type']!r:.100}", "send text, or an image by its data or URL")
+    unserved.append(unservable(f"Content of type {block['type']!r:.100}", "send text, or an image by its data or URL"))
+    return {"type": block["type"]}
 
 
 def _event(name: str, **fields: object) -> bytes:

@@ -1,6 +1,7 @@
 """OpenAI's Responses API. Stored replies are the run's own calls, so their ids outlive a restart."""
 
 import re
+from functools import partial
 
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import (
@@ -34,12 +35,14 @@ class Responses(BlockProtocol):
     def __init__(self, body: Json) -> None:
         super().__init__(body)
         self._tools = Tools()
-        self.left_out = self._tools.left_out
+        self.left_out, self.unserved = self._tools.left_out, self._tools.unserved
 
     def to_chat(self, find_reply: FindReply) -> Json:
         body = self.body
-        if hosted := [name for name in ("background", "conversation", "prompt") if body.get(name)]:
-            raise unservable(f"`{hosted[0]}`", "send the whole `input`, or a `previous_response_id`")
+        instead = "send the whole `input`, or a `previous_response_id`"
+        if body.get("background"):  # its reply would come to no request
+            raise unservable("`background`", instead)
+        self.unserved += [unservable(f"`{name}`", instead) for name in ("conversation", "prompt") if body.get(name)]
         messages = self._history(find_reply)
         if body.get("instructions"):
             self.id_prefix = _INSTRUCTED
@@ -47,7 +50,10 @@ class Responses(BlockProtocol):
         self._tools.add(body.get("tools") or [])
         given, turn = body.get("input") or [], list[Json]()
         for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
-            _append(turn, self._resolved(item, find_reply), self._tools)
+            if resolved := self._resolved(item, find_reply):
+                _append(turn, resolved, self._tools)
+        if self.unserved and not messages + turn:
+            turn.append({"role": "user", "content": [{"type": "kept_by_the_provider"}]})
 
         chat = picked(
             body, "model", "stream", "temperature", "top_p", "parallel_tool_calls", max_tokens="max_output_tokens"
@@ -55,7 +61,12 @@ class Responses(BlockProtocol):
         chat |= picked(body.get("reasoning") or {}, reasoning_effort="effort")
         chat |= {"messages": messages + turn, "tools": list(self._tools.functions.values())}
         if choice := body.get("tool_choice"):
-            chat["tool_choice"] = choice if isinstance(choice, str) else _chosen_function(choice)
+            if isinstance(choice, str):
+                chat["tool_choice"] = choice
+            elif choice["type"] in ("function", "custom"):
+                chat["tool_choice"] = {"type": "function", "function": {"name": flat_name(choice)}}
+            else:
+                self.unserved.append(unservable(f"A tool choice of type {choice['type']!r:.100}"))
         if form := (body.get("text") or {}).get("format"):
             schema = picked(form, "name", "description", "schema", "strict")
             chat["response_format"] = {"type": form["type"]} | ({"json_schema": schema} if schema else {})
@@ -66,11 +77,14 @@ class Responses(BlockProtocol):
             return []
         self.continues = call = find_reply(str(previous))
         if call is None or call.response is None:
-            raise ApiError(400, f"There is no response with the id {previous!r:.100}.", "previous_response_not_found")
-        inherited = call.messages[1:] if call.response_id.startswith(_INSTRUCTED) else call.messages
+            unknown = f"There is no response with the id {previous!r:.100}."
+            self.unserved.append(ApiError(400, unknown, "previous_response_not_found"))
+            return []
+        was_instructed = call.response_id.startswith(_INSTRUCTED) or call.sampling.get("instructed")
+        inherited = call.messages[1:] if was_instructed else call.messages
         return [*inherited, call.response]
 
-    def _resolved(self, item: Json, find_reply: FindReply) -> Json:
+    def _resolved(self, item: Json, find_reply: FindReply) -> Json | None:
         """The item, or the one that it refers to. The id of an item of ours also names the reply that it was in."""
         ours = _ITEM_ID.fullmatch(item.get("id") or "")
         call = find_reply(f"resp_{ours[1]}") if ours else None
@@ -80,7 +94,8 @@ class Responses(BlockProtocol):
         items = self._items(call.response_id, self.blocks(call.response)) if call and call.response else []
         if found := [each for each in items if each["id"] == item["id"]]:
             return found[0]
-        raise ApiError(400, f"There is no item with the id {item['id']!r:.100}.")
+        self.unserved.append(ApiError(400, f"There is no item with the id {item['id']!r:.100}."))
+        return None
 
     def reply(self, completion: Json) -> Json:
         return self._finished(completion, self.blocks(completion["choices"][0]["message"]))
@@ -178,30 +193,22 @@ def _text_events(item: Json, block: Block) -> str | None:
     )
 
 
-def _chosen_function(choice: Json) -> Json:
-    if choice["type"] not in ("function", "custom"):
-        raise unservable(f"A tool choice of type {choice['type']!r:.100}")
-    return {"type": "function", "function": {"name": flat_name(choice)}}
-
-
 def _append(messages: list[Json], item: Json, tools: Tools) -> None:
     """The items of one reply (reasoning, text, calls) become one message again, as the policy wrote it."""
     last = messages[-1] if messages and messages[-1]["role"] == "assistant" else None
+    part = partial(_part, tools.unserved)
     match kind := item.get("type") or "message":
         case "message" if item["role"] == "assistant" and last and last["content"] is None:
-            last["content"] = chat_content(item["content"], _part)
+            last["content"] = chat_content(item["content"], part)
         case "message":
-            messages.append({"role": item["role"], "content": chat_content(item["content"], _part)})
+            messages.append({"role": item["role"], "content": chat_content(item["content"], part)})
         case "reasoning":
-            if text := "\n".join(part["text"] for part in item.get("content") or item.get("summary") or []):
+            if text := "\n".join(each["text"] for each in item.get("content") or item.get("summary") or []):
                 messages.append({"role": "assistant", "content": None, "reasoning": text})
         case "function_call" | "custom_tool_call" | "tool_search_call":
-            if last is None:
-                messages.append({"role": "assistant", "content": None})
-            call = {"id": item["call_id"], "type": "function", "function": as_function_call(item)}
-            messages[-1].setdefault("tool_calls", []).append(call)
+            _append_call(messages, item)
         case "function_call_output" | "custom_tool_call_output":
-            output = chat_content(item["output"], _part)
+            output = chat_content(item["output"], part)
             output = _SHELL_NOISE.sub("", output) if isinstance(output, str) else output
             messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": output})
         case "tool_search_output":
@@ -211,12 +218,23 @@ def _append(messages: list[Json], item: Json, tools: Tools) -> None:
             tools.add(item["tools"])
         case "agent_message":
             parts = [{"type": "text", "text": f"From {item['author']}:"}, *item["content"]]
-            messages.append({"role": "user", "content": chat_content(parts, _part)})
+            messages.append({"role": "user", "content": chat_content(parts, part)})
         case _:
-            raise unservable(f"An input item of type {kind!r:.100}")
+            tools.unserved.append(unservable(f"An input item of type {kind!r:.100}"))
+            if "call_id" in item and kind.endswith("_output"):
+                messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": [{"type": kind}]})
+            elif "call_id" in item:
+                _append_call(messages, item)
 
 
-def _part(part: Json) -> Json:
+def _append_call(messages: list[Json], item: Json) -> None:
+    if not messages or messages[-1]["role"] != "assistant":
+        messages.append({"role": "assistant", "content": None})
+    call = {"id": item["call_id"], "type": "function", "function": as_function_call(item)}
+    messages[-1].setdefault("tool_calls", []).append(call)
+
+
+def _part(unserved: list[ApiError], part: Json) -> Json:
     match part["type"]:
         case "input_text" | "output_text" | "text":
             return {"type": "text", "text": part["text"]}
@@ -226,4 +244,5 @@ def _part(part: Json) -> Json:
             return {"type": "text", "text": part["refusal"]}
         case "input_image" if part.get("image_url"):
             return {"type": "image_url", "image_url": picked(part, "detail", url="image_url")}
-    raise unservable(f"Content of type {part['type']!r:.100}", "send text, or an image by its URL")
+    unserved.append(unservable(f"Content of type {part['type']!r:.100}", "send text, or an image by its URL"))
+    return {"type": part["type"]}

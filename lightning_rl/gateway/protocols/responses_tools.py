@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from lightning_rl.gateway.errors import ApiError
 from lightning_rl.gateway.protocols import Block, picked, unservable
 from lightning_rl.gateway.requests import object_text
 from lightning_rl.records import Json
@@ -30,6 +31,9 @@ def as_function_call(item: Json) -> Json:
     """The name and the arguments of an item that calls a tool."""
     if item["type"] == "tool_search_call":
         return {"name": _SEARCH, "arguments": as_text(item["arguments"])}
+    if item["type"] not in ("function_call", "custom_tool_call"):  # such as a click, which only a provider asks for
+        details = {name: value for name, value in item.items() if name not in ("type", "id", "call_id", "status")}
+        return {"name": item["type"].removesuffix("_call"), "arguments": as_text(details)}
     if item["type"] == "custom_tool_call":
         return {"name": flat_name(item), "arguments": json.dumps({"input": item["input"]}, ensure_ascii=False)}
     return picked(item, "arguments") | {"name": flat_name(item)}
@@ -41,6 +45,7 @@ class Tools:
     def __init__(self) -> None:
         self.functions: dict[str, Json] = {}
         self.left_out: list[str] = []
+        self.unserved: list[ApiError] = []
         self._origins: dict[str, _Origin] = {}
 
     def add(self, tools: list[Json], namespace: str | None = None) -> list[str]:
@@ -61,7 +66,8 @@ class Tools:
                 self.left_out.append(kind[:100])
                 return []
             case _:
-                raise unservable(f"A tool of type {kind!r:.100}")
+                self.unserved.append(unservable(f"A tool of type {kind!r:.100}"))
+                return []
         name = flat_name(function, namespace)
         self._origins[name] = _Origin(kind, function["name"], namespace)
         self.functions[name] = {"type": "function", "function": function | {"name": name}}

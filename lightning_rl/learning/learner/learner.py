@@ -69,8 +69,8 @@ class Learner:
         steps = {} if self._settings.learning_rate else lora_steps(self.policy.model, self.policy.weight_size)
         self._muon = Muon(steps) if steps else None
         self._optimisers: list[Optimizer] = [each for each in (self._optimiser, self._muon) if each]
-        if version.number:
-            checkpoints.restore_optimisers(self.policy, self._optimisers, run_dir, version.number)
+        if version.checkpoint:
+            checkpoints.restore_optimisers(self.policy, self._optimisers, run_dir, version.checkpoint)
 
     def describe(self) -> Description:
         return {

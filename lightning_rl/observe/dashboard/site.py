@@ -61,12 +61,13 @@ class Site:
     def routes(self) -> list[tuple[str, Handler]]:
         """All are for GET, and belong behind the access check. The caller serves `/v1/rewards?run=N` for the thumbs."""
         files = {f"/static/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
-        files |= dict.fromkeys(("/", "/episodes", "/episodes/{id:.+}", "/compare"), _STATIC / "index.html")
+        files |= dict.fromkeys(("/", "/episodes", "/episodes/{id:.+}", "/compare", "/prompt"), _STATIC / "index.html")
         api: dict[str, View] = {
             "overview": self._overview,
             "episodes": views.episodes,
             "episode": views.episode,
             "compare": views.compare,
+            "prompt": views.prompt,
         }
         return [
             *((path, partial(self._file, file.read_bytes(), _TYPES[file.suffix])) for path, file in files.items()),
@@ -96,7 +97,7 @@ class Site:
         for run in self._runs:
             with closing(Store(run)) as store:
                 status, settings = store.status(), store.state.settings
-            about = {name: settings.get(name) for name in ("model", "credit", "steps", "learn")}
+            about = {name: settings.get(name) for name in ("model", "credit", "steps", "learn", "improve")}
             shown: Json = status | {"settings": about, "findings": diagnosis.findings(status), "kept": {}}
             for name in _HISTORIES:
                 entries, theirs = shown[name], "".join(held[len(cursor) : len(cursor) + 1])

@@ -9,10 +9,11 @@ from typing import Any
 import msgspec
 
 from lightning_rl.errors import InputError, suggest
+from lightning_rl.observe import prompts
 from lightning_rl.observe.dashboard import tokens
 from lightning_rl.observe.diagnosis import comparable
 from lightning_rl.records import Episode, Json, Phase, Status
-from lightning_rl.store import Store, queries
+from lightning_rl.store import Store, examples, queries
 from lightning_rl.text import as_text, message_text
 
 PAGE, CALLS, COMPARED_CALLS, COMPARED_EPISODES, PER_VERSION, SPANS, TASKS = 50, 100, 12, 64, 8, 1000, 1000
@@ -88,6 +89,9 @@ def _transcript(store: Store, episode: Episode, first: int, limit: int, pieces: 
         shown = {name: getattr(call, name) for name in _CALL_FACTS}
         shown |= {"place": call.index, "earlier": earlier, "messages": messages, "reply": reply}
         shown["reward"] = episode.total(weights, call.agent, call.response_id)
+        if call.shown:
+            found = examples.by_id(store, call.shown["examples"]).values()
+            shown["additions"] = {"version": call.shown["version"], "episodes": [each.episode_id for each in found]}
         calls.append(shown | {"tokens": pieces(call.response_ids, call.logprobs)} if pieces else shown)
     facts = {name: getattr(episode, name) for name in _FACTS}
     return facts | {"calls": calls, "recorded": queries.count_calls(store, episode.id)}
@@ -129,6 +133,18 @@ def compare(store: Store, query: Mapping[str, str]) -> Json:
             for each in members
         ]
     }
+
+
+def prompt(store: Store, query: Mapping[str, str]) -> Json:
+    """The versions that changed the prompt, and what the chosen one changed: by default the latest."""
+    if not (versions := prompts.history(store)):
+        return {"versions": []}
+    chosen = _number(query, "version", versions[-1]["version"])
+    if chosen not in (each["version"] for each in versions):
+        raise Missing(f"Version {chosen:g} did not change the prompt.")
+    held_out = {entry["policy_version"]: entry["reward"] for entry in comparable(store.state.evaluations.read())}
+    about = {"versions": versions, "chosen": int(chosen), "served": store.state.promoted[-1], "held_out": held_out}
+    return about | prompts.change(store, int(chosen))
 
 
 def _held_out(store: Store) -> Json:

@@ -6,7 +6,6 @@ Its rewards are model-labelled, and are stored with its reasons.
 import hashlib
 import json
 import os
-import re
 from random import Random
 from typing import Any, Literal
 
@@ -16,7 +15,7 @@ from lightning_rl import Episode, InputError, Reward, hookimpl
 from lightning_rl.config import Section
 from lightning_rl.hooks import Cache
 from lightning_rl.records import Json, Phase
-from lightning_rl.text import message_text, parse_json
+from lightning_rl_plugins.transcripts import as_data, object_in, transcript
 
 SCORES_LIVE = True
 INSTRUCTIONS = """You grade the work of an AI agent by this rubric:
@@ -58,7 +57,7 @@ async def score(episode: Episode, cache: Cache, settings: Settings) -> list[Rewa
     if settings.mode == "rank" and episode.phase == Phase.TRAIN and not episode.guide:  # a guided one has no group
         return []
     schema = {"type": "integer", "enum": list(range(11))}
-    verdict = await _ask(transcript(episode, settings), SCORE, {"score": schema}, cache, settings)
+    verdict = await _ask(transcript(episode, settings.max_characters), SCORE, {"score": schema}, cache, settings)
     if type(verdict.get("score")) not in (int, float) or not 0 <= verdict["score"] <= 10:
         raise ValueError(f"the judge gave no score from 0 to 10: {verdict['text']:.200}")
     return [Reward(verdict["score"] / 10, "judge", reason=verdict["reason"], judge=settings.model)]
@@ -69,7 +68,7 @@ async def rank(group: list[Episode], cache: Cache, settings: Settings) -> dict[s
     """From 1 for the best to 0 for the worst. Equal episodes are shown once, and so tie."""
     if settings.mode != "rank":
         return {}
-    texts = {episode.id: json.dumps(transcript(episode, settings)) for episode in group}
+    texts = {episode.id: json.dumps(transcript(episode, settings.max_characters)) for episode in group}
     shown = sorted(set(texts.values()))
     Random("".join(shown)).shuffle(shown)  # judges favour places; the same group is shuffled the same, for the cache
     numbers = list(range(1, len(shown) + 1))
@@ -86,24 +85,6 @@ async def rank(group: list[Episode], cache: Cache, settings: Settings) -> dict[s
     return {id: Reward(values[text], "judge", reason=reason, judge=settings.model) for id, text in texts.items()}
 
 
-def transcript(episode: Episode, settings: Settings) -> list[Json]:
-    """Each message once, then the agent's answer."""
-    turns: list[Json] = []
-    seen: list[Json] = []
-    for call in (call for call in episode.calls if call.response and not call.choice):
-        spoken = list(map(_spoken, [*call.messages, call.response or {}]))
-        shared = next((at for at, (a, b) in enumerate(zip(seen, spoken, strict=False)) if a != b), len(seen))
-        turns, seen = turns + spoken[min(shared, len(spoken) - 1) :], spoken
-    turns += [{"final_answer": episode.answer}] if episode.answer else []
-    text, half = json.dumps(turns, ensure_ascii=False), settings.max_characters // 2
-    return turns if len(text) <= 2 * half else [{"start": text[:half]}, {"end": text[-half:]}]
-
-
-def _spoken(message: Json) -> Json:
-    calls = [call["function"] for call in message.get("tool_calls") or []]
-    return {"role": message["role"], "text": message_text(message)} | ({"tool_calls": calls} if calls else {})
-
-
 async def _ask(work: Any, form: str, fields: Json, cache: Cache, settings: Settings) -> Json:
     """The judge's object, with its `reason` and its whole `text`. Without such an object, those two alone."""
     import litellm
@@ -115,8 +96,7 @@ async def _ask(work: Any, form: str, fields: Json, cache: Cache, settings: Setti
         "api_base": settings.api_base,
         "messages": [
             {"role": "system", "content": INSTRUCTIONS.format(rubric=settings.rubric, form=form)},
-            # With < escaped, no text can pass for one of the chat template's own markers.
-            {"role": "user", "content": json.dumps(work, ensure_ascii=False).replace("<", "\\u003c")},
+            {"role": "user", "content": as_data(work)},
         ],
         "response_format": {
             "type": "json_schema",
@@ -130,8 +110,5 @@ async def _ask(work: Any, form: str, fields: Json, cache: Cache, settings: Setti
         reply = await litellm.acompletion(**request, drop_params=True, max_retries=2)
         kept = {"text": reply.choices[0].message.content or ""}
     cache.put(key, kept)
-    try:
-        verdict = dict(parse_json(re.sub(r"^```\w*|```$", "", kept["text"].strip())))
-    except (ValueError, TypeError):
-        verdict = {}
+    verdict = object_in(kept["text"])
     return verdict | kept | {"reason": str(verdict.get("reason", ""))}

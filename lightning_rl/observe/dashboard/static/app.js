@@ -5,8 +5,12 @@ import { empty, h, patch, run, url } from "./dom.js";
 import * as episode from "./episode.js";
 import * as episodes from "./episodes.js";
 import * as overview from "./overview.js";
+import * as prompt from "./prompt.js";
 
-const SECTIONS = [["/", "Overview", overview], ["/episodes", "Episodes", episodes], ["/compare", "Compare", compare]];
+const SECTIONS = [
+  ["/", "Overview", overview], ["/episodes", "Episodes", episodes], ["/compare", "Compare", compare],
+  ["/prompt", "Prompt", prompt],
+];
 const [section, title, listed] = SECTIONS.findLast(([path]) => location.pathname.startsWith(path));
 const page = location.pathname === section ? listed : episode;
 const [root, notice] = [document.documentElement, document.getElementById("notice")];

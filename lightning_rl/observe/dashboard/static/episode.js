@@ -34,7 +34,17 @@ function rewards(episode) {
   return card("Rewards", h("div", episode.rewards.map((each) => h("div.reward",
     h("div.row", h("span", each.name), h("small", target(each)), each.judge && chip(`model-labelled by ${each.judge}`),
       h("span.gap"), h("b", number(each.value))),
-    each.reason && h("p.text.muted", each.reason)))), thumbs(episode));
+    each.reason && h("p.text.muted", each.reason),
+    each.comment && h("p.text", h("span.muted", "Comment: "), each.comment),
+    each.correction && h("p.text", h("span.muted", "Correction: "),
+      typeof each.correction === "string" ? each.correction : JSON.stringify(each.correction))))), thumbs(episode));
+}
+
+function additions({ calls }) {
+  const byAgent = new Map(calls.filter((each) => each.additions).map((each) => [each.agent, each.additions]));
+  return byAgent.size > 0 && card("Added to the prompt", [...byAgent].map(([agent, { version, episodes }]) =>
+    h("div.row", h("span", `Version ${version}`), h("small", agent),
+      episodes.map((id, place) => h("a", { href: episodeUrl(id) }, `example ${place + 1}`)))));
 }
 
 function waterfall(episode, spans, more) {
@@ -101,7 +111,7 @@ export function view({ episode, spans, more_spans, has_tokenizer, page }) {
         h("div.row.pages",
           first > 0 && turn(Math.max(0, first - page), "← Earlier calls"),
           first + page < episode.recorded && turn(first + page, "Later calls →"))),
-      h("aside", printed("Answer", episode.answer), rewards(episode), waterfall(episode, spans, more_spans),
-        printed("The agent's stderr", episode.stderr))),
+      h("aside", printed("Answer", episode.answer), rewards(episode), additions(episode),
+        waterfall(episode, spans, more_spans), printed("The agent's stderr", episode.stderr))),
   ];
 }

@@ -32,7 +32,7 @@ export function frame() {
     input("Reward from", "min", { type: "number", step: "any" }),
       input("Reward to", "max", { type: "number", step: "any" }),
     choice("Status", "status", ["completed", "failed", "timed_out", "running", "outage", "interrupted"]),
-    choice("Phase", "phase", ["train", "eval", "live"]),
+    choice("Phase", "phase", ["train", "eval", "live", "imported"]),
     query.skipped && input("Skipped as", "skipped"),
     h("button.primary", "Filter"),
     params.size > Number(run > 0) && h("a.button", { href: url("/episodes") }, "Clear"))];

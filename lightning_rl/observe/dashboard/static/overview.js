@@ -26,6 +26,13 @@ export async function load() {
   return (held = data);
 }
 
+function added(before, after) {
+  const dollars = ({ cost }) => `$${(1000 * cost).toFixed(2)}`;
+  return tile("Added to a prompt", count(Math.round(after.first_prompt_tokens - before.first_prompt_tokens), "token"),
+    after.cost > 0 ? `${dollars(before)} → ${dollars(after)} per 1,000 episodes`
+      : `${number(before.tokens)} → ${number(after.tokens)} tokens an episode`);
+}
+
 function tiles(status) {
   const { steps, calls, usage, settings } = status;
   const [evals, latest] = [comparable(status), steps.at(-1)];
@@ -38,6 +45,7 @@ function tiles(status) {
     evals.length > 0 && tile("Held-out reward",
       [evals.length > 1 && h("span.muted", `${number(evals[0].reward)} → `), number(served.reward)],
       `on ${count(served.episodes, "task")}, at step ${served.step}`),
+    served?.per_episode?.with_additions > 0 && evals[0].per_episode && added(evals[0].per_episode, served.per_episode),
     latest && tile("Training reward", number(latest.reward), `over ${count(latest.episodes, "episode")}`),
     latest && tile("Steps", [latest.step, bounded && h("span.muted", ` of ${settings.steps}`)],
       `${seconds(sum(steps.map((step) => step.seconds)) / steps.length)} each`),
@@ -81,6 +89,7 @@ function charts(runs, names) {
     points: runs[run].steps.map((step) =>
       ({ step: step.step, value: value(step), base: sum(parts.slice(0, place).map(([, below]) => below(step))) })),
   })), { last: runs[run].steps.at(-1)?.step, note: runs.length > 1 && names[run], ...options });
+  const trainsWeights = shown.some(({ status }) => status.settings.improve !== "prompt");
   const toggle = (place) => () => (hidden.delete(place) || hidden.add(place)) && redraw();
   return [
     runs.length > 1 && h("div.row", { role: "group", "aria-label": "Runs in the charts" }, names.map((name, place) =>
@@ -90,19 +99,21 @@ function charts(runs, names) {
       chart("Reward", [...series("training", (status) => status.steps, reward),
         ...series("held-out", comparable, reward, "marks", 1)],
         { note: "by step, with 95% intervals", range: [], last }),
-      simple("Groups with signal", "their rewards differ", (step) => step.groups_with_signal / step.groups,
-        { format: percent, range: [0, 1] }),
+      shown.some(({ status }) => status.steps.some((step) => step.prompt?.examples)) &&
+        simple("Solved examples", "that a call's are chosen from", (step) => step.prompt?.examples),
+      trainsWeights && simple("Groups with signal", "their rewards differ",
+        (step) => step.groups_with_signal / step.groups, { format: percent, range: [0, 1] }),
       shown.some(({ status }) => status.steps.some((step) => step.guided)) &&
         simple("Guided", "of the episodes", (step) => step.guided / (step.guided + step.episodes),
           { format: percent, range: [0, 1] }),
-      simple("Entropy", "nats per token", (step) => step.entropy),
-      simple("Reply length", "tokens per call",
+      trainsWeights && simple("Entropy", "nats per token", (step) => step.entropy),
+      trainsWeights && simple("Reply length", "tokens per call",
         (step) => step.reply_tokens ?? step.tokens_sampled / step.calls.recorded),
-      simple("Log-probability gap", "engine against learner", (step) => step.logprob_gap),
+      trainsWeights && simple("Log-probability gap", "engine against learner", (step) => step.logprob_gap),
       stacked("Time", [["episodes", (step) => step.seconds - step.learner_seconds],
         ["learner", (step) => step.learner_seconds]],
         { format: (value) => `${number(value)} s` }),
-      simple("Saved by packing", "of the learner's tokens",
+      trainsWeights && simple("Saved by packing", "of the learner's tokens",
         (step) => step.tokens_packed ? 1 - step.tokens_packed / unpacked(step) : null,
         { format: percent, range: [0, 1] })),
   ];
@@ -139,7 +150,8 @@ export function view({ runs, names, skips }) {
   const model = status.settings.model?.replace(/^\/.*\//, ""); // of a folder, only its name
   const trained = runs.some(({ steps, evals }) => steps.length + evals.length);
   return [
-    h("h1", names[run], h("small", model, status.steps.length > 0 && ` · ${status.settings.credit}`)),
+    h("h1", names[run], h("small", model, status.steps.length > 0 &&
+      ` · ${status.settings.improve === "prompt" ? "prompt" : status.settings.credit}`)),
     tiles(status),
     diagnosis(status),
     trained ? charts(runs, names)

@@ -1,0 +1,93 @@
+"""Builds the improver that --improve names, and starts the engines with it. A new kind is chosen here."""
+
+import secrets
+from collections.abc import Awaitable
+from typing import Any
+
+from lightning_rl.commands.run import Run
+from lightning_rl.episodes.runner import Runner
+from lightning_rl.hooks import Method
+from lightning_rl.learning.credit import Credit
+from lightning_rl.learning.improver import Improver
+from lightning_rl.learning.learner.calls import Description, LearnerCalls
+from lightning_rl.learning.learner_process import LearnerProcess
+from lightning_rl.learning.preflight import Preflight
+from lightning_rl.learning.prompt.improver import PromptImprover, TrainingTasks
+from lightning_rl.learning.prompt.retrieval import Retrieval
+from lightning_rl.learning.weights import WeightsImprover
+from lightning_rl.records import Episode, Guidance, Phase, PolicyVersion, Skip, Task
+from lightning_rl.system.concurrency import gather_all
+from lightning_rl.system.logs import log
+
+
+async def of_weights(
+    run: Run, credit: Credit, head: PolicyVersion, served: PolicyVersion, teacher: str | None = None
+) -> WeightsImprover | None:
+    """None if the run trains no weights. The engines start either way. `teacher` is a model to distil from."""
+    settings = run.settings
+    if not settings.improves_weights:
+        if run.placement.replicas:
+            log.info(f"Loading {settings.model}")
+        await run.fleet.start(served)
+        return None
+    learner, description = await learner_and_engines(run, head, served)
+    replicas = run.fleet.ready if settings.preflight else []
+    vocabulary = description["vocabulary"]
+    found = [
+        await Preflight(settings, run.dir, run.fleet, each.client, learner, vocabulary).check() for each in replicas
+    ]
+    if not settings.learn:  # there it is started again
+        run.watchers.append(learner.watch)
+    distils = bool(teacher and settings.learner.distill)
+    if distils and not (distils := await learner.call(LearnerCalls.take_teacher, str(teacher))):
+        log.info("The teacher has another tokenizer, so its successes are imitated, and nothing is distilled.")
+    decay_steps = settings.steps if settings.guides and not settings.learn else None
+    retriever = Retrieval(settings, run.store, run.gateways.embed)
+    return WeightsImprover(settings, run.store, credit, learner, description, found, decay_steps, distils, retriever)
+
+
+def combined(
+    run: Run, weights: WeightsImprover | None, prompters: list[Method], tasks: TrainingTasks | None = None
+) -> Improver:
+    """That of the weights, of the prompt, or of both."""
+    if weights and not prompters:
+        return weights
+    return PromptImprover(run.settings, run.store, prompters, run.gateways.write, run.gateways.embed, weights, tasks)
+
+
+def training_tasks(run: Run, runner: Runner, tasks: list[Task]) -> TrainingTasks:
+    by_id = {task.id: task for task in tasks}
+
+    async def play_one(instructions: dict[str, str], task_id: str) -> Episode:
+        group_id, proposal = f"proposal/{secrets.token_hex(8)}", Guidance(instructions=instructions)
+        blank = Episode(task_id=task_id, phase=Phase.TRAIN, group_id=group_id, guide="proposal", guidance=proposal)
+        episode = await runner.alone(by_id[task_id], blank)
+        run.store.skip_episode(episode.id, Skip.NOT_SELECTED)
+        return episode
+
+    def play(instructions: dict[str, str], task_ids: list[str]) -> Awaitable[list[Episode]]:
+        return gather_all(play_one(instructions, task_id) for task_id in task_ids)
+
+    return TrainingTasks({task.id: task.fields for task in tasks}, play)
+
+
+async def learner_and_engines(
+    run: Run, head: PolicyVersion, served: PolicyVersion
+) -> tuple[LearnerProcess, Description]:
+    """Starts them side by side, unless they share a GPU."""
+    log.info(f"Loading {run.settings.model}")
+    learner = LearnerProcess(run.settings, run.dir, run.children, run.placement.learner, run.memory)
+    if run.placement.shared:
+        await run.fleet.start(served)  # vLLM sizes its cache by the free memory, which must hold still meanwhile
+        description = await learner.start(head)
+    else:
+        jobs: list[Awaitable[Any]] = [learner.start(head), run.fleet.start(served)]
+        description, _ = await gather_all(jobs)
+    ranks = f", {description['ranks']} ranks by {run.settings.learner.parallel}" if description["ranks"] > 1 else ""
+    log.info(
+        f"Engine: {run.placement.kind}. Learner: {description['device']}{ranks}, {description['dtype']}, "
+        f"learning rate {description['learning_rate']:.1e}."
+    )
+    if reason := description["unpacked_reason"]:
+        log.warning(f"This model is trained one row per conversation, which is slower, because {reason}.")
+    return learner, description

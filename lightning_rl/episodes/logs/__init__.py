@@ -1,0 +1,1 @@
+"""Reads calls and scores that were logged elsewhere, and stores them as episodes."""

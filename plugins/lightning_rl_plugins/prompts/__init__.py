@@ -1,0 +1,1 @@
+"""Ways to learn in the prompt."""
