@@ -14,6 +14,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from lightning_rl.engines.modeling.loading import output_logits
+from lightning_rl.engines.modeling.parts import language_model
 
 _NAME = "lightning_tree"
 
@@ -62,8 +63,8 @@ AttentionInterface.register(_NAME, _attention)
 
 def hidden_states(model: Any, tokens: Tensor, depths: Tensor, attend: Attend) -> Tensor:
     """The last hidden state [tokens, width] of a model for which `use_tree_attention` returned None."""
-    output = model.base_model(input_ids=tokens[None], position_ids=depths[None], use_cache=False, tree_attend=attend)
-    return output.last_hidden_state[0]
+    inputs = {"input_ids": tokens[None], "position_ids": depths[None]}
+    return language_model(model)(**inputs, use_cache=False, tree_attend=attend).last_hidden_state[0]
 
 
 @torch.no_grad()
@@ -97,9 +98,10 @@ def use_tree_attention(model: Any) -> str | None:
     depths, branch = ids(0, 1, 2, 1, 2), ids(0, 1, 1, 2, 2)
     visible = (depths[:, None] >= depths) & ((branch[:, None] == branch) | (branch == 0))
     block = Block(slice(None), ids(0, 1, 2, 3, 4), visible, depths, depths)
-    original = model.config._attn_implementation
+    body = language_model(model)  # a vision tower keeps its own attention
+    original = body.config._attn_implementation
     try:
-        model.set_attn_implementation(_NAME)
+        body.set_attn_implementation(_NAME)
         hidden = hidden_states(model, ids(1, 2, 3, 4, 5), depths, lambda _, *rest: block.attend(*rest))
         error = (output_logits(model, hidden)[[0, 3, 4]] - expected).abs().mean() / expected.std()
         if error < (1e-4 if model.dtype == torch.float32 else 0.1):
@@ -107,5 +109,5 @@ def use_tree_attention(model: Any) -> str | None:
         reason = "its output changes when tokens are packed"
     except (KeyError, TypeError, ValueError, AttributeError, RuntimeError) as failure:
         reason = f"its attention cannot be replaced ({failure})"
-    model.set_attn_implementation(original)
+    body.set_attn_implementation(original)
     return reason

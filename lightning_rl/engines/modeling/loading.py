@@ -28,10 +28,17 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def model_class(config: Any) -> Any:
+    """A model that takes images keeps its wrapper, whose names for the layers are those that vLLM expects."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+
+
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
+        config = transformers.AutoConfig.from_pretrained(name)
+        model = model_class(config).from_pretrained(name, config=config, dtype=dtype, use_safetensors=True)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
     if dtype != torch.float32:

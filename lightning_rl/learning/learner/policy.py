@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,11 +11,11 @@ from typing import Any
 import peft
 import torch
 from safetensors.torch import load_file, save_file
-from transformers.pytorch_utils import Conv1D
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.engines.modeling.attention import use_tree_attention
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
+from lightning_rl.engines.modeling.parts import adaptable_layers, freeze_towers, language_model
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.attention import choose_kernel
@@ -22,14 +23,13 @@ from lightning_rl.records import PolicyVersion
 from lightning_rl.system.tensor_files import START_ADAPTER, checksum
 
 ADAPTER_FILE = "adapter_model.safetensors"
-LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
 
 
-def lora_config(settings: WeightSettings) -> Any:
+def lora_config(settings: WeightSettings, model: Any) -> Any:
     return peft.LoraConfig(
         r=settings.learner.lora_rank,
         lora_alpha=settings.learner.lora_alpha,
-        target_modules="all-linear",
+        target_modules=list(adaptable_layers(model)),
         task_type="CAUSAL_LM",
     )
 
@@ -67,7 +67,7 @@ class Policy:
             raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
         home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
         self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
-        linear = (each.weight for each in self.model.base_model.modules() if isinstance(each, LINEAR_LAYERS))
+        linear = (each.weight for each in adaptable_layers(self.model).values())
         # Their mean root mean square, which differs tenfold between models.
         self.weight_size = fmean(weight.detach().float().norm().item() / weight.numel() ** 0.5 for weight in linear)
         self.unpacked_reason = use_tree_attention(self.model)
@@ -80,17 +80,20 @@ class Policy:
         self._peft: Any = None
         self._role: str | None = None
         self._saved: dict[str, dict[str, torch.Tensor]] = {}  # by adapter: its parameters, under their names in a file
+        fresh = lora_config(settings, self.model)
         for role, name in self.adapters.items():
             saved = run_dir / version.adapters[role] if version.adapters else None
-            self._add_adapter(name, lora_config(settings), saved)
+            self._add_adapter(name, copy(fresh), saved)
         for layer in self.model.modules():
             if type(layer) is peft.tuners.lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values())):
                 layer.forward = partial(_adapted, layer)
+        if full:
+            freeze_towers(self.model)
         embeddings = self.model.get_input_embeddings().weight
         if embeddings is self.model.get_output_embeddings().weight:
             embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head
         if settings.learner.sharded:
-            ranks.shard(self.model.base_model, self.device)
+            ranks.shard(language_model(self.model), self.device)
             self.model.to(self.device)
         self.parameters = {
             name: parameter
@@ -102,10 +105,13 @@ class Policy:
         if saved:
             config = peft.LoraConfig.from_pretrained(saved)
             config.inference_mode = False
+        targets = config.target_modules
         if self._peft is None:
             self._peft = peft.get_peft_model(self.model, config, adapter_name=name)
         else:
             self._peft.add_adapter(name, config)
+        # peft shortens the names to their endings, and when it reads `down_proj` back, it takes in the experts too.
+        self._peft.peft_config[name].target_modules = targets
         if saved:
             try:
                 result = peft.set_peft_model_state_dict(self._peft, load_file(saved / ADAPTER_FILE), adapter_name=name)
