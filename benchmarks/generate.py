@@ -15,7 +15,7 @@ from lightning_rl.learning.learner.policy import lora_config
 def write_adapter(model: str, device: str, folder: str) -> str:
     """An untrained adapter of the default shape. Returns the dtype that suits the device."""
     base = load_model(model, torch.device("cpu"), torch.float32)
-    peft.get_peft_model(base, lora_config(Settings())).save_pretrained(folder, save_embedding_layers=False)
+    peft.get_peft_model(base, lora_config(Settings(), base)).save_pretrained(folder, save_embedding_layers=False)
     return str(choose_dtype("auto", torch.device(device))).removeprefix("torch.")
 
 

@@ -82,7 +82,7 @@ def train(model: str, device: str, prompts: list[demo.Messages], size: int, fold
         config,
         Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
         processing_class=tokenizer,
-        peft_config=lora_config(Settings()),
+        peft_config=lora_config(Settings(), network),
         callbacks=[clock := Clock(folder)],
     )
     trainer.train()

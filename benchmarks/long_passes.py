@@ -37,7 +37,7 @@ def _learner(model: str, device: str) -> Learner:
 def _as_rows(model: str, device: str) -> Any:
     """A function that trains one call as a row: SDPA's causal kernel, and logits only where a token was sampled."""
     base = load_model(model, torch.device(device), choose_dtype("auto", torch.device(device)))
-    adapted = peft.get_peft_model(base, lora_config(Settings()))
+    adapted = peft.get_peft_model(base, lora_config(Settings(), base))
 
     def backward(sample: Sample) -> None:
         ids, sampled = torch.tensor([sample.prompt_ids + sample.response_ids], device=device), len(sample.response_ids)

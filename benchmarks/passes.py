@@ -95,7 +95,7 @@ def rows(model: str, device: str, repeats: int, shape: dict[str, int]) -> dict[s
     """
     samples, turns, sampled = group(**shape), shape["turns"], shape["sampled"]
     base = load_model(model, torch.device(device), dtype := choose_dtype("auto", torch.device(device)))
-    adapted = peft.get_peft_model(base, lora_config(Settings()))
+    adapted = peft.get_peft_model(base, lora_config(Settings(), base))
     together = shape["episodes"] if device == "cuda" else 1
 
     def backward(last: int, trained: range) -> None:
