@@ -11,7 +11,8 @@ from msgspec import Meta, Struct
 
 from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway.errors import ApiError
-from lightning_rl.records import Episode, Json, Phase
+from lightning_rl.images import is_inline, parts_of, url_of
+from lightning_rl.records import Episode, Json, Phase, Skip
 from lightning_rl.system.wire import tool_call
 from lightning_rl.text import message_text, parse_json
 
@@ -32,6 +33,7 @@ _PASSED_ON = (
     *("n", "top_logprobs", "reasoning_effort", *_SHAPE_THE_PROMPT),
 )
 _BILLING_LINE = re.compile(r"\A\s*x-anthropic-billing-header:.*\s*")
+_TEXT_PARTS = ("text", "refusal")
 _Count = Annotated[int, Meta(ge=1, le=2**31)]
 
 
@@ -177,7 +179,14 @@ def _acceptable(message: Json) -> Json:
         message["role"] = "system"
     if calls := message.get("tool_calls"):
         message["tool_calls"] = list(map(_acceptable_call, calls))
+    if isinstance(message.get("content"), list):
+        message["content"] = list(map(_acceptable_part, message["content"]))
     return message
+
+
+def _acceptable_part(part: Json) -> Json:
+    """An image is its URL alone. Given a `uuid`, vLLM would show the model whichever image last had the same."""
+    return part if (url := url_of(part)) is None else {"type": "image_url", "image_url": {"url": url}}
 
 
 def _acceptable_call(call: Json) -> Json:
@@ -215,5 +224,12 @@ def is_constrained(chat: Json) -> bool:
 
 
 def is_text(chat: Json) -> bool:
-    lists = (message["content"] for message in chat["messages"] if isinstance(message.get("content"), list))
-    return all(part.get("type") in ("text", "refusal") for parts in lists for part in parts)
+    return all(part.get("type") in _TEXT_PARTS for part in parts_of(chat["messages"]))
+
+
+def why_unreadable(messages: list[Json]) -> Skip | None:
+    """The learner reads text, and images that come with their data."""
+    urls = [url_of(part) for part in parts_of(messages) if part.get("type") not in _TEXT_PARTS]
+    if None in urls:
+        return Skip.NOT_TEXT
+    return None if all(is_inline(url) for url in urls if url is not None) else Skip.IMAGE_BY_URL

@@ -5,9 +5,8 @@ from collections.abc import Container
 from itertools import accumulate
 from typing import Any
 
-import orjson
-
 from lightning_rl.ids import NO_IDS, Ids
+from lightning_rl.store import images
 from lightning_rl.store.connection import Connection, Row
 
 _CHAIN = """WITH RECURSIVE chain (id, parent, data, steps) AS (
@@ -17,7 +16,7 @@ _CHAIN = """WITH RECURSIVE chain (id, parent, data, steps) AS (
 SELECT id, parent, data FROM chain"""
 
 
-def put(db: Connection, pieces: list[bytes], uses: int = 1) -> int | None:
+def put(db: Connection, pieces: list[bytes], uses: int = 1, are_messages: bool = False) -> int | None:
     """The node that ends this sequence, held for `uses` calls. Only what follows the stored prefix is written."""
     hashes = list(
         accumulate(pieces, lambda before, piece: hashlib.sha256(before + piece).digest()[:16], initial=bytes(16))
@@ -28,7 +27,8 @@ def put(db: Connection, pieces: list[bytes], uses: int = 1) -> int | None:
     if known < len(pieces):
         ((last,),), rows = db.execute("SELECT coalesce(max(id), 0) FROM nodes"), []  # only one transaction writes
         for new, place in enumerate(range(known, len(pieces)), last + 1):
-            rows.append((new, hashes[place + 1], node, pieces[place], uses if place + 1 == len(pieces) else 1))
+            data = images.set_aside(db, new, pieces[place]) if are_messages else pieces[place]
+            rows.append((new, hashes[place + 1], node, data, uses if place + 1 == len(pieces) else 1))
             node = new
         db.executemany("INSERT INTO nodes (id, hash, parent, data, uses) VALUES (?, ?, ?, ?, ?)", rows)
     return node
@@ -71,7 +71,7 @@ class Reader:
     def values(self, node: int | None) -> list[Any]:
         """A sequence whose pieces are JSON."""
         for new, parent, data in self._unread(node, self._values):
-            self._values[new] = (parent, orjson.loads(data))
+            self._values[new] = (parent, images.restored(self._db, new, data))
         values = []
         while node is not None:
             node, value = self._values[node]

@@ -114,16 +114,28 @@ MIGRATIONS = [
         "CREATE INDEX examples_by_version ON examples (version)",
         "CREATE INDEX episodes_imported ON episodes (seq) WHERE phase = 'imported' AND trained_step IS NULL",
     ],
+    [
+        # Images, by a digest of their bytes. `place` counts the parts of a node's message. Older nodes keep theirs.
+        "CREATE TABLE images (hash BLOB PRIMARY KEY, data BLOB NOT NULL)",
+        """CREATE TABLE image_uses (
+            node BIGINT NOT NULL, place INTEGER NOT NULL, image BLOB NOT NULL,
+            PRIMARY KEY (node, place)) WITHOUT ROWID""",
+        "CREATE INDEX image_uses_by_image ON image_uses (image)",
+    ],
 ]
 
 _COUNT = """INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, {}) ON CONFLICT (reason) DO UPDATE SET
     calls = tallies.calls + 1, input_tokens = tallies.input_tokens + excluded.input_tokens,
     output_tokens = tallies.output_tokens + excluded.output_tokens, cost = tallies.cost + excluded.cost;"""
 _UNCOUNT = "UPDATE tallies SET calls = calls - 1 WHERE reason = coalesce(old.skipped, '');"
+_FREE_IMAGE = """DELETE FROM images
+    WHERE hash = old.image AND NOT EXISTS (SELECT 1 FROM image_uses WHERE image = old.image);"""
 TRIGGERS = {
     "tally_new": ("INSERT ON calls", _COUNT.format("new.input_tokens, new.output_tokens, coalesce(new.cost, 0)")),
     "tally_skip": ("UPDATE OF skipped ON calls", _UNCOUNT + _COUNT.format("0, 0, 0")),
     "tally_gone": ("DELETE ON calls", _UNCOUNT),
+    "node_gone": ("DELETE ON nodes", "DELETE FROM image_uses WHERE node = old.id;"),
+    "image_unused": ("DELETE ON image_uses", _FREE_IMAGE),
 }
 """What each follows, and what it does for every row. They are made anew whenever a store is migrated."""
 

@@ -154,7 +154,9 @@ class Store(Database):
                 (len(calls), first.response is not None, first.ended, first.episode_id),
             )
             shared = [
-                prefixes.put(self.db, [orjson.dumps(message) for message in first.messages], len(calls)),
+                prefixes.put(
+                    self.db, [orjson.dumps(message) for message in first.messages], len(calls), are_messages=True
+                ),
                 prefixes.put(self.db, [orjson.dumps(first.tools)] if first.tools else [], len(calls)),
                 prefixes.put(self.db, blocks_of(packed(first.prompt_ids)), len(calls)),
             ]
