@@ -11,6 +11,7 @@ from lightning_rl.config import CreditSettings
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.hooks import Method
 from lightning_rl.ids import shared_prompt
+from lightning_rl.images import images_in
 from lightning_rl.records import Advantages, Batch, Call, Episode, Json, Reward, Sample, Skip, Task, Totals
 
 
@@ -152,6 +153,7 @@ class Credit:
             constrained=call.constrained,
             fresh=call.policy_version == version,
             role=self._settings.role(call.agent) or self._settings.roles[0],
+            images=images_in(call.messages),
         )
 
 

@@ -13,6 +13,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.learning.chat_files import chat_of, without_padding
+from lightning_rl.learning.chat_images import with_inline_images
 from lightning_rl.learning.corrections import corrected_calls
 from lightning_rl.learning.credit import calls_of, named_agents
 from lightning_rl.records import Call, Episode, Json, Phase, Skip, Status
@@ -52,7 +53,7 @@ def _contests(store: Store, only_agent: str | None) -> Iterator[list[Episode]]:
 def _is_reply(call: Call, agent: str | None) -> bool:
     """Whether it is text that the model wrote for this episode, and all of it reached the agent."""
     answered = call.delivered and not call.replay_of
-    return answered and agent in (None, call.agent) and requests.is_text({"messages": call.messages})
+    return answered and agent in (None, call.agent) and not requests.why_unreadable(call.messages)
 
 
 def row(prompt: list[Json], tools: list[Json] | None, **replies: Json | None) -> Json:
@@ -126,7 +127,7 @@ def read(source: Path, min_reward: float | None) -> list[Json]:
         rows = _sharing_parts(
             each
             for number, chat in enumerate(chats, 1)
-            for each in _turns(f"{source}, example {number}", Fields(chat), min_reward)
+            for each in _turns(f"{source}, example {number}", Fields(chat), min_reward, source.parent)
         )
     if not rows:
         raise InputError(
@@ -146,7 +147,7 @@ def _sharing_parts(rows: Iterable[Json]) -> list[Json]:
     return [each | {"prompt": list(map(shared, each["prompt"])), "tools": shared(each["tools"])} for each in rows]
 
 
-def _turns(where: str, fields: Fields, min_reward: float | None) -> list[Json]:
+def _turns(where: str, fields: Fields, min_reward: float | None, folder: Path) -> list[Json]:
     """One example for each of the assistant's turns that the file marks, or none if the chat's reward is too low."""
     try:
         if min_reward is not None and not float(fields["reward"]) >= min_reward:
@@ -156,6 +157,7 @@ def _turns(where: str, fields: Fields, min_reward: float | None) -> list[Json]:
 
     try:
         chat = chat_of(fields)
+        chat.messages = with_inline_images(chat.messages, fields, folder)
         requests.check({"messages": chat.messages, "tools": chat.tools})
         whole = row(chat.messages, chat.tools)
         whole |= {"chat_template_kwargs": chat.variables} if chat.variables else {}

@@ -1,6 +1,8 @@
 """Checks, with a few probe calls, that an engine and the learner are talking about the same policy."""
 
+import json
 import secrets
+import shlex
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,10 +13,13 @@ import msgspec
 from lightning_rl.config import PreflightSettings
 from lightning_rl.engines.client import EngineClient, EngineRefused
 from lightning_rl.engines.fleet import Fleet
+from lightning_rl.engines.image_template import shows_images
 from lightning_rl.engines.template import TEMPLATE_FILE, parsers
 from lightning_rl.errors import RunError
+from lightning_rl.gateway.errors import TOO_LONG
 from lightning_rl.gateway.requests import NEUTRAL
-from lightning_rl.ids import Ids
+from lightning_rl.ids import NO_IDS, Ids
+from lightning_rl.images import Image, trial_image
 from lightning_rl.learning.learner.calls import LearnerCalls
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.records import Json, Sample
@@ -27,6 +32,8 @@ TOOL = {
 TEMPERATURE = 0.7
 LARGEST_HEALTHY_GAP = 0.15
 """Several times what bfloat16 gives, since we cannot ask a server for its dtype."""
+LARGEST_IMAGE_GAP = 0.05
+"""For an engine that agrees closely on text."""
 
 MISSING_IDS = (
     "The engine's reply has no `prompt_token_ids` and `token_ids`, so there is nothing exact to train on. "
@@ -41,6 +48,7 @@ class Findings:
     passed: list[str]
     gap: float = 0.0
     tools_problem: str | None = None  # only a fault if the agent uses tools
+    images_problem: str | None = None  # likewise
 
     @property
     def alarm(self) -> float:
@@ -77,6 +85,8 @@ class Preflight:
         self.findings.passed.append("has the learner's tokenizer")
         await self._check_logprobs(sample)
         await self._check_tools()
+        if shows_images((self._run_dir / TEMPLATE_FILE).read_text()):
+            await self._check_images()
         if self._settings.learner.weights == "full":
             self.findings.passed.append("offers the routes that replace its weights")  # or it would not be ready
         else:
@@ -95,8 +105,8 @@ class Preflight:
             raise RunError(MISSING_IDS)
         return reply
 
-    async def _sample(self, model: str) -> Sample:
-        reply = await self._ask(model, temperature=TEMPERATURE, max_tokens=12, ignore_eos=True)
+    async def _sample(self, model: str, **more: object) -> Sample:
+        reply = await self._ask(model, temperature=TEMPERATURE, max_tokens=12, ignore_eos=True, **more)
         choice = reply["choices"][0]
         logprobs = [entry.get("logprob") for entry in (choice.get("logprobs") or {}).get("content") or []]
         if len(logprobs) != len(choice["token_ids"]) or None in logprobs:
@@ -149,6 +159,40 @@ class Preflight:
             self.findings.tools_problem = (
                 f"{self._engine} drops tools from the prompt, so the model never sees them. {fix}"
             )
+
+    async def _check_images(self) -> None:
+        """A model whose images the learner cannot compute is no fault of the engine's: those calls are skipped."""
+        image = trial_image()
+        unencoded = Sample(prompt_ids=NO_IDS, response_ids=[], images=[image])
+        if (await self._learner.call(LearnerCalls.image_problems, [unencoded]))[0]:
+            return
+        try:
+            difference = await self._image_difference(image)
+        except EngineRefused as refusal:
+            if TOO_LONG.search(str(refusal)):  # the agent's images may be smaller, and each call's ids are checked too
+                return
+            difference = str(refusal)
+        if difference:
+            options, file = json.dumps(self._settings.image_processor_kwargs), self._run_dir / TEMPLATE_FILE
+            self.findings.images_problem = (
+                f"{self._engine} does not show an image to the model as the learner does. {difference} It needs "
+                f"--mm-processor-kwargs {shlex.quote(options)}, which is the setting image_processor_kwargs, and "
+                f"--chat-template {file} --chat-template-content-format openai."
+            )
+        else:
+            self.findings.passed.append("prepares images as the learner does")
+
+    async def _image_difference(self, image: Image) -> str | None:
+        parts = [{"type": "image_url", "image_url": {"url": image.url}}, {"type": "text", "text": QUESTION}]
+        sample = await self._sample(self._fleet.base, messages=[{"role": "user", "content": parts}])
+        sample.images = [image]
+        if problem := (await self._learner.call(LearnerCalls.image_problems, [sample]))[0]:
+            return problem.detail
+        # Two libraries never resize quite alike, so this may be above the gap on text, even in float32.
+        if (gap := await self._gap(sample)) > max(LARGEST_IMAGE_GAP, 3 * self.findings.gap):
+            return f"They differ by {gap:.2f} per token in log-probability."
+        self.findings.gap = max(self.findings.gap, gap)
+        return None
 
     async def _check_adapters(self, plain: Sample) -> None:
         nonce = secrets.token_hex(4)

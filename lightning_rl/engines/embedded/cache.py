@@ -1,6 +1,6 @@
 """The bookkeeping of the key-value cache: a trie of tokens in which each node owns one slot."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 
 import numpy as np
 
@@ -10,8 +10,8 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._slots: dict[tuple[Hashable, int], int] = {}  # (parent slot or root, token) -> slot
-        self._edges: dict[int, tuple[Hashable, int]] = {}  # the reverse
+        self._slots: dict[tuple[Hashable, int | str], int] = {}  # (parent slot or root, token) -> slot
+        self._edges: dict[int, tuple[Hashable, int | str]] = {}  # the reverse
         self._last_used = np.full(capacity, np.inf)  # by `_clock`; infinite for a free slot
         self._free = list(reversed(range(capacity)))
         self._clock = 0
@@ -20,11 +20,16 @@ class PrefixCache:
     def free(self) -> int:
         return len(self._free)
 
-    def extend(self, root: Hashable, path: list[int], tokens: list[int], limit: int) -> int:
-        """Grows `path` along `tokens`, making at most `limit` nodes. Returns how many, which end the path."""
-        made = 0
+    def extend(
+        self, root: Hashable, path: list[int], tokens: list[int], limit: int, images: Mapping[int, str] | None = None
+    ) -> int:
+        """Grows `path` along `tokens`, making at most `limit` nodes. Returns how many, which end the path.
+
+        Different images have equal tokens. So each one's digest, in `images` by its depth, stands for its first token.
+        """
+        made, images = 0, images or {}
         while len(path) < len(tokens):
-            edge = (path[-1] if path else root, tokens[len(path)])
+            edge = (path[-1] if path else root, images.get(len(path)) or tokens[len(path)])
             slot = self._slots.get(edge)
             if slot is None:
                 if made == limit or not self._free:

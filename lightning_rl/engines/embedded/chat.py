@@ -3,7 +3,7 @@
 import inspect
 import random
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jinja2
@@ -15,7 +15,9 @@ from lightning_rl.engines.embedded.replies import THINK_OPEN, CallParser, Reply
 from lightning_rl.engines.embedded.sampling import Draw, Options, Sampler
 from lightning_rl.engines.embedded.scheduler import Sequence
 from lightning_rl.engines.embedded.tool_calls import FORMATS
+from lightning_rl.engines.modeling.vision import Placed
 from lightning_rl.engines.template import parsers, renderable
+from lightning_rl.images import Image
 from lightning_rl.records import Json
 
 _CALL_MARKUP = re.compile(r"tool.calls?|tool.sep|function|parameter|arg_(key|value)|\[(ARGS|CALL_ID)\]", re.I)
@@ -26,7 +28,7 @@ class Chat:
 
     def __init__(self, model: CachedModel, tokenizer: Any, template: str, max_context: int) -> None:
         self._tokenizer, self._template, self.max_context = tokenizer, template, max_context
-        self._vocabulary = model.config.vocab_size
+        self._vocabulary, self._vision = model.config.vocab_size, model.vision
         ends = model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         tool_parser, reasoning_parser = parsers(template)
@@ -36,6 +38,15 @@ class Chat:
         special = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._unspoken = {id for id, text in special.items() if not (self._may_reason and text.endswith("think>"))}
         self._call_markup = {id for id, text in special.items() if _CALL_MARKUP.search(text)}
+
+    def prompt_with_images(self, body: Json, images: list[Image]) -> tuple[list[int], list[Placed]]:
+        """It may run the model's vision tower, so call it between steps. Raises ValueError."""
+        if self._vision.refusal:
+            raise ValueError(self._vision.refusal)
+        ids, placed = self._vision.expanded(self.prompt(body), images)
+        if len(ids) >= self.max_context:
+            raise self._too_long(ids)
+        return ids, placed
 
     def prompt(self, body: Json) -> list[int]:
         """Raises ValueError for a request that cannot be rendered, or that is too long."""
@@ -57,14 +68,22 @@ class Chat:
         # Encoding takes hundreds of bytes of memory per character, so a hopeless prompt is refused before it.
         ids = self._tokenizer.encode(text[: self.max_context * 64], add_special_tokens=False)
         if len(ids) >= self.max_context or len(text) > self.max_context * 64:
-            raise ValueError(
-                f"This model's maximum context length is {self.max_context} tokens. "
-                f"However, your prompt contains at least {len(ids)} input tokens."
-            )
+            raise self._too_long(ids)
         return ids
 
+    def _too_long(self, ids: list[int]) -> ValueError:
+        return ValueError(
+            f"This model's maximum context length is {self.max_context} tokens. "
+            f"However, your prompt contains at least {len(ids)} input tokens."
+        )
+
     def sequences(
-        self, body: Json, prompt: list[int], adapter: Adapter | None, emit: Callable[[Json | Exception], None]
+        self,
+        body: Json,
+        prompt: list[int],
+        adapter: Adapter | None,
+        emit: Callable[[Json | Exception], None],
+        images: Iterable[Placed] = (),
     ) -> list[Sequence]:
         """One sequence per choice. Each emits a streamed choice per token, or only at its end if not streamed."""
         options = Options.model_validate({key: value for key, value in body.items() if value is not None})
@@ -78,7 +97,7 @@ class Chat:
             rng = random.Random(None if options.seed is None else f"{options.seed}/{index}")
             sampler = Sampler(rng, options, self._grammars.constraint(body))
             on_token = self._listener(index, body, options, prompt, emit)
-            sequences.append(Sequence(list(prompt), adapter, sampler, on_token, on_error=emit))
+            sequences.append(Sequence(list(prompt), adapter, sampler, on_token, on_error=emit, images=list(images)))
         return sequences
 
     def _listener(

@@ -15,7 +15,9 @@ from torch import Tensor
 
 from lightning_rl.engines.modeling.attention import Block, head_shapes, hidden_states, use_tree_attention
 from lightning_rl.engines.modeling.loading import load_model, output_logits
+from lightning_rl.engines.modeling.vision import Placed, Run, Vision
 from lightning_rl.errors import InputError
+from lightning_rl.records import Json
 
 GATHER_COST = 16
 """Copying a key into a block costs about as much as this many queries attending to it."""
@@ -39,6 +41,11 @@ class Piece:
     adapter: Adapter | None
     tokens: list[int]
     path: list[int]
+    images: list[Placed] = field(default_factory=list)
+
+    @property
+    def depths(self) -> range:
+        return range(len(self.path) - len(self.tokens), len(self.path))
 
 
 def _product(layer: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
@@ -59,7 +66,9 @@ def _product(layer: torch.nn.Linear) -> Callable[[Tensor], Tensor]:
 class CachedModel:
     """A model with the keys, values and last hidden state of each token that has a slot in the cache."""
 
-    def __init__(self, name: str, device: torch.device, dtype: torch.dtype, cache_bytes: float) -> None:
+    def __init__(
+        self, name: str, device: torch.device, dtype: torch.dtype, cache_bytes: float, image_options: Json | None = None
+    ) -> None:
         self._model = load_model(name, device, dtype)
         if reason := use_tree_attention(self._model):
             raise InputError(f"The embedded engine cannot serve {name}: {reason}. Use --engine vllm.")
@@ -68,6 +77,7 @@ class CachedModel:
         self._linears = {name: layer for name, layer in self._model.named_modules() if type(layer) is torch.nn.Linear}
         self._adapter_rows: list[tuple[Adapter, slice]] = []  # of the pass that is running
         self._take_over_linears()
+        self.vision = Vision(self._model, name, image_options or {})
 
         shapes = {layer: own[1:] for layer, own in head_shapes(self._model).items()}  # of keys and values
         width = self._model.get_output_embeddings().in_features
@@ -97,13 +107,14 @@ class CachedModel:
         """Fills the slots of the pieces' new tokens."""
         pieces = sorted(pieces, key=lambda piece: (id(piece.adapter), piece.path))
         tokens: list[int] = []
+        adapter_rows = []
         for adapter, its_pieces in groupby(pieces, lambda piece: piece.adapter):
             start = len(tokens)
             tokens += [token for piece in its_pieces for token in piece.tokens]
             if adapter:
-                self._adapter_rows.append((adapter, slice(start, len(tokens))))
+                adapter_rows.append((adapter, slice(start, len(tokens))))
         slots = self._ints([slot for piece in pieces for slot in piece.path[-len(piece.tokens) :]])
-        depths = self._ints([depth for piece in pieces for depth in range(len(piece.path))[-len(piece.tokens) :]])
+        depths = self._ints([depth for piece in pieces for depth in piece.depths])
         blocks = self._blocks(pieces, depths)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
@@ -113,7 +124,9 @@ class CachedModel:
             return torch.cat([block.attend(query, keys, values, *options) for block in blocks])
 
         try:
-            self._hidden[slots] = hidden_states(self._model, self._ints(tokens), depths, attend)
+            with self.vision.showing([Run(piece.depths, piece.images) for piece in pieces]):
+                self._adapter_rows = adapter_rows
+                self._hidden[slots] = hidden_states(self._model, self._ints(tokens), depths, attend)
         finally:
             self._adapter_rows = []
 

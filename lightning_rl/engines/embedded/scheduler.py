@@ -13,6 +13,7 @@ import torch
 from lightning_rl.engines.embedded.cache import PrefixCache
 from lightning_rl.engines.embedded.model import Adapter, CachedModel, Piece
 from lightning_rl.engines.embedded.sampling import Draw, Sampler, draw
+from lightning_rl.engines.modeling.vision import Placed
 
 STEP_TOKENS = 1024
 STEP_PAIRS = 2**23
@@ -31,11 +32,13 @@ class Sequence:
     sampler: Sampler
     on_token: Callable[[Draw], bool]  # returns whether to go on
     on_error: Callable[[Exception], None]
+    images: list[Placed] = field(default_factory=list)
     path: list[int] = field(default_factory=list)  # the cache's slots for as many of the tokens as have one
     done: bool = False  # also set from outside, to cancel
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self.digests = {each.start: each.image.digest for each in self.images}
 
 
 class Scheduler:
@@ -91,8 +94,9 @@ class Scheduler:
         for sequence in running:
             root = ("root", sequence.adapter.serial if sequence.adapter else None)
             limit = min(budget, max(1, pairs // len(sequence.tokens)))
-            if new := self._cache.extend(root, sequence.path, sequence.tokens, limit):
-                pieces.append(Piece(sequence.adapter, sequence.tokens[: len(sequence.path)][-new:], sequence.path))
+            if new := self._cache.extend(root, sequence.path, sequence.tokens, limit, sequence.digests):
+                tokens = sequence.tokens[: len(sequence.path)][-new:]
+                pieces.append(Piece(sequence.adapter, tokens, sequence.path, sequence.images))
                 budget -= new
                 pairs -= new * len(sequence.path)
         if pieces:

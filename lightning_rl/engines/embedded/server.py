@@ -20,6 +20,8 @@ from lightning_rl.engines.embedded.model import Adapter, CachedModel
 from lightning_rl.engines.embedded.scheduler import Scheduler
 from lightning_rl.engines.fleet import EmbeddedSpec
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype
+from lightning_rl.engines.modeling.vision import Placed
+from lightning_rl.images import images_in
 from lightning_rl.records import Json
 from lightning_rl.system.service import Channel
 from lightning_rl.system.web_server import MAX_BODY_BYTES, json_response, listen
@@ -37,7 +39,8 @@ class Engine:
     def __init__(self, settings: EngineSettings, template: str, key: str) -> None:
         self._name, self._key = str(settings.model), key
         device = choose_device(settings.learner.device)
-        self._model = CachedModel(self._name, device, choose_dtype(settings.dtype, device), settings.cache_gb * 2**30)
+        dtype, cache_bytes = choose_dtype(settings.dtype, device), settings.cache_gb * 2**30
+        self._model = CachedModel(self._name, device, dtype, cache_bytes, settings.image_processor_kwargs)
         longest = settings.max_context or getattr(self._model.config, "max_position_embeddings", 8192)
         tokenizer = AutoTokenizer.from_pretrained(self._name)
         self._chat = Chat(self._model, tokenizer, template, min(longest, self._model.capacity))
@@ -86,8 +89,13 @@ class Engine:
         ]
         return json_response({"object": "list", "data": [{"object": "model", **model} for model in [base, *adapters]]})
 
+    async def _prompt(self, body: Json) -> tuple[list[int], list[Placed]]:
+        if images := images_in(body["messages"]):
+            return await asyncio.wrap_future(self._scheduler.between_steps(self._chat.prompt_with_images, body, images))
+        return self._chat.prompt(body), []
+
     async def tokenize(self, request: web.Request) -> web.Response:
-        ids = self._chat.prompt(await request.json())
+        ids, _ = await self._prompt(await request.json())
         return json_response({"count": len(ids), "max_model_len": self._chat.max_context, "tokens": ids})
 
     async def chat(self, request: web.Request) -> web.StreamResponse:
@@ -100,8 +108,9 @@ class Engine:
         def emit(item: Json | Exception) -> None:
             loop.call_soon_threadsafe(events.put_nowait, item)
 
-        prompt = self._chat.prompt(body)
-        sequences = self._chat.sequences(body, prompt, self._adapters.get(name), emit)
+        adapter = self._adapters.get(name)  # now, since it may be unloaded while the prompt is made
+        prompt, images = await self._prompt(body)
+        sequences = self._chat.sequences(body, prompt, adapter, emit, images)
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": name}
 
         async def chunks() -> AsyncIterator[Json]:

@@ -6,6 +6,7 @@ from statistics import fmean
 
 from msgspec.structs import replace
 
+from lightning_rl.learning.learner.packing import distinct_prompts
 from lightning_rl.records import Sample, Totals
 
 IMITATION_RATE_FACTOR = 2.5
@@ -35,7 +36,8 @@ def imitation_batches(samples: list[Sample]) -> list[list[Sample]]:
     """
     if not samples:
         return []
-    shared = min(sample.prompt_ids.common_length(samples[0].prompt_ids) for sample in samples)
+    prompts = distinct_prompts(samples)
+    shared = min(prompt.common_length(prompts[0]) for prompt in prompts)
     own = fmean(sample.length for sample in samples) - shared
     count = math.ceil(len(samples) / min(max(SMALLEST_BATCH, shared / own), LARGEST_BATCH))
     homes: dict[int, int] = {}  # by episode

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.engines.modeling.attention import hidden_states
+from lightning_rl.engines.modeling.vision import Placed, Run, Vision
 from lightning_rl.ids import Ids
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.attention.mask import Attention, Kernel, TreeMask
@@ -65,6 +66,7 @@ class Passes:
     budget: int
     acting: Callable[[], AbstractContextManager[Any]] = nullcontext  # around each forward pass
     sharded: bool = False
+    vision: Vision | None = None  # for calls with images
 
     def over(self, samples: list[Sample]) -> Iterator[Pass]:
         """Where gradient is enabled, each must be given its `backward` before the next is asked for."""
@@ -109,12 +111,23 @@ class Passes:
 
     def _forward(self, tree: Tree, nodes: range, unfinished: np.ndarray, trunks: list[_Trunk]) -> Pass:
         self._wait_for_turn(_Work.FORWARD_AND_BACKWARD if torch.is_grad_enabled() else _Work.FORWARD)
-        with self.acting():
+        with self._showing_images(tree, nodes), self.acting():
             hidden, states = self._run(tree, nodes, unfinished, trunks)
         calls = tree.ending_in(nodes)
         wanted = np.concatenate([np.zeros(0, int), *tree.predictors[calls]])
         places = np.where(wanted < nodes.start, tree.depths[wanted], tree.depths[nodes.start] + wanted - nodes.start)
         return Pass(len(nodes), tree.samples[calls], hidden, places.tolist(), states, {})
+
+    def _showing_images(self, tree: Tree, nodes: range) -> AbstractContextManager[None]:
+        if not tree.images:
+            return nullcontext()
+        if not (vision := self.vision):
+            raise ValueError("Calls with images need the model's `Vision`.")
+        runs = [
+            Run(depths, [Placed(image, vision.layout(image), start) for image, start in images])
+            for depths, images in tree.chains(nodes)
+        ]
+        return vision.showing(runs)
 
     def _run(
         self, tree: Tree, nodes: range, unfinished: np.ndarray, trunks: list[_Trunk]
