@@ -171,6 +171,7 @@ class PolicySettings(_Frozen):
     max_context: int | None = Field(None, ge=16, description="of the engines we start; by default the most that fits")
     chat_template: Path | None = Field(None, description="a Jinja file to use in place of the model's template")
     chat_template_kwargs: dict[str, Any] = Field({}, description="the template's variables, such as enable_thinking")
+    image_processor_kwargs: dict[str, Any] = Field({}, description="the image processor's options, such as its size")
     train_agents: Names = Field([], description="which agents of a team learn; all by default")
     ignore_agents: Names = Field([], description="callers that are not the policy, such as a simulated user")
     improve: Literal["weights", "prompt", "both"] = Field(

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TypedDict
 from msgspec import Struct, field
 
 from lightning_rl.ids import Ids
+from lightning_rl.images import Image
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,6 +67,9 @@ class Skip(StrEnum):
     BAD_LOGPROBS = "bad_logprobs"
     OUT_OF_VOCABULARY = "out_of_vocabulary"
     NOT_TEXT = "not_text"
+    IMAGE_BY_URL = "image_by_url"
+    IMAGES_UNSUPPORTED = "images_unsupported"
+    IMAGE_MISMATCH = "image_mismatch"
     CONTEXT_OVERFLOW = "context_length_exceeded"
     REFUSED = "refused_by_engine"
     ENGINE_ERROR = "engine_error"
@@ -389,6 +393,8 @@ class Sample(Struct, kw_only=True):
     episode: int = 0
     role: str = SHARED_ROLE
     old_logprobs: list[float] | None = None  # the learner's before the step, if the step has several updates
+    images: list[Image] = []  # those of the prompt, in order
+    image_starts: list[int] = []  # where each begins in `prompt_ids`, which only the learner can tell
 
     def __post_init__(self) -> None:
         self.prompt_ids = Ids.of(self.prompt_ids)

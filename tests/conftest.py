@@ -14,6 +14,7 @@ from support.command import Project
 from support.provider import Provider
 from support.scripted import ScriptedEngine
 from support.tiny import write_model
+from support.vision import write_vision_model
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -75,6 +76,12 @@ def empty_store(request, tmp_path, monkeypatch):
 def tiny_model(tmp_path_factory):
     """The folder of a tiny random model of a family."""
     return functools.cache(lambda family="llama", seed=0: write_model(tmp_path_factory.mktemp(family), family, seed))
+
+
+@pytest.fixture(scope="session")
+def vision_model(tmp_path_factory):
+    """The same, of a family that takes images."""
+    return functools.cache(lambda family="idefics3": write_vision_model(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

@@ -25,7 +25,7 @@ async def doctor(settings: Settings) -> Json:
             log.info(f"The engine at {replica.client.url}", extra=BOLD)
             for passed in findings.passed:
                 log.info(f"  ok    {passed}")
-            for label, text in (("note", findings.tools_problem), ("FAIL", problem)):
+            for label, text in (("note", findings.tools_problem), ("note", findings.images_problem), ("FAIL", problem)):
                 if text:
                     log.warning(f"  {label}  {text}")
             engines.append(

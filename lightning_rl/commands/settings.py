@@ -26,6 +26,7 @@ _DEFAULTS_FOR_A_PROMPT: dict[str, Json] = {
 _ABOUT_THE_POLICY = (
     *("model", "engine", "dtype", "max_context", "train_agents", "ignore_agents"),
     *("learner", "vllm", "adapter_dir", "reward_weights", "chat_template_kwargs", "redaction", "improve", "prompt"),
+    "image_processor_kwargs",
 )
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer", "sandbox", "isolation", "environment"),

@@ -54,6 +54,7 @@ async def _train(settings: Settings, examples: list[Json], out: Path) -> Checkpo
     shared = settings.learner.model_dump(include=_SHARED_WITH_TRAIN, exclude_defaults=True)
     own = WeightSettings(
         **settings.model_dump(include={"model", "dtype", "seed", "max_context", "chat_template_kwargs", "sft"}),
+        **settings.model_dump(include={"image_processor_kwargs"}, exclude_defaults=True),
         learner=LearnerSettings(**shared, learning_rate=settings.sft.learning_rate),
     )
     gpus = launch.learners_gpus(settings, list(launch.gpus()))

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_rl.config import EngineSettings
+from lightning_rl.engines.image_template import shows_images
 from lightning_rl.engines.template import parsers
 from lightning_rl.errors import InputError
 from lightning_rl.system.processes import LOOPBACK_COLLECTIVES
@@ -107,14 +108,25 @@ def gpu_environment(devices: list[str]) -> dict[str, str]:
 def model_flags(settings: EngineSettings, template_file: Path) -> list[str]:
     """The flags with which vLLM reads and answers messages as the run does. The user's own come last, and so win."""
     tools, reasoning = parsers(template_file.read_text())
-    variables = settings.chat_template_kwargs
+    variables, sees = settings.chat_template_kwargs, shows_images(template_file.read_text())
     return [
         *("--generation-config", "vllm", "--max-model-len", str(settings.max_context or "auto")),
-        *("--chat-template", str(template_file), "--chat-template-content-format", "string"),
+        *("--chat-template", str(template_file), "--chat-template-content-format", "openai" if sees else "string"),
+        *(image_flags(settings) if sees else ()),
         *(("--enable-auto-tool-choice", "--tool-call-parser", tools) if tools else ()),
         *(("--reasoning-parser", reasoning) if reasoning else ()),
         *(("--default-chat-template-kwargs", json.dumps(variables)) if variables else ()),
         *settings.vllm.args,
+    ]
+
+
+def image_flags(settings: EngineSettings) -> list[str]:
+    """By default vLLM fetches any address that a message names, also for an agent that has no network."""
+    options = settings.image_processor_kwargs
+    return [
+        "--allowed-media-domains",
+        "none.invalid",
+        *(("--mm-processor-kwargs", json.dumps(options)) if options else ()),
     ]
 
 

@@ -3,7 +3,9 @@
 from pathlib import Path
 
 from lightning_rl.engines.adaptation import adapted
+from lightning_rl.engines.image_template import adapted_for_images
 from lightning_rl.errors import InputError
+from lightning_rl.images import parts_of, url_of
 from lightning_rl.records import Json
 from lightning_rl.text import message_text, parse_json, read_text
 
@@ -70,7 +72,8 @@ def model_template(model: str) -> str:
         raise InputError(f"--model {model} has no config.json here or on the hub. Check its name, and the network.")
     if file := model_file(model, TEMPLATE_FILE):
         return read_text(file)
-    file = model_file(model, "tokenizer_config.json")
+    processors = model_file(model, "chat_template.json") if takes_images(model) else None
+    file = processors or model_file(model, "tokenizer_config.json")
     template = parse_json(read_text(file)).get("chat_template") if file else None
     if isinstance(template, list):
         template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
@@ -80,16 +83,28 @@ def model_template(model: str) -> str:
 
 
 def run_template(model: str, users_file: Path | None) -> str:
-    return adapted(read_text(users_file) if users_file else model_template(model))
+    template = read_text(users_file) if users_file else model_template(model)
+    return adapted_for_images(template) if takes_images(model) else adapted(template)
+
+
+def takes_images(model: str) -> bool:
+    file = model_file(model, "config.json")
+    return bool(file and parse_json(read_text(file)).get("vision_config"))
+
+
+def _renderable_part(part: Json) -> Json:
+    if (url := url_of(part)) is not None:
+        return {"type": "image", "image": url}
+    if part.get("type") != "text":
+        raise ValueError(f"A message can hold only text and images, and not {part.get('type')!r:.100}.")
+    return {"type": "text", "text": message_text({"content": [part]})}
 
 
 def renderable(message: Json) -> Json:
-    """A message as templates expect it: plain text, and tool arguments as objects. Raises ValueError."""
-    content = message.get("content")
-    if isinstance(content, list) and any(part.get("type") != "text" for part in content):
-        raise ValueError("This model takes only text.")
+    """As templates expect it: plain text unless it has images, and tool arguments as objects. Raises ValueError."""
+    parts = [_renderable_part(part) for part in parts_of([message])]
     result = {key: value for key, value in message.items() if value is not None}
-    result["content"] = message_text(message)
+    result["content"] = parts if any(part["type"] == "image" for part in parts) else message_text(message)
     if message.get("reasoning"):
         result["reasoning_content"] = message["reasoning"]
     if calls := result.pop("tool_calls", None):

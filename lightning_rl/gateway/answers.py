@@ -109,7 +109,7 @@ class Answers:
         if not serving.seeded and not is_live:
             del call.sampling["seed"]
         call.constrained = requests.is_constrained(chat)
-        call.skipped = call.skipped or (None if requests.is_text(chat) else Skip.NOT_TEXT)
+        call.skipped = call.skipped or requests.why_unreadable(chat["messages"])
         if settings.learn and explores and is_live and not requests.is_fair_draw(call.sampling):
             call.skipped = call.skipped or Skip.NOT_SAMPLED
         model = serving.adapters.get(version, {}).get(role or "", serving.base)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from lightning_rl.gateway.coding_agents import SESSION_HEADERS
 from lightning_rl.gateway.errors import ApiError
+from lightning_rl.images import images_in
 from lightning_rl.records import Call, Episode, Json, Phase
 from lightning_rl.store import Store
 from lightning_rl.text import message_text, well_formed
@@ -81,7 +82,10 @@ def _marks(messages: list[Json]) -> Iterator[bytes]:
     for call in messages[-1].get("tool_calls") or []:
         yield _hash(call.get("id"))
     spoken = [message for message in messages if message["role"] not in ("system", "developer")]
-    yield _hash([(message["role"], message_text(message).strip()) for message in spoken])
+    said = [(message["role"], message_text(message).strip()) for message in spoken]
+    if images := images_in(spoken):  # the words alone still tell, once the agent has dropped an old screenshot
+        yield _hash([said, [image.digest for image in images]])
+    yield _hash(said)
 
 
 def _hash(value: object) -> bytes:

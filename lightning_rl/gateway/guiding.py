@@ -4,15 +4,15 @@ from itertools import takewhile
 
 from msgspec.structs import replace
 
-from lightning_rl.gateway.requests import is_text
-from lightning_rl.records import Call, Json, Skip
+from lightning_rl.gateway.requests import why_unreadable
+from lightning_rl.records import Call, Json
 
 INSTRUCTING_ROLES = ("system", "developer")
 
 
 def mark_as_guided(call: Call, chat: Json) -> None:
     """Its reply is no sample of the policy for its prompt. Notes what imitating it will need."""
-    call.guided, call.skipped = True, None if is_text(chat) else Skip.NOT_TEXT
+    call.guided, call.skipped = True, why_unreadable(chat["messages"])
     call.sampling = call.sampling | {"chat_template_kwargs": chat["chat_template_kwargs"] or {}}
 
 

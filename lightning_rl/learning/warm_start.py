@@ -62,6 +62,7 @@ class WarmStart:
     def __init__(self, settings: WeightSettings, learner: LearnerProcess, folder: Path, examples: list[Json]) -> None:
         self._settings, self._learner, self._folder, self._examples = settings, learner, folder, examples
         deciding = {"model": True, "seed": True, "chat_template_kwargs": True, "sft": True}
+        deciding |= {"image_processor_kwargs": True} if settings.image_processor_kwargs else {}
         kept = settings.model_dump(mode="json", include=deciding | {"learner": {"lora_rank", "lora_alpha"}})
         self._file, job = folder / "checkpoint.json", digest(repr((kept, [digest(repr(each)) for each in examples])))
         self.reached = Checkpoint(job)

@@ -11,8 +11,9 @@ from msgspec.structs import replace
 from lightning_rl.config import PolicySettings
 from lightning_rl.errors import RunError, suggest
 from lightning_rl.gateway.additions import Retriever
-from lightning_rl.gateway.requests import is_text
-from lightning_rl.ids import Ids, shared_prompt
+from lightning_rl.gateway.requests import why_unreadable
+from lightning_rl.ids import NO_IDS, Ids, shared_prompt
+from lightning_rl.images import images_in
 from lightning_rl.learning.corrections import corrected_calls
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import example_of
@@ -54,6 +55,7 @@ class WeightsImprover:
         self._variables = settings.chat_template_kwargs
         self._gap_alarm = max((each.alarm for each in engines), default=0.1)
         self._tools_problem = next((each.tools_problem for each in engines if each.tools_problem), None)
+        self._images_problem = next((each.images_problem for each in engines if each.images_problem), None)
 
     def check_episode(self, episode: Episode) -> None:
         """Raises at the first sign that the engine gives nothing exact to train on."""
@@ -61,25 +63,29 @@ class WeightsImprover:
             raise RunError(MISSING_IDS)
         if self._tools_problem and any(call.tools and call.skipped != Skip.HOSTED for call in episode.calls):
             raise RunError(self._tools_problem)
+        if self._images_problem and any(
+            call.skipped in (None, Skip.REFUSED) and images_in(call.messages) for call in episode.calls
+        ):
+            raise RunError(self._images_problem)
 
     async def go_on_from(self, version: PolicyVersion) -> None:
         self._head = version
         await self._learner.hold(version)
 
     async def improve(self, groups: Groups, progress: Progress, more: Callable[[], Awaitable[Groups]]) -> Improvement:
-        rounds, skips = 1, self._check_calls(groups)
+        rounds, skips = 1, await self._check_calls(groups)
         while True:  # for as long as a selection plugin asks for more
             state = copy.deepcopy(progress.plugins)
             credited = self._credit.assign(own_attempts(groups), state, progress.step, rounds)
             if not (credited.wants_more and (extra := await more())):
                 break
-            groups, rounds, skips = groups + extra, rounds + 1, skips | self._check_calls(extra)
+            groups, rounds, skips = groups + extra, rounds + 1, skips | await self._check_calls(extra)
         if credited.ignored_call_rewards:
             ignored = f"The credit method {self._credit.method.name!r} ignores rewards given to single calls."
             log.warning(f"{ignored} `discounted` uses them.", extra=once("call rewards"))
         guided = [episode for group in groups for episode in group if episode.guide]
         pace = Pace(1 - progress.step / self._decay_steps if self._decay_steps else 1.0, progress.imitation_pace)
-        shown, before = await self._to_imitate(guided + self._corrected(groups)), self._learner.version
+        shown, before = await self._to_imitate(guided + await self._corrected(groups)), self._learner.version
         figures = await self._train(credited, guided, list(shown.values()), pace)
         await self._learner.note_longest_call()
         trained = [call for episode in credited.episodes for call in episode.calls if call.id in credited.advantages]
@@ -88,17 +94,19 @@ class WeightsImprover:
         version = self._head if self._learner.version is before else made_from(self._head, self._learner.version)
         return Improvement(version, groups, advantages, credited.skips | skips, state, figures)
 
-    def _corrected(self, groups: Groups) -> list[Episode]:
+    async def _corrected(self, groups: Groups) -> list[Episode]:
         """With only their corrected calls. A group's equal corrections of one prompt count once."""
         episodes, seen = [], set[str]()
         for episode in (episode for group in own_attempts(groups) for episode in group):
             calls = {
                 repr([call.messages, call.response]): call
                 for call in corrected_calls(episode)
-                if self._role(call.agent) and is_text({"messages": call.messages})
+                if self._role(call.agent) and not why_unreadable(call.messages)
             }
             episodes.append(replace(episode, calls=[call for key, call in calls.items() if key not in seen]))
             seen |= calls.keys()
+        unusable = await self._unusable_images(call for episode in episodes for call in episode.calls)
+        episodes = [replace(each, calls=[call for call in each.calls if call.id not in unusable]) for each in episodes]
         return [episode for episode in episodes if episode.calls]
 
     async def _as_prompted(self, episode: Episode, call: Call) -> Call:
@@ -127,6 +135,7 @@ class WeightsImprover:
                 response_ids=call.response_ids or ids.response_ids,
                 episode=place,
                 role=self._role(call.agent) or SHARED_ROLE,
+                images=images_in(call.messages),
             )
             if sample.length > self._context:
                 self._store.skip_calls([call.id], Skip.CONTEXT_OVERFLOW)
@@ -158,7 +167,10 @@ class WeightsImprover:
         if is_stale := not all(sample.fresh for sample in samples):
             # The gap needs calls from the learner's own weights. These are measured, and have no weight in the loss.
             recent = [] if any(sample.fresh for sample in samples) else self._store.latest_calls(held, 2)
-            usable = (call for call in recent if self._is_in_vocabulary(call) and self._fits(call))
+            unusable = await self._unusable_images(recent)
+            usable = (
+                call for call in recent if self._is_in_vocabulary(call) and self._fits(call) and call.id not in unusable
+            )
             samples += [self._credit.sample(call, held) for call in usable]
         if samples := samples + shown:
             number = self._store.state.latest_version + 1
@@ -186,7 +198,20 @@ class WeightsImprover:
             log.warning(message, extra=once(message))
         return skips
 
-    def _check_calls(self, groups: Groups) -> dict[int, Skip]:
+    async def _unusable_images(self, calls: Iterable[Call]) -> dict[int, Skip]:
+        """A guided call is encoded afresh, so only its images count, and not the ids that it may have."""
+        asked = {
+            call.id: Sample(prompt_ids=NO_IDS if call.guided else shared_prompt(call), response_ids=[], images=images)
+            for call in calls
+            if (images := images_in(call.messages))
+        }
+        answers = await self._learner.call(LearnerCalls.image_problems, list(asked.values())) if asked else []
+        problems = {call_id: problem for call_id, problem in zip(asked, answers, strict=True) if problem}
+        for problem in problems.values():
+            log.warning(f"Some calls with images are not trained. {problem.detail}", extra=once(problem.reason))
+        return {call_id: problem.reason for call_id, problem in problems.items()}
+
+    async def _check_calls(self, groups: Groups) -> dict[int, Skip]:
         """Warns of named agents that never called. Skips the calls that the learner cannot take, and returns those."""
         calls = [call for group in groups for episode in group for call in episode.calls]
         seen = {call.agent for call in calls if call.agent}
@@ -197,6 +222,7 @@ class WeightsImprover:
         open_calls = {call.id: call for call in calls if call.skipped is None}
         skips = self._too_long(open_calls)
         skips |= {call.id: Skip.OUT_OF_VOCABULARY for call in open_calls.values() if not self._is_in_vocabulary(call)}
+        skips |= await self._unusable_images(open_calls.values())
         for call_id, reason in skips.items():
             open_calls[call_id].skipped = reason
         return skips

@@ -17,11 +17,18 @@ WINDOW = 5
 
 _INTENDED = {*NOT_THE_POLICYS, Skip.NOT_SELECTED, Skip.REPLAYED, Skip.IMPORTED, Skip.SHOWN_EXAMPLES}
 _INEXACT = {Skip.NO_TOKEN_IDS, Skip.INCOMPLETE_IDS, Skip.BAD_LOGPROBS, Skip.OUT_OF_VOCABULARY}
+_UNREAD = (Skip.NOT_TEXT, Skip.IMAGE_BY_URL)
 _DOCTOR = "Run `lightning-rl doctor` against the engine."
 _ENGINE = "See the engine's log, and try a lower --concurrency."
 SKIPS: dict[str, tuple[str, str]] = {
     **dict.fromkeys(_INEXACT, ("came back without an exact record of their tokens", _DOCTOR)),
-    Skip.NOT_TEXT: ("hold images, and the learner is text-only", "Leave those agents out of --train-agents."),
+    Skip.NOT_TEXT: ("hold something other than text and images", "Leave those agents out of --train-agents."),
+    Skip.IMAGE_BY_URL: ("give an image by its address, which is never fetched", "Have the agent send `data:` URLs."),
+    Skip.IMAGES_UNSUPPORTED: ("hold images that the learner cannot compute", "The run's log says why."),
+    Skip.IMAGE_MISMATCH: (
+        "hold images that the engine prepared otherwise than the learner",
+        "Start the engine with image_processor_kwargs as its --mm-processor-kwargs.",
+    ),
     Skip.CONTEXT_OVERFLOW: ("outgrew the context", "Raise --max-context, or lower --max-tokens or --max-calls."),
     Skip.TOO_LONG: (
         "are too long for the learner",
@@ -123,7 +130,7 @@ def _skipped(status: RunStatus) -> Iterator[Finding]:
         if reason in _INTENDED:
             has_other_use = any(step.get("prompt") or step.get("corrections") for step in steps)
             matters = bool(steps) and not (trainable or has_other_use) and reason != Skip.NOT_SELECTED
-        elif steps and _is_prompt_alone(steps[-1]) and reason in (*_INEXACT, Skip.NOT_TEXT, Skip.REDACTED):
+        elif steps and _is_prompt_alone(steps[-1]) and reason in (*_INEXACT, *_UNREAD, Skip.REDACTED):
             matters = False
         else:
             matters = reason in _INEXACT or count >= 0.05 * recorded

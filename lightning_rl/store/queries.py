@@ -13,6 +13,7 @@ import msgspec
 import orjson
 
 from lightning_rl.records import Call, Episode, Json
+from lightning_rl.store import images
 from lightning_rl.store.store import Store, decode_call
 from lightning_rl.text import message_text
 
@@ -126,7 +127,7 @@ def conversation(
     for row in store.query(rows, episode_id, first, limit):
         node, new = row["messages"], {}
         while node not in depths and (stored := store.query("SELECT parent, data FROM nodes WHERE id = ?", node)):
-            new[node], node = orjson.loads(stored[0]["data"]), stored[0]["parent"]
+            new[node], node = images.restored(store.db, node, stored[0]["data"]), stored[0]["parent"]
         earlier = depths.get(node, 0)
         depths |= {each: depth for depth, each in enumerate(reversed(new), earlier + 1)}
         yield decode_call(row, with_tokens, messages=list(new.values())[::-1]), earlier

@@ -17,6 +17,7 @@ import msgspec
 
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.ids import Ids, IdsCodec
+from lightning_rl.images import Image, ImageCodec
 from lightning_rl.system.logs import log, log_to_file
 
 T = TypeVar("T")
@@ -38,12 +39,14 @@ class Reply(msgspec.Struct):
 
 
 def encode(value: Any) -> bytes:
-    """JSON, also for paths, settings and shared ids."""
-    codec = IdsCodec()
+    """JSON, also for paths, settings, shared ids and images."""
+    codec, images = IdsCodec(), ImageCodec()
 
     def plain(value: Any) -> Any:
         if isinstance(value, Ids):
             return codec.write(value)
+        if isinstance(value, Image):
+            return images.write(value)
         return str(value) if isinstance(value, Path) else value.model_dump(mode="json")
 
     return msgspec.json.encode(value, enc_hook=plain)
@@ -51,11 +54,13 @@ def encode(value: Any) -> bytes:
 
 def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     """Of settings, only those that `kind` declares are kept."""
-    codec = IdsCodec()
+    codec, images = IdsCodec(), ImageCodec()
 
     def build(kind: Any, value: Any) -> Any:
         if kind is Ids:
             return codec.read(*msgspec.convert(value, tuple[int, bytes]))
+        if kind is Image:
+            return images.read(value)
         return Path(value) if kind is Path else kind.model_validate(value, extra="ignore")
 
     return msgspec.json.decode(data, type=kind, dec_hook=build)

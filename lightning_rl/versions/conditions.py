@@ -14,7 +14,7 @@ from lightning_rl.records import Task
 from lightning_rl.store.state import Conditions, RunState
 
 _DECIDING = {"command", "answer", "expected_field", "reward_weights", "failure_reward", "max_tokens", "max_calls"}
-_DECIDING |= {"timeout", "route", "chat_template_kwargs", "score_unfinished"}
+_DECIDING |= {"timeout", "route", "chat_template_kwargs", "score_unfinished", "image_processor_kwargs"}
 
 
 def fingerprint(value: object) -> str:

@@ -6,7 +6,7 @@ from typing import Protocol, TypedDict
 from msgspec import Struct
 
 from lightning_rl.config import WeightSettings
-from lightning_rl.records import Json, PolicyVersion, Sample, Totals
+from lightning_rl.records import Json, PolicyVersion, Sample, Skip, Totals
 
 
 class LearnerSpec(Struct):
@@ -54,6 +54,13 @@ class StepFigures(TypedDict, total=False):
     updates: int
 
 
+class ImageProblem(Struct):
+    """Why a call's images cannot be trained on."""
+
+    reason: Skip
+    detail: str
+
+
 class LearnerCalls(Protocol):
     """The requests that the learner answers."""
 
@@ -64,6 +71,9 @@ class LearnerCalls(Protocol):
 
     def longest_call(self) -> int | None:
         """The length above which it leaves calls out, if it has run out of memory."""
+
+    def image_problems(self, samples: list[Sample]) -> list[ImageProblem | None]:
+        """For each, whether its images can be read, and whether they become the ids of its prompt, if it has any."""
 
     def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
         """Rows of `demonstrations`, each with its template's variables, as the run's template renders them."""

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lightning_rl.config import WeightSettings
+from lightning_rl.engines.modeling.vision import Vision
 from lightning_rl.errors import RunError
 from lightning_rl.learning.learner import checkpoints, ranks
 from lightning_rl.learning.learner.calls import FULL_PACE, Description, Pace, StepFigures
@@ -57,6 +58,7 @@ class Learner:
         self._loss = Loss(settings)
         self._epochs: int = self._settings.epochs or self._loss.plugin.declares("EPOCHS") or 1
         self.policy = Policy(settings, run_dir, version)
+        self.vision = Vision(self.policy.model, str(settings.model), settings.image_processor_kwargs)
         self._on_gpu = self.policy.device.type == "cuda"
         self._budget = self._settings.budget(self._on_gpu)
         self._least_budget = max(1, self._budget >> HALVINGS)
@@ -201,7 +203,7 @@ class Learner:
 
     def _passes(self, role: str | None) -> Passes:
         acting = partial(self.policy.acting_as, role)
-        return Passes(self.policy.model, self.policy.kernel, self._budget, acting, self._settings.sharded)
+        return Passes(self.policy.model, self.policy.kernel, self._budget, acting, self._settings.sharded, self.vision)
 
     def _fix_old_logprobs(self, samples: list[Sample]) -> None:
         """Later updates need the probabilities from before the first."""

@@ -1,15 +1,15 @@
 """The learner's process: one JSON request per line in, one JSON reply per line out."""
 
 import gc
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any
 
 from transformers import AutoTokenizer
 
 from lightning_rl.engines.template import TEMPLATE_FILE
-from lightning_rl.learning.learner import ranks
-from lightning_rl.learning.learner.calls import FULL_PACE, LearnerCalls, LearnerSpec, Pace, StepFigures
+from lightning_rl.learning.learner import images, ranks
+from lightning_rl.learning.learner.calls import FULL_PACE, ImageProblem, LearnerCalls, LearnerSpec, Pace, StepFigures
 from lightning_rl.learning.learner.distillation import Teacher, have_same_tokens
 from lightning_rl.learning.learner.encoding import encoded
 from lightning_rl.learning.learner.learner import Learner
@@ -29,14 +29,23 @@ class Requests(LearnerCalls):
     def step(
         self, samples: list[Sample], totals: Totals, number: int, pace: Pace = FULL_PACE
     ) -> tuple[PolicyVersion, StepFigures]:
-        return self.learner.step(samples, totals, number, pace)
+        return self.learner.step(self._placed(samples), totals, number, pace)
+
+    def _placed(self, samples: list[Sample]) -> list[Sample]:
+        return [images.placed(self.learner.vision, sample) for sample in samples]
+
+    def image_problems(self, samples: list[Sample]) -> list[ImageProblem | None]:
+        return [images.problem(self.learner.vision, sample) for sample in samples]
 
     def longest_call(self) -> int | None:
         return self.learner.longest_call
 
     def encode(self, examples: list[tuple[Json, Json]]) -> list[Sample]:
         template = (self._run_dir / TEMPLATE_FILE).read_text()
-        return [encoded(self._tokenizer, template, example, **variables) for example, variables in examples]
+        return [
+            images.with_images(self.learner.vision, example, partial(encoded, self._tokenizer, template, **variables))
+            for example, variables in examples
+        ]
 
     def imitate(self, samples: list[Sample], pace: Pace) -> float:
         return self.learner.imitate(samples, pace)[0].loss
@@ -65,7 +74,7 @@ class Requests(LearnerCalls):
         self.learner = Learner(self._settings, self._run_dir, version)
 
     def score(self, sample: Sample, adapter: str | None = None) -> list[float]:
-        role = self._settings.roles[0]
+        role, [sample] = self._settings.roles[0], self._placed([sample])
         if adapter is None:
             return self.learner.score(sample, None)
         with self.learner.policy.borrowing(role, self._run_dir / adapter):
