@@ -12,6 +12,7 @@ from lightning_rl.system.wire import Assembler
 from support.command import eventually, http
 from support.gateway import CHAT, PATHS, TOOL, begin_request, episode_of, question, read_until, stored, validated
 from support.scripted import Say, logprobs, prompt_ids, refusal, too_long
+from support.vision import picture, saying
 
 SCHEMA = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "object"}}}
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -176,14 +177,29 @@ def test_every_choice_and_both_calls_are_recorded(served, stream):
     assert [call.response_ids for call in calls] == [Say(text).token_ids for text in ("a", "bb", "ccc")] * 2
 
 
-def test_an_image_is_passed_on_and_skipped(served):
-    content = [
-        {"type": "text", "text": "Look"},
-        {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}},
-    ]
+@pytest.mark.parametrize(
+    ("part", "skipped"),
+    [
+        ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}, None),
+        ({"type": "image_url", "image_url": {"url": "http://127.0.0.1/screen.png"}}, "image_by_url"),
+        ({"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}, "not_text"),
+    ],
+)
+def test_any_part_is_passed_on_and_only_an_image_with_its_data_is_trainable(served, part, skipped):
+    content = [{"type": "text", "text": "Look"}, part]
     (call,) = served.calls(served.chat(content))
     assert served.engine.requests[0]["messages"][0]["content"] == call.messages[0]["content"] == content
-    assert call.skipped == "not_text"
+    assert call.skipped == skipped
+
+
+def test_conversations_that_differ_only_in_their_screenshots_stay_apart(served):
+    def episode_of(*messages):
+        return served.post("/v1/chat/completions", {"messages": messages}).headers["x-lightning-episode"]
+
+    openings = [saying("Where is the button?", picture(seed)) for seed in (1, 2)]
+    episodes = list(map(episode_of, openings))
+    later = [episode_of(each, {"role": "assistant", "content": "42"}, saying("Sure?")) for each in openings]
+    assert later == episodes and len(set(episodes)) == 2
 
 
 def test_calls_at_once_and_one_after_connections_were_closed(served):

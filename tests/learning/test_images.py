@@ -1,6 +1,7 @@
 """Calls with images, in the learner and the embedded engine, against each family's own forward pass."""
 
 import queue
+import re
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from lightning_rl.learning.learner.packing import pack
 from lightning_rl.records import Sample, Skip
 from lightning_rl.system import service
 from support.reference import learner_for, packed, relative_error
+from support.tiny import END
 from support.vision import picture, saying
 
 CPU = torch.device("cpu")
@@ -176,3 +178,16 @@ def test_a_teacher_reads_images_and_has_no_opinion_where_it_would_tile_them_othe
     other = replace(sample, prompt_ids=Ids.of([1, 2]))
     none, found = Teacher(str(vision_model()), CPU, torch.float32).logprobs([other, sample], 64)
     assert none == [] and found == pytest.approx(own_logprobs(model, inputs, sample.response_ids).tolist(), abs=1e-4)
+
+
+def test_sft_imitates_a_file_with_images_on_ranks_that_each_hold_a_shard(project, vision_model):
+    folder, prompts = vision_model("qwen3_vl"), CONVERSATIONS[:2]
+    project.tasks([{"prompt": each, "completion": "a"} for each in prompts], "chats.jsonl")
+    result = project.run(
+        *("sft", "--model", folder, "--set", "sft.data=chats.jsonl", "--set", "sft.epochs=2", "--dtype", "float32"),
+        *("--set", "learner.ranks=2", "--set", "learner.parallel=fsdp", "--set", "learner.device=cpu"),
+    )
+    model = load_model(str(folder), CPU, torch.float32)
+    own = torch.cat([own_logprobs(model, own_inputs(folder, model, each), [ord("a"), END]) for each in prompts])
+    first, second = map(float, re.findall(r"Step \d/2: loss (\S+)", result.stderr))
+    assert first == pytest.approx(-own.mean().item(), abs=1e-3) and second < first
