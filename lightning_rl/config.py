@@ -48,6 +48,9 @@ class EvaluationSettings(_Frozen):
     holdout: float = Field(0.2, gt=0, lt=1, description="share of tasks held out when there is no eval_tasks")
     max_holdout: int = Field(200, ge=1, description="most tasks held out that way")
 
+    def is_due(self, step: int, last_step: int) -> bool:
+        return step >= last_step or bool(self.every and step % self.every == 0)
+
 
 class LearnerSettings(_Frozen):
     """The table [learner]: the weights that are trained."""
@@ -70,7 +73,10 @@ class LearnerSettings(_Frozen):
     device: Literal["auto", "cpu", "cuda", "mps"] = Field("auto", description="also the embedded engine's device")
     timeout: float = Field(3600, gt=0, description="seconds for a step, after which the learner is taken to be hung")
     keep_versions: int = Field(3, ge=1, description="how many of the latest versions stay on disk")
-    ranks: int = Field(1, ge=1, description="processes that share each step, one per GPU")
+    checkpoint_minutes: float | None = Field(
+        None, ge=0, description="between checkpoints of full weights; by default 10, and for a small model 0: each step"
+    )
+    ranks: int = Field(1, ge=1, description="processes that share each step, one per GPU, here and then on the nodes")
     parallel: Literal["ddp", "fsdp"] = Field("ddp", description="each rank holds the whole model, or a part of it")
 
     @property
@@ -158,8 +164,8 @@ class VllmSettings(_Frozen):
     command: str = Field("vllm", description="the executable, which may be in another environment")
     args: list[str] = Field([], description="more flags for `vllm serve`; they override ours")
     tensor_parallel: int = Field(1, ge=1, description="GPUs per server")
-    shared_memory_fraction: float = Field(
-        0.4, gt=0, lt=1, description="vLLM's share of a GPU that the learner also uses"
+    shared_memory_fraction: float | None = Field(
+        None, gt=0, lt=1, description="vLLM's share of a GPU that the learner also uses; by default they take turns"
     )
 
 
@@ -350,6 +356,7 @@ class EngineSettings(PolicySettings, PaceSettings, PatienceSettings):
     engine_key: str | None = Field(None, exclude=True, description="the API key of the servers at --engine URL")
     engine_wait: float = Field(30, gt=0, description="seconds that the run waits when every attached server is down")
     gpus: str | None = Field(None, pattern=r"^\d+(,\d+)*,?$", description="how many GPUs to use, or which: 4 or 0,2")
+    nodes: Names = Field([], description="URLs of `lightning-rl node` on machines whose GPUs are used too; repeatable")
     cache_gb: float = Field(2.0, gt=0, description="size of the embedded engine's key-value cache")
     adapter_dir: str | None = Field(
         None, pattern="^.+=.+$", description="LOCAL=REMOTE: where the servers see our files"
@@ -365,6 +372,13 @@ class EngineSettings(PolicySettings, PaceSettings, PatienceSettings):
         if not engines or not all(map(server_url, engines)):
             raise ValueError("give auto, embedded or vllm, or URLs such as http://127.0.0.1:8000")
         return list(dict.fromkeys(map(server_url, engines)))
+
+    @field_validator("nodes")
+    @classmethod
+    def _check_nodes(cls, nodes: list[str]) -> list[str]:
+        if not all(map(server_url, nodes)):
+            raise ValueError("give URLs such as http://gpu2:8770")
+        return list(dict.fromkeys(map(server_url, nodes)))
 
     @property
     def attached(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 
-_MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "max_context", "adapter_dir", "run_dir", "store"]
+_MODEL = ["model", "engine", "engine_key", "dtype", "gpus", "nodes", "max_context", "adapter_dir", "run_dir", "store"]
 _GATEWAY = ["route", "max_cost", "max_tokens", "max_calls", "train_agents", "ignore_agents", "host", "port"]
 _EPISODES = [
     *("tasks", "eval_tasks", "reward", "expected_field", "agent", "python", "answer", "workspace", "sandbox"),
@@ -27,7 +27,7 @@ _LEARNING = [
 ]
 _IMITATION = ["sft.data", "sft.min_reward", "sft.epochs"]
 FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway": _GATEWAY, "Imitation": _IMITATION}
-_REPEATABLE = ("engine", "reward", "route", "train_agents", "ignore_agents")
+_REPEATABLE = ("engine", "nodes", "reward", "route", "train_agents", "ignore_agents")
 
 _DESCRIPTION = "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
 _EXAMPLE = """example:
@@ -128,6 +128,14 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     )
     worker.add_argument("--python", help="the interpreter for --agent")
     worker.epilog = "The run needs --set runner.backend=workers, and both need the same LIGHTNING_RL_API_KEY."
+
+    node = command("node", "node:node", "lend this machine's GPUs to a run elsewhere, for engines and the learner")
+    node.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
+    node.add_argument("--port", type=int, default=8770, help="0 for a free one (default: 8770)")
+    node.add_argument(
+        "--directory", type=Path, default=Path("runs/node"), help="for logs and copied files (default: runs/node)"
+    )
+    node.epilog = "The run needs --nodes with this one's URL, and both need the same LIGHTNING_RL_API_KEY."
 
     def on_run(name: str, handler: str, summary: str) -> argparse.ArgumentParser:
         added = command(name, handler, summary)

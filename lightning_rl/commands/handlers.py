@@ -23,7 +23,7 @@ from lightning_rl.commands.arguments import FLAGS
 from lightning_rl.commands.settings import resolve
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
-from lightning_rl.store import Store
+from lightning_rl.store import Store, exists
 from lightning_rl.system.concurrency import interruptible
 
 DEFAULT_FILE = Path("lightning-rl.toml")
@@ -114,13 +114,17 @@ def doctor(arguments: Namespace) -> int:
     """Works beside where the run directory would be, since the servers must be able to see that place."""
     settings = settings_from(arguments)
     assert settings.run_dir
+    longest_call = 0
+    if exists(settings.run_dir):
+        with contextlib.closing(Store(settings.run_dir)) as store:
+            longest_call = store.longest_call()
     beside = settings.run_dir if settings.run_dir.is_dir() else settings.run_dir.parent
     beside.mkdir(parents=True, exist_ok=True)
     (folder := Path(tempfile.mkdtemp(prefix="doctor-", dir=beside))).chmod(0o755)
     settings = settings.model_copy(update={"run_dir": folder})
     try:
         with result_channel(arguments.json) as show:
-            show(result := interruptible(doctor_command.doctor(settings)))
+            show(result := interruptible(doctor_command.doctor(settings, longest_call)))
     except InputError:
         shutil.rmtree(folder)
         raise

@@ -11,12 +11,14 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from lightning_rl.config import Settings
+from lightning_rl.config import Settings, server_url
 from lightning_rl.engines import launch, memory, template
 from lightning_rl.engines.client import EngineClient, EngineDown
 from lightning_rl.engines.fleet import Fleet, base_model
+from lightning_rl.engines.nodes.client import Node, taken_nodes
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.gateway.pool import CostReached, Gateways, GatewaySpec
+from lightning_rl.gateway.providers import is_hosted
 from lightning_rl.observe.dashboard import PAGES
 from lightning_rl.records import Json
 from lightning_rl.store import Store, directory
@@ -42,6 +44,7 @@ class Run:
     gateway_spec: GatewaySpec
     fleet: Fleet
     placement: launch.Placement
+    nodes: list[Node]
     memory: memory.Estimate | None
     stack: AsyncExitStack  # what is entered here ends with the run
     watchers: list[Callable[[], Awaitable[Any]]] = field(default_factory=list)  # each may end the run by raising
@@ -94,22 +97,28 @@ async def opened(
     training: Json | None = None,
     remembers: bool = True,
     needs_model: bool = True,
+    must_fit: bool = False,
+    longest_call: int = 0,
 ) -> AsyncIterator[Run]:
-    """A run whose gateway is listening. Its engines start with `run.fleet.start`. One that `learns` has a learner."""
+    """A run whose gateway is listening. Its engines start with `run.fleet.start`. One that `learns` has a learner.
+
+    Memory is planned for `longest_call` tokens, or else for the run's longest so far.
+    """
     assert settings.run_dir
     run_dir, own_key, gpus = settings.run_dir.absolute(), users_key(settings.host), launch.gpus()
-    if not needs_model:
-        placement = launch.Placement("none", [], [])
-    elif learns or settings.attached or (settings.model and "*" not in settings.route):
-        placement = launch.place(settings, learns, list(gpus))
-    elif settings.route:
-        placement = launch.Placement("none", [], [])
-    else:
+    has_model = needs_model and bool(learns or settings.attached or (settings.model and "*" not in settings.route))
+    if needs_model and not (has_model or settings.route):
         raise InputError("Name a model with --model, a running server with --engine URL, or a provider with --route.")
 
     async with AsyncExitStack() as stack:
         connector = aiohttp.TCPConnector(force_close=True)  # few requests, and none may meet a stale connection
         session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
+        placement, nodes = launch.Placement("none", [], []), list[Node]()
+        if has_model:
+            nodes = await taken_nodes(settings, session, stack)
+            placement = launch.place(
+                settings, learns, list(gpus), [node.machine for node in nodes], _loads_teacher(settings)
+            )
         if learns and not settings.model:
             settings = settings.model_copy(update={"model": await _servers_model(settings, session)})
         store, estimate = stack.enter_context(directory.opened(run_dir, settings.store)), None
@@ -117,10 +126,10 @@ async def opened(
             if settings.model and (learns or store.state.model_files):
                 directory.recognise_model(store, run_dir, settings.model, template.model_folder(settings.model))
             directory.remember(store, run_dir, settings, training)
-        if learns or placement.replicas:
+        if learns or placement.starts_engines:
             written = partial(template.run_template, str(settings.model), settings.chat_template)
             directory.keep_template(store, run_dir / template.TEMPLATE_FILE, written)
-            estimate = memory.checked(settings, placement, gpus, learns)
+            estimate = memory.checked(settings, placement, gpus, learns, longest_call or store.longest_call(), must_fit)
         stack.push_async_callback((children := Children(run_dir)).close)
 
         starts_no_engine = settings.attached and not settings.teacher
@@ -134,13 +143,31 @@ async def opened(
             pages=PAGES,
         )
         gateways = Gateways(spec, store, children, session)
-        fleet = Fleet(settings, run_dir, store, children, session, placement, spec.engine_key, gateways.load)
+        fleet = Fleet(
+            settings, run_dir, store, children, session, placement, spec.engine_key, gateways.load, nodes=nodes
+        )
         stack.push_async_callback(fleet.release)
         await gateways.start()
-        versions = Versions(store, run_dir)
+        versions = Versions(store, run_dir, fleet.files)
         yield Run(
-            settings, run_dir, store, versions, children, session, gateways, spec, fleet, placement, estimate, stack
+            settings,
+            run_dir,
+            store,
+            versions,
+            children,
+            session,
+            gateways,
+            spec,
+            fleet,
+            placement,
+            nodes,
+            estimate,
+            stack,
         )
+
+
+def _loads_teacher(settings: Settings) -> bool:
+    return bool(settings.teacher and not server_url(settings.teacher) and not is_hosted(settings.teacher))
 
 
 async def _servers_model(settings: Settings, session: aiohttp.ClientSession) -> str:

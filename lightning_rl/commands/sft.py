@@ -6,11 +6,15 @@ from argparse import Namespace
 from contextlib import AsyncExitStack
 from pathlib import Path
 
+import aiohttp
+
 from lightning_rl.commands.handlers import result_channel, settings_from
 from lightning_rl.config import LearnerSettings, Settings, WeightSettings
 from lightning_rl.engines import launch, memory, template
+from lightning_rl.engines.nodes.client import taken_nodes
 from lightning_rl.errors import InputError
 from lightning_rl.learning import demonstrations
+from lightning_rl.learning.learner.calls import LearnerSpec
 from lightning_rl.learning.learner_process import LearnerProcess
 from lightning_rl.learning.warm_start import Checkpoint, WarmStart
 from lightning_rl.records import Json
@@ -56,14 +60,17 @@ async def _train(settings: Settings, examples: list[Json], out: Path) -> Checkpo
         **settings.model_dump(include={"model", "dtype", "seed", "max_context", "chat_template_kwargs", "sft"}),
         learner=LearnerSettings(**shared, learning_rate=settings.sft.learning_rate),
     )
-    gpus = launch.learners_gpus(settings, list(launch.gpus()))
     chat_template = template.run_template(str(settings.model), settings.chat_template)
-    estimate = memory.checked(settings, launch.Placement("none", [], gpus), launch.gpus(), learns=True)
     with locked(folder := out.with_name(f"{out.name}.unfinished")):
         (folder / template.TEMPLATE_FILE).write_text(chat_template)
         async with AsyncExitStack() as stack:
+            nodes = await taken_nodes(settings, await stack.enter_async_context(aiohttp.ClientSession()), stack)
+            gpus = launch.gpus()
+            placement = launch.place(settings, True, list(gpus), [node.machine for node in nodes], serves=False)
+            estimate = memory.checked(settings, placement, gpus, learns=True)
             stack.push_async_callback((children := Children(folder)).close)
-            job = WarmStart(own, LearnerProcess(own, folder, children, gpus, estimate), folder, examples)
+            learner = LearnerProcess(LearnerSpec(own, folder), children, placement, estimate, nodes)
+            job = WarmStart(own, learner, folder, examples)
             shutil.copytree(await job.run(), out, dirs_exist_ok=True)
         shutil.rmtree(folder)
     return job.reached

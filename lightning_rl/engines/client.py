@@ -106,3 +106,10 @@ class EngineClient:
             await self.request("POST", "/update_weight_version", {"new_version": label})
         finally:
             await self.request("POST", "/resume", seconds=20)
+
+    async def sleep(self) -> None:
+        """Moves its weights to main memory, and drops its cache."""
+        await self.request("POST", "/sleep?level=1&mode=wait")
+
+    async def wake(self) -> None:
+        await self.request("POST", "/wake_up")

@@ -3,9 +3,8 @@
 import asyncio
 import contextlib
 import itertools
-import socket
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -16,14 +15,17 @@ import msgspec
 from lightning_rl.config import EngineSettings
 from lightning_rl.engines import launch
 from lightning_rl.engines.client import EngineClient, EngineDown
+from lightning_rl.engines.hosts import EngineJob, Host, ThisMachine
+from lightning_rl.engines.nodes.client import Node, NodeLost
 from lightning_rl.engines.template import TEACHERS_TEMPLATE_FILE, TEMPLATE_FILE
 from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.records import Json, PolicyVersion, Serving
 from lightning_rl.store import Store
-from lightning_rl.system.concurrency import gather_all, watched
+from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import digest
 from lightning_rl.system.logs import log
-from lightning_rl.system.processes import Child, Children
+from lightning_rl.system.processes import Children, Supervised
+from lightning_rl.system.tensor_files import VersionFiles
 
 HEALTH_SECONDS = 1.0
 CHECKS_PER_LOOK_FOR_A_HANG = 3
@@ -43,21 +45,15 @@ class Load(msgspec.Struct):
     silent: list[str] = []  # engines that have let a call time out, and have answered no other since it was sent
 
 
-class EmbeddedSpec(msgspec.Struct):
-    """What the embedded engine's process is started with."""
-
-    settings: EngineSettings
-    template: str
-    key: str
-
-
 @dataclass
 class Replica:
     """One server, and why it cannot be used just now, if so."""
 
     client: EngineClient
+    host: Host
     gpus: list[str]
-    child: Child | None = None
+    child: Supervised | None = None
+    is_cut_off: bool = False  # its node is lost
     problem: str | None = "it has not started"
     down_since: float | None = None
     took_weights: bool = False
@@ -75,6 +71,12 @@ def base_model(url: str, models: list[Json], wanted: str | None) -> Json:
     return (named or bases)[0]
 
 
+async def _unless_down(request: Awaitable[None]) -> None:
+    """A replica that has died is started again by its watcher."""
+    with contextlib.suppress(EngineDown):
+        await request
+
+
 class Fleet:
     """The run's engines. It alone loads and unloads versions, and it says in the store which may be used."""
 
@@ -89,17 +91,21 @@ class Fleet:
         key: str | None,
         gateway_load: Callable[[], Awaitable[Load]],
         serves: Literal["policy", "teacher"] = "policy",
+        nodes: Sequence[Node] = (),
     ) -> None:
         self._is_teacher, self._name = serves == "teacher", "teacher" if serves == "teacher" else "engine"
-        self._settings, self._run_dir, self._store, self._children = settings, run_dir, store, children
+        self._settings, self._run_dir, self._store = settings, run_dir, store
         self._placement, self._key, self._gateway_load = placement, key, gateway_load
         urls = settings.engine if placement.kind == "attached" else []
-        self.replicas = [Replica(EngineClient(session, url, key), []) for url in urls]
-        self.replicas += [Replica(EngineClient(session, "", key), gpus) for gpus in placement.replicas]
+        here = ThisMachine(children, session, settings.adapter_dir if urls else None)
+        self.replicas = [Replica(EngineClient(session, url, key), here, []) for url in urls]
+        places: list[tuple[Host, list[str]]] = [(here, gpus) for gpus in placement.replicas]
+        places += [(node, gpus) for node, share in zip(nodes, placement.nodes, strict=True) for gpus in share.replicas]
+        self.replicas += [Replica(EngineClient(session, "", key), host, gpus) for host, gpus in places]
         # Servers cache by name, so a copy of a run directory must not share its original's names.
-        self.prefix = ("teacher-" if self._is_teacher else "lightning-") + digest(f"{store.state.run_id} {run_dir}")[
-            :10
-        ]
+        own_name = digest(f"{store.state.run_id} {run_dir}")[:10]
+        self.prefix = f"{'teacher' if self._is_teacher else 'lightning'}-{own_name}"
+        self.files = VersionFiles(run_dir, self.prefix)
         self.base = ""
         self._listing: Json = {}
         self._wanted: dict[int, PolicyVersion] = {}
@@ -155,7 +161,8 @@ class Fleet:
         """An engine that we started is waited for as long as it takes: if it cannot start, the run ends anyway."""
         deadline = time.monotonic() + self._settings.engine_wait
         while self.replicas and not self.ready:
-            if self._settings.attached and time.monotonic() > deadline:
+            is_beyond_us = self._settings.attached or all(replica.is_cut_off for replica in self.replicas)
+            if is_beyond_us and time.monotonic() > deadline:
                 raise RunError(f"{self.replicas[0].problem} When it is back, the same command resumes the run.")
             await asyncio.sleep(0.1)
 
@@ -165,14 +172,13 @@ class Fleet:
         if version == self._served:
             return self.announce()
         if version.weights:
-            self._holding = True
-            self.announce()
-            while (await self._gateway_load()).calls:
-                await asyncio.sleep(0.05)
+            await self._hold_calls()
             self._wanted = {}
         try:
             await self.load(version)
             self._served = version
+            if version.weights:
+                await self._forget([version])
         except RunError as error:
             if version.weights:  # some may have taken them, so none answers until it has the old ones again
                 self._wanted = {self._served.number: self._served}
@@ -182,6 +188,26 @@ class Fleet:
         finally:
             self._holding = False
             self.announce()
+
+    async def _hold_calls(self) -> None:
+        """Returns once the gateways let new calls wait, and have none left at an engine."""
+        self._holding = True
+        self.announce()
+        while (await self._gateway_load()).calls:
+            await asyncio.sleep(0.05)
+
+    @contextlib.asynccontextmanager
+    async def asleep(self) -> AsyncIterator[None]:
+        """The engines give up their GPUs for a while. Calls wait, and no engine is started or given a version."""
+        async with contextlib.AsyncExitStack() as stack:
+            stack.callback(self.announce)
+            stack.callback(setattr, self, "_holding", False)
+            await self._hold_calls()
+            for replica in self.replicas:
+                await stack.enter_async_context(replica.lock)
+            await gather_all(_unless_down(replica.client.sleep()) for replica in self.replicas)
+            yield  # after a failure the learner may still hold the memory, and the run ends
+            await gather_all(_unless_down(replica.client.wake()) for replica in self.replicas)
 
     async def load(self, version: PolicyVersion) -> None:
         """Returns once episodes that name this version get it."""
@@ -205,9 +231,19 @@ class Fleet:
             self.announce()
             unused -= set((await self._gateway_load()).versions)  # those that still answer a call go next time
             unused &= self._hidden
+            retired = [self._wanted[number] for number in unused & self._wanted.keys()]
             self._wanted = {number: version for number, version in self._wanted.items() if number not in unused}
             self._hidden -= unused
             await gather_all(map(self._align, self.ready))
+            still_held = {version.checkpoint for version in self._wanted.values()}
+            await self._forget([version for version in retired if version.checkpoint not in still_held])
+
+    async def _forget(self, versions: list[PolicyVersion]) -> None:
+        """Frees the copies of their files that nodes have."""
+        paths = [path for version in versions for path in (*version.adapters.values(), version.weights) if path]
+        for host in {replica.host for replica in self.ready}:
+            for path in paths:
+                await _unless_down(host.forget(self.files.find(path)))
 
     async def watch(self) -> None:
         await gather_all(map(self._watch, self.replicas))
@@ -219,22 +255,37 @@ class Fleet:
             if replica.child and check % CHECKS_PER_LOOK_FOR_A_HANG == 0 and await self._hangs(replica):
                 sign = f"answered nothing for {self._settings.engine_timeout:g} s (engine_timeout), and was stopped"
                 await replica.child.stop_as_hung(sign)
-            if replica.child and replica.child.process.exit.done():
-                deaths = [moment for moment in deaths if moment > time.monotonic() - 600] + [time.monotonic()]
-                if len(deaths) > RESTARTS:
-                    raise replica.child.failure()
+            if replica.child and replica.child.has_ended:
                 dead = replica.child
-                replica.problem = f"The {dead.name} died, and is being started again. It {dead.end}. See {dead.log}."
-                log.warning(replica.problem)
-                with contextlib.suppress(StoreError):
-                    self.announce()
-                await self._launch(replica)
+                if not isinstance(dead.failure(), NodeLost):
+                    deaths = [moment for moment in deaths if moment > time.monotonic() - 600] + [time.monotonic()]
+                if len(deaths) > RESTARTS:
+                    raise dead.failure()
+                await self._start_again(replica, dead)
             before = replica.problem
             await self._align(replica, lenient=True)
             if bool(before) != bool(replica.problem):
                 log.warning(replica.problem or f"The engine at {replica.client.url} is up, on the current version.")
             with contextlib.suppress(StoreError):  # the next round tries again
                 self.announce()
+
+    async def _start_again(self, replica: Replica, dead: Supervised) -> None:
+        """For as long as its node is lost, the other replicas do the work."""
+        if isinstance(dead.failure(), NodeLost):
+            replica.problem = f"The {dead.name} is lost with its node. It is started again if that comes back."
+        else:
+            replica.problem = f"The {dead.name} died, and is being started again. It {dead.end}. See {dead.log}."
+        log.warning(replica.problem)
+        with contextlib.suppress(StoreError):
+            self.announce()
+        while True:
+            try:
+                await self._launch(replica)
+                replica.is_cut_off = False
+                return
+            except NodeLost:
+                replica.is_cut_off = True
+                await asyncio.sleep(HEALTH_SECONDS)
 
     async def _hangs(self, replica: Replica) -> bool:
         if replica.down_since and time.monotonic() - replica.down_since > self._settings.engine_timeout:
@@ -250,7 +301,7 @@ class Fleet:
                 aligned = None
                 while aligned != self._wanted:  # a version may be published meanwhile
                     aligned = dict(self._wanted)
-                    await self._load(replica, list(aligned.values()))
+                    await replica.host.while_reachable(self._load(replica, list(aligned.values())))
                 replica.problem = replica.down_since = None
             except RunError as error:
                 if not (lenient or isinstance(error, EngineDown)):
@@ -276,7 +327,7 @@ class Fleet:
                 await client.unload_adapter(name)
         for name in wanted.keys() - present:
             log.debug(f"Loading {name} at {client.url}")
-            await client.load_adapter(name, self.remote_path(wanted[name]))
+            await client.load_adapter(name, await self.share(client, wanted[name]))
         if self._settings.learner.weights != "full":
             return
         for version in versions:
@@ -288,48 +339,23 @@ class Fleet:
                     replica.problem = f"The engine at {client.url} is loading the current weights."
                     self.announce()
                 replica.took_weights = True
-                await client.reload_weights(self.remote_path(version.weights), label)
+                await client.reload_weights(await self.share(client, version.weights), label)
 
     def _names(self, version: PolicyVersion) -> dict[str, str]:
         return {role: f"{self.prefix}-v{version.number}-{place}" for place, role in enumerate(version.adapters)}
 
-    def remote_path(self, path: str) -> str:
-        """Where the servers see a path in the run directory."""
-        if not self._settings.adapter_dir:
-            return str(self._run_dir / path)
-        ours, theirs = self._settings.adapter_dir.split("=", 1)
-        local, shared = (self._run_dir / path).resolve(), Path(ours).resolve()
-        if not local.is_relative_to(shared):
-            raise InputError(
-                f"--adapter-dir maps {ours}, but versions are saved in {self._run_dir}, which is not inside it."
-            )
-        return str(Path(theirs, local.relative_to(shared)))
+    async def share(self, client: EngineClient, path: str) -> str:
+        """Where that server can read a version's folder."""
+        host = next(replica.host for replica in self.replicas if replica.client is client)
+        return await host.share(self.files.find(path))
 
     async def _launch(self, replica: Replica) -> None:
         name = self._name if len(self.replicas) == 1 else f"{self._name} {self.replicas.index(replica)}"
         template = self._run_dir / (TEACHERS_TEMPLATE_FILE if self._is_teacher else TEMPLATE_FILE)
-        env, replica.down_since = launch.gpu_environment(replica.gpus), None
-        if self._placement.kind == "embedded":
-            module = "lightning_rl.engines.embedded.server"
-            spec = EmbeddedSpec(self._settings, template.read_text(), str(self._key))
-            replica.child = service = await self._children.service(name, module, spec, env)
-            replica.client.url = await service.receive(str)
-            return
-        with socket.create_server(("127.0.0.1", 0)) as reserved:
-            port = reserved.getsockname()[1]
-        command = launch.vllm_command(self._settings, self._placement, template, port)
-        env |= launch.vllm_environment(self._settings, str(self._key))
-        replica.child = await self._children.program(name, command, env)
-        replica.client.url = f"http://127.0.0.1:{port}"
-        log.info(f"Starting vLLM, which can take minutes. Its log is {replica.child.log}")
-        await watched(self._wait_for_answer(replica.client), [replica.child.watch()])
-
-    async def _wait_for_answer(self, client: EngineClient) -> None:
-        while True:
-            with contextlib.suppress(EngineDown):
-                await client.models()
-                return
-            await asyncio.sleep(0.5)
+        job = EngineJob(name, self._settings, self._placement, replica.gpus, template, str(self._key))
+        async with replica.lock:
+            replica.down_since = None
+            replica.child, replica.client.url = await replica.host.start_engine(job)
 
     async def release(self) -> None:
         """Takes our adapters off the user's own servers."""

@@ -1,15 +1,18 @@
-"""The loop's handle on the learner, which runs in a process of its own."""
+"""The loop's handle on the learner, which runs in a process of its own, or in one for each rank."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from itertools import islice
-from pathlib import Path
 from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar
 
-from lightning_rl.config import WeightSettings
-from lightning_rl.engines.launch import gpu_environment
+from msgspec.structs import replace
+
+from lightning_rl.engines.launch import Placement, gpu_environment
 from lightning_rl.engines.memory import Estimate
-from lightning_rl.learning.learner.calls import Description, LearnerCalls, LearnerSpec
+from lightning_rl.engines.nodes.client import Node
+from lightning_rl.learning.learner.calls import WITHOUT_THE_MODEL, Description, LearnerCalls, LearnerSpec
+from lightning_rl.learning.node_ranks import SERVICE, NodeRanks
 from lightning_rl.records import Json, PolicyVersion, Sample
 from lightning_rl.system.processes import Children, Service
 
@@ -23,23 +26,45 @@ class LearnerProcess:
     _service: Service
 
     def __init__(
-        self, settings: WeightSettings, run_dir: Path, children: Children, gpus: list[str], memory: Estimate | None
+        self,
+        spec: LearnerSpec,
+        children: Children,
+        placement: Placement,
+        memory: Estimate | None,
+        nodes: Sequence[Node] = (),
+        engines_asleep: Callable[[], AbstractAsyncContextManager[None]] | None = None,
     ) -> None:
-        self._settings, self._run_dir, self._children, self._gpus = settings, run_dir, children, gpus
+        """With `engines_asleep`, the learner is on its GPU only while that lasts."""
+        self._spec, self._settings, self._children, self._gpus = spec, spec.settings, children, placement.learner
+        self._elsewhere = NodeRanks(spec.settings, spec.run_dir, nodes, placement.nodes)
+        self._engines_asleep = engines_asleep
         self.version = PolicyVersion(0)  # the one that it holds
         self._has_failed, self._has_run_out, self._memory = False, False, memory
-        self.longest_call: float = settings.learner.max_call_tokens or math.inf  # that it can train, in tokens
+        self.longest_call: float = spec.settings.learner.max_call_tokens or math.inf  # that it can train, in tokens
 
     async def start(self, version: PolicyVersion) -> Description:
-        spec, ranks = LearnerSpec(self._settings, self._run_dir, version), self._settings.learner.ranks
-        module = "lightning_rl.learning.learner.service"
-        self._service = await self._children.service("learner", module, spec, gpu_environment(self._gpus), ranks)
-        description = await self._service.receive(Description)
+        spec = replace(self._spec, version=version, token_budget=self._memory.token_budget if self._memory else None)
+        async with self._on_the_gpu(is_loading=True):
+            meeting = await self._elsewhere.start(version)
+            env, ranks = gpu_environment(self._gpus), self._settings.learner.ranks - self._elsewhere.count
+            self._service = await self._children.service("learner", SERVICE, spec, env, ranks, meeting)
+            description = await self._elsewhere.beside(self._service.receive(Description))
         self.version, self._has_failed = version, False
         if self._memory and not self._settings.learner.max_call_tokens:
             estimate = self._memory.longest_row if description["unpacked_reason"] else self._memory.longest_call
             self.longest_call = min(self.longest_call, estimate)
         return description
+
+    @asynccontextmanager
+    async def _on_the_gpu(self, is_loading: bool = False) -> AsyncIterator[None]:
+        if not self._engines_asleep:
+            yield
+            return
+        async with self._engines_asleep():
+            if not is_loading:
+                await self._ask(LearnerCalls.take_device)
+            yield
+            await self._ask(LearnerCalls.leave_device)
 
     async def note_longest_call(self) -> None:
         """If the learner has run out of memory, it has left out the calls above some length."""
@@ -73,20 +98,31 @@ class LearnerProcess:
         if self._has_failed:
             await self._service.process.stop()  # it may be half way through a step
             await self.start(version)
-        elif self._service.process.exit.done():
+        elif self._service.has_ended:
             self._has_failed = True
             raise self._service.failure()
         elif (version.adapters, version.weights) != (self.version.adapters, self.version.weights):
+            await self._elsewhere.share(version)
             await self.call(LearnerCalls.restore, version)
             self.version = version
 
+    async def take_teacher(self, model: str) -> bool:
+        await self._elsewhere.share_model(model)
+        return await self.call(LearnerCalls.take_teacher, model)
+
     async def call(self, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        async with nullcontext() if method in WITHOUT_THE_MODEL else self._on_the_gpu():
+            return await self._ask(method, *args, **kwargs)
+
+    async def _ask(self, method: Callable[Concatenate[Any, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            return await self._service.call(self._settings.learner.timeout, method, *args, **kwargs)
+            return await self._elsewhere.beside(
+                self._service.call(self._settings.learner.timeout, method, *args, **kwargs)
+            )
         except Exception:
             self._has_failed = True
             raise
 
     async def watch(self) -> NoReturn:
         """Raises when it dies."""
-        await self._service.watch()
+        await self._elsewhere.beside(self._service.watch())

@@ -155,7 +155,7 @@ class Preflight:
         name, path = f"{self._fleet.prefix}-v-probe-{nonce}", f"versions/probe-{nonce}"
         try:
             await self._learner.call(LearnerCalls.write_probe, sample=plain, adapter=path)
-            await self._client.load_adapter(name, self._fleet.remote_path(path))
+            await self._client.load_adapter(name, await self._fleet.share(self._client, path))
             sample = await self._sample(name)
             await self._client.unload_adapter(name)
             adapted, ignored = await self._gap(sample, path), await self._gap(sample)

@@ -13,6 +13,7 @@ from lightning_rl.errors import RunError, suggest
 from lightning_rl.gateway.additions import Retriever
 from lightning_rl.gateway.requests import is_text
 from lightning_rl.ids import Ids, shared_prompt
+from lightning_rl.learning.checkpoint_clock import CheckpointClock
 from lightning_rl.learning.corrections import corrected_calls
 from lightning_rl.learning.credit import Credit, Credited
 from lightning_rl.learning.demonstrations import example_of
@@ -44,6 +45,7 @@ class WeightsImprover:
         decay_steps: int | None = None,
         distils: bool = False,
         retriever: Retriever | None = None,
+        checkpoints: CheckpointClock | None = None,
     ) -> None:
         """`engines` is what preflight found out about each. Over `decay_steps`, the rate falls in a line to 0."""
         self._store, self._credit, self._retriever, self._head = store, credit, retriever, learner.version
@@ -51,6 +53,7 @@ class WeightsImprover:
         self._learner, self._vocabulary, self._decay_steps = learner, description["vocabulary"], decay_steps
         self._context = settings.max_context or description["context"] or math.inf
         self._role, self._distillation_weight = settings.role, settings.learner.distill if distils else 0.0
+        self._checkpoints = checkpoints
         self._variables = settings.chat_template_kwargs
         self._gap_alarm = max((each.alarm for each in engines), default=0.1)
         self._tools_problem = next((each.tools_problem for each in engines if each.tools_problem), None)
@@ -81,6 +84,8 @@ class WeightsImprover:
         pace = Pace(1 - progress.step / self._decay_steps if self._decay_steps else 1.0, progress.imitation_pace)
         shown, before = await self._to_imitate(guided + self._corrected(groups)), self._learner.version
         figures = await self._train(credited, guided, list(shown.values()), pace)
+        if self._checkpoints:
+            await self._checkpoints.after(progress.step + 1)
         await self._learner.note_longest_call()
         trained = [call for episode in credited.episodes for call in episode.calls if call.id in credited.advantages]
         skips |= self._too_long({call.id: call for call in trained} | shown)

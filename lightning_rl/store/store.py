@@ -180,6 +180,11 @@ class Store(Database):
         recent = "id > (SELECT max(id) FROM calls) - 1000 AND prompt_ids IS NOT NULL"
         return self._calls(f"{recent} AND policy_version = ? AND skipped IS NULL LIMIT ?", version, count)
 
+    def longest_call(self) -> int:
+        """The tokens of the longest among the recent calls, or 0."""
+        query = "SELECT max(input_tokens + output_tokens) FROM calls WHERE id > (SELECT max(id) FROM calls) - 10000"
+        return next(iter(self.db.execute(query)))[0] or 0
+
     def marked(self, mark: bytes) -> list[str]:
         """Up to two of the running episodes that have this mark."""
         query = "SELECT id FROM marks JOIN episodes ON id = episode_id WHERE mark = ? AND status = 'running' LIMIT 2"

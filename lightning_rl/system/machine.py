@@ -10,6 +10,7 @@ from lightning_rl.system.logs import log, once
 
 NEARLY_FULL_BYTES = 2**20
 CONTAINER_MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+SHARED_MEMORY = Path("/dev/shm")
 FILES_OF_THE_RUN, FILES_OF_AN_EPISODE = 48, 6
 
 

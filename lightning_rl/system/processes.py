@@ -10,11 +10,12 @@ import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Concatenate, NoReturn, ParamSpec, TypeVar, get_type_hints
+from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, get_type_hints
 
 import msgspec
 
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.system import torchrun
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.launcher import Launcher, Process, describe_exit
@@ -25,9 +26,6 @@ from lightning_rl.system.service import Reply, Request, decode, encode
 P = ParamSpec("P")
 T = TypeVar("T")
 
-LOOPBACK_COLLECTIVES = dict.fromkeys(
-    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
-)
 DEFAULT_ENVIRONMENT = {
     # Threads that spin while they wait starve the agents and each other on a machine with few cores.
     "OMP_WAIT_POLICY": "PASSIVE",
@@ -38,6 +36,30 @@ DEFAULT_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
 }
 USES_MEMORY = {"learner": "learner.token_budget or learner.max_call_tokens", "engine": "cache_gb or --max-context"}
+
+
+class Supervised(Protocol):
+    """A process of the run's, on this machine or on a node."""
+
+    name: str
+
+    @property
+    def log(self) -> Path | str:
+        """Where to look, for a message."""
+
+    @property
+    def has_ended(self) -> bool: ...
+
+    @property
+    def end(self) -> str:
+        """How it ended, such as "was killed"."""
+
+    def failure(self) -> RunError: ...
+
+    async def stop_as_hung(self, sign: str) -> None: ...
+
+    async def watch(self) -> NoReturn:
+        """Raises its failure when it ends."""
 
 
 class Child:
@@ -57,6 +79,10 @@ class Child:
         if self.end == describe_exit(-signal.SIGKILL) and kills_for_memory() > self._kills_before:
             advice = f"The machine ran out of memory. Lower {USES_MEMORY.get(self.name, '--concurrency')}, and resume."
         return RunError(f"The {self.name} {self.end}. {advice} {self.log} ends with:\n{ending}")
+
+    @property
+    def has_ended(self) -> bool:
+        return self.process.exit.done()
 
     @property
     def end(self) -> str:
@@ -134,28 +160,36 @@ class Children:
             self._started.append(child := Child(name, *await self._start(name, argv, env, nothing.fileno(), None)))
         return child
 
-    def _torchrun(self, ranks: int) -> tuple[list[str], dict[str, str]]:
-        """The ranks meet through files, since torchrun's own meeting place listens on every interface."""
-        folder = self._pipes.enter_context(tempfile.TemporaryDirectory(prefix="lightning-ranks-"))
-        meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/agents"]
-        argv = ["torch.distributed.run", f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *meeting]
-        return [*argv, f"--log-dir={folder}", "-m", "lightning_rl.learning.learner.ranks", f"{folder}/ranks"], {
-            **LOOPBACK_COLLECTIVES,
-            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-            "PYTHONSAFEPATH": "1",
-            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS") or str(max(1, (os.cpu_count() or 1) // ranks)),
-        }
+    def _service_command(
+        self, module: str, env: dict[str, str], ranks: int, meeting: torchrun.Meeting | None
+    ) -> tuple[list[str], dict[str, str]]:
+        entry, own = ["lightning_rl.system.service"], dict[str, str]()
+        if ranks > 1 or meeting:
+            folder = self._pipes.enter_context(tempfile.TemporaryDirectory(prefix="lightning-ranks-"))
+            entry, own = torchrun.command(ranks, folder, meeting)
+        defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
+        # -P: a file of the user's in the working directory must not stand in for a library.
+        return [sys.executable, "-P", "-m", *entry, module, *["--verbose"] * is_verbose()], defaults | own | env
+
+    async def later_ranks(
+        self, name: str, module: str, env: dict[str, str], ranks: int, meeting: torchrun.Meeting
+    ) -> Child:
+        """This machine's part of a service whose first rank, which reads and answers for all, is on another."""
+        return await self.program(name, *self._service_command(module, env, ranks, meeting))
 
     async def service(
-        self, name: str, module: str, spec: object, env: dict[str, str] | None = None, ranks: int = 1
+        self,
+        name: str,
+        module: str,
+        spec: object,
+        env: dict[str, str] | None = None,
+        ranks: int = 1,
+        meeting: torchrun.Meeting | None = None,
     ) -> Service:
-        entry, own = self._torchrun(ranks) if ranks > 1 else (["lightning_rl.system.service"], {})
+        """`ranks` are those on this machine."""
+        argv, env = self._service_command(module, env or {}, ranks, meeting)
         (their_input, our_output), (our_input, their_output) = os.pipe(), os.pipe()
-        defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
         try:
-            # -P: a file of the user's in the working directory must not stand in for a library.
-            argv = [sys.executable, "-P", "-m", *entry, module, *["--verbose"] * is_verbose()]
-            env = defaults | own | (env or {})
             process, log_file = await self._start(name, argv, env, their_input, their_output)
         finally:
             os.close(their_input)

@@ -69,8 +69,10 @@ class Channel:
         os.dup2(2, 1)
         self.lines: Iterator[bytes] = iter(sys.stdin.buffer)
         self.answers = True  # of several ranks, the others only report failures
+        self.has_failed = False
 
     def send(self, result: Any = None, **failure: str) -> None:
+        self.has_failed |= bool(failure)
         if self.answers or failure:
             self._out.write(encode({"result": result, **failure}) + b"\n")
             self._out.flush()

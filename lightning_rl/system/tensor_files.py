@@ -1,4 +1,4 @@
-"""Tells whether a saved file is whole, without loading torch."""
+"""Finds a version's files, and tells whether a saved file is whole, without loading torch."""
 
 import json
 import mmap
@@ -11,9 +11,20 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from lightning_rl.records import Json
+from lightning_rl.system.machine import SHARED_MEMORY
 
 START_ADAPTER = "versions/0/adapter"
 """Where a run keeps its copy of the adapter that it started from."""
+
+
+class VersionFiles:
+    """They are in the run directory. Between checkpoints, the latest full weights are in a folder in memory."""
+
+    def __init__(self, run_dir: Path, run_name: str) -> None:
+        self.run_dir, self.in_memory = run_dir, SHARED_MEMORY / f"{run_name}-weights"
+
+    def find(self, path: str) -> Path:
+        return self.in_memory / path if (self.in_memory / path).is_dir() else self.run_dir / path
 
 
 def checksum(parts: Iterable[Any]) -> str:

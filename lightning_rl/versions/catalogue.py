@@ -3,11 +3,13 @@
 import shutil
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from lightning_rl.errors import InputError
 from lightning_rl.records import PolicyVersion
 from lightning_rl.store import Store
 from lightning_rl.system.logs import log
-from lightning_rl.system.tensor_files import START_ADAPTER, damage
+from lightning_rl.system.tensor_files import START_ADAPTER, VersionFiles, damage
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -15,14 +17,17 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 class Versions:
     """Finds versions by number. They never change, so each is read once."""
 
-    def __init__(self, store: Store, run_dir: Path) -> None:
+    def __init__(self, store: Store, run_dir: Path, files: VersionFiles | None = None) -> None:
+        """`files` also knows the weights that a running learner has put only into memory."""
         self._store, self._state, self._run_dir = store, store.state, run_dir
+        self._find = files.find if files else run_dir.joinpath
         self._known: list[PolicyVersion] = []
         self._unchecked = set(range(self._state.latest_version + 1))  # later ones are saved while this process runs
 
     def begin(self, start_from: Path | None, roles: list[str]) -> None:
         """Records version 0 of a run that has not begun: the base model, or a copy of the adapter to start from."""
         if self._state.progress is not None:
+            self._return_to_checkpoint()
             self._check_resumable(self._state.latest_version)
             return
         path = START_ADAPTER
@@ -36,6 +41,18 @@ class Versions:
             self._state.evaluations.clear()
             self._state.held_out_scores, self._known = {}, []
             self._state.versions.append(PolicyVersion(0, dict.fromkeys(roles if start_from else [], path)))
+
+    def _return_to_checkpoint(self) -> None:
+        """Full weights that were only in memory have gone with the run. The next version has the last saved ones."""
+        latest, saved = self.recorded(self._state.latest_version), self.recorded(self.on_disk()[-1])
+        if latest.weights and saved.weights and saved.checkpoint != latest.checkpoint:
+            log.warning(
+                f"Version {latest.number} has no checkpoint, so training goes on from the weights of version "
+                f"{saved.number}, and the updates since are lost. See learner.checkpoint_minutes."
+            )
+            self._state.versions.append(
+                replace(saved, number=latest.number + 1, parent=saved.number, prompt=latest.prompt)
+            )
 
     def _check_resumable(self, number: int) -> None:
         if not (number := self.get(number).checkpoint):
@@ -70,8 +87,10 @@ class Versions:
         """A version whose files are there. Without a number, the promoted one, or else the latest."""
         version = self.recorded(self._state.promoted[-1] if number is None else number)
         for path in filter(None, (*version.adapters.values(), version.weights)):
-            if not (folder := self._run_dir / path).is_dir():
-                raise InputError(f"Version {version.number} is no longer at {folder}. See learner.keep_versions.")
+            if not (folder := self._find(path)).is_dir():
+                settings = "learner.keep_versions" + " and learner.checkpoint_minutes" * bool(version.weights)
+                kept = ", ".join(map(str, self.on_disk()))
+                raise InputError(f"Version {version.number} is no longer at {folder}. See {settings}. On disk: {kept}.")
             if version.number in self._unchecked:
                 tensors = [folder / "config.json", *folder.glob("*.safetensors")]
                 self._refuse_damage(version.number, tensors if version.weights else [folder / n for n in ADAPTER_FILES])
@@ -98,8 +117,10 @@ class Versions:
 
     def prune(self, latest: int, kept: set[int], resumable: set[int]) -> None:
         """Removes the other old versions, and the optimiser's state of those merely kept. Version 0 always stays."""
-        for number, folder in self._folders().items():
-            if 0 < number < latest and number not in resumable:
+        folders = self._folders()
+        newest = max(number for number in folders if number <= latest)
+        for number, folder in folders.items():
+            if 0 < number < newest and number not in resumable:
                 if number in kept:
                     (folder / "optimiser.safetensors").unlink(missing_ok=True)
                 else:

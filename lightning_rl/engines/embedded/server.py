@@ -18,7 +18,7 @@ from lightning_rl.config import EngineSettings
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import Adapter, CachedModel
 from lightning_rl.engines.embedded.scheduler import Scheduler
-from lightning_rl.engines.fleet import EmbeddedSpec
+from lightning_rl.engines.hosts import EmbeddedSpec
 from lightning_rl.engines.modeling.loading import choose_device, choose_dtype
 from lightning_rl.records import Json
 from lightning_rl.system.service import Channel
@@ -34,13 +34,14 @@ def _error(status: int, message: str) -> web.Response:
 class Engine:
     """Serves one model and its adapters over HTTP, as vLLM would."""
 
-    def __init__(self, settings: EngineSettings, template: str, key: str) -> None:
+    def __init__(self, settings: EngineSettings, template: str, key: str, served_name: str | None = None) -> None:
         self._name, self._key = str(settings.model), key
         device = choose_device(settings.learner.device)
         self._model = CachedModel(self._name, device, choose_dtype(settings.dtype, device), settings.cache_gb * 2**30)
         longest = settings.max_context or getattr(self._model.config, "max_position_embeddings", 8192)
         tokenizer = AutoTokenizer.from_pretrained(self._name)
         self._chat = Chat(self._model, tokenizer, template, min(longest, self._model.capacity))
+        self._name = served_name or self._name
         self._scheduler = Scheduler(self._model)
         self._adapters: dict[str, Adapter] = {}
         self._weight_version = "default"
@@ -192,7 +193,7 @@ class Engine:
 
 def main(channel: Channel, spec: EmbeddedSpec) -> None:
     async def serve() -> None:
-        app = Engine(spec.settings, spec.template, spec.key).application()
+        app = Engine(spec.settings, spec.template, spec.key, spec.served_name).application()
         runner = await listen(app, "127.0.0.1", 0, handler_cancellation=True)
         channel.send(f"http://127.0.0.1:{runner.addresses[0][1]}")
         await asyncio.Event().wait()

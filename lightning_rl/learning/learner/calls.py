@@ -14,7 +14,10 @@ class LearnerSpec(Struct):
 
     settings: WeightSettings
     run_dir: Path
-    version: PolicyVersion
+    version: PolicyVersion = PolicyVersion(0)
+    token_budget: int | None = None  # as the plan of its memory has it
+    gpu_share: float | None = None  # the most that it may take of a GPU which an engine uses at the same time
+    in_memory: Path | None = None  # where a step puts full weights, in place of saving a checkpoint
 
 
 class Pace(Struct, frozen=True):
@@ -77,6 +80,15 @@ class LearnerCalls(Protocol):
     def save(self, number: int) -> PolicyVersion:
         """Saves the present weights as the version with this number."""
 
+    def checkpoint(self) -> None:
+        """Saves the version that a step has put only into memory."""
+
+    def leave_device(self) -> None:
+        """Moves to main memory, and frees the GPU."""
+
+    def take_device(self) -> None:
+        """Moves back."""
+
     def take_teacher(self, model: str) -> bool:
         """Loads the model to distil from, if it has the policy's tokenizer."""
 
@@ -94,3 +106,7 @@ class LearnerCalls(Protocol):
 
     def decode(self, ids: list[int]) -> str:
         """The text of these tokens."""
+
+
+WITHOUT_THE_MODEL = (LearnerCalls.longest_call, LearnerCalls.encode, LearnerCalls.decode, LearnerCalls.checkpoint)
+"""The requests that it can answer away from its GPU."""

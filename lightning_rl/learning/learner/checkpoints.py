@@ -49,6 +49,15 @@ def save(policy: Policy, optimisers: list[Optimizer], run_dir: Path, number: int
     return PolicyVersion(number, adapters, None if adapters else f"{place}/weights")
 
 
+def put_in_memory(policy: Policy, folder: Path, number: int) -> PolicyVersion:
+    """Full weights for the engines, in the dtype that they compute in. Those of the version before are dropped."""
+    weights, place = ranks.assembled(policy.model.state_dict(), policy.dtype), f"versions/{number}/weights"
+    if ranks.index() == 0:
+        shutil.rmtree(folder / "versions", ignore_errors=True)
+        policy.model.save_pretrained(folder / place, state_dict=weights)
+    return PolicyVersion(number, weights=place)
+
+
 def restore_optimisers(policy: Policy, optimisers: list[Optimizer], run_dir: Path, number: int) -> None:
     folder = run_dir / "versions" / str(number)
     if json.loads((folder / "checkpoint.json").read_text())["format"] > FORMAT:

@@ -52,7 +52,11 @@ def _set_rate(optimiser: Optimizer, rate: float) -> None:
 class Learner:
     """Holds the policy and its optimiser, and trains them on samples, whether those were sampled or are imitated."""
 
-    def __init__(self, settings: WeightSettings, run_dir: Path, version: PolicyVersion) -> None:
+    def __init__(
+        self, settings: WeightSettings, run_dir: Path, version: PolicyVersion, in_memory: Path | None = None
+    ) -> None:
+        """A step puts full weights into the folder `in_memory`, if it is given, in place of saving a checkpoint."""
+        self._in_memory = in_memory
         self._settings, self._run_dir, self._version = settings.learner, run_dir, version
         self._loss = Loss(settings)
         self._epochs: int = self._settings.epochs or self._loss.plugin.declares("EPOCHS") or 1
@@ -111,12 +115,28 @@ class Learner:
         }
         if imitations:
             figures["imitation_loss"] = fmean(measured.loss for measured, _ in imitations)
-        return self.save(number or self._version.number + 1), figures
+        number = number or self._version.number + 1
+        if self._in_memory:
+            return self._become(checkpoints.put_in_memory(self.policy, self._in_memory, number)), figures
+        return self.save(number), figures
 
     def save(self, number: int) -> PolicyVersion:
-        saved, before = checkpoints.save(self.policy, self._optimisers, self._run_dir, number), self._version.number
-        self._version = saved if number == before + 1 else replace(saved, parent=before)
+        return self._become(checkpoints.save(self.policy, self._optimisers, self._run_dir, number))
+
+    def _become(self, version: PolicyVersion) -> PolicyVersion:
+        before = self._version.number
+        self._version = version if version.number == before + 1 else replace(version, parent=before)
         return self._version
+
+    def checkpoint(self) -> None:
+        checkpoints.save(self.policy, self._optimisers, self._run_dir, self._version.checkpoint)
+
+    def move_to(self, device: torch.device) -> None:
+        """The weights and the optimisers' state. Each tensor stays the same object, so whatever holds one follows."""
+        states = (state for optimiser in self._optimisers for state in optimiser.state.values())
+        for tensor in (*self.policy.tensors_to_move(), *(each for state in states for each in state.values())):
+            tensor.data = tensor.data.to(device, copy=True)
+        torch.cuda.empty_cache()
 
     def imitate(self, samples: list[Sample], pace: Pace = FULL_PACE) -> tuple[Measured, float]:
         """One update on the mean cross-entropy of the replies' tokens."""

@@ -143,6 +143,10 @@ class Policy:
         else:
             yield None
 
+    def tensors_to_move(self) -> list[torch.Tensor]:
+        self._saved.clear()  # they would go on showing the old place
+        return [*self.model.parameters(), *self.model.buffers()]
+
     def checkpoint_layers(self, on: bool) -> None:
         """Recomputes each layer in the backward pass. The model stays in eval mode, so dropout stays off."""
         for module in self.model.modules():

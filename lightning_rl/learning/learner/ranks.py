@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from lightning_rl.system import service
+from lightning_rl.system.torchrun import COPIES_VARIABLE
 
 T = TypeVar("T")
 
@@ -24,6 +26,16 @@ def count() -> int:
 
 def index() -> int:
     return dist.get_rank() if count() > 1 else 0
+
+
+def is_first_on_machine() -> bool:
+    return count() == 1 or os.environ["LOCAL_RANK"] == "0"
+
+
+def own_copy(path: str | Path) -> str:
+    """A path of the run's machine, as this rank reads it. Anything else, such as a hub's name, stays as it is."""
+    copies = os.environ.get(COPIES_VARIABLE)
+    return f"{copies}{path}" if copies and os.path.exists(f"{copies}{path}") else str(path)
 
 
 def gathered(value: T) -> list[T]:
@@ -44,13 +56,15 @@ def by_kind(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
     return [kind for shards in (False, True) if (kind := [each for each in tensors if is_shard(each) == shards])]
 
 
-def assembled(tensors: dict[str, Any]) -> dict[str, Tensor]:
-    """Shards put together in the first rank's main memory. Every rank must call it."""
+def assembled(tensors: dict[str, Any], dtype: torch.dtype | None = None) -> dict[str, Tensor]:
+    """Shards put together in the first rank's main memory, with floats as `dtype`. Every rank must call it."""
     found = {}
     for name, tensor in tensors.items():
+        if dtype and tensor.is_floating_point():
+            tensor = tensor.to(dtype)
         full = tensor.full_tensor() if is_shard(tensor) else tensor
         if not index():
-            found[name] = full.cpu() if is_shard(tensor) else full
+            found[name] = full.cpu()
     return found
 
 
@@ -127,15 +141,15 @@ def _shared(lines: Iterator[bytes]) -> Iterator[bytes]:
 
 def main(meeting_place: str, *arguments: str) -> None:
     channel, rank, size = service.Channel(), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    if on_gpus := torch.cuda.device_count() >= size:
-        torch.cuda.set_device(rank)
+    if on_gpus := torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"]):
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     # If a rank dies, torchrun ends the others. If one is stuck, they give up on it.
     backend, patience = "cpu:gloo,cuda:nccl" if on_gpus else "gloo", timedelta(hours=1)
-    dist.init_process_group(
-        backend, timeout=patience, init_method=f"file://{meeting_place}", rank=rank, world_size=size
-    )
+    dist.init_process_group(backend, timeout=patience, init_method=meeting_place, rank=rank, world_size=size)
     channel.lines, channel.answers = _shared(channel.lines), not rank
     service.run(channel, *arguments)
+    if channel.has_failed and COPIES_VARIABLE in os.environ:  # on a node, only its log and its exit can tell
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -2,9 +2,11 @@
 
 import gc
 from functools import cached_property
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
 from transformers import AutoTokenizer
 
 from lightning_rl.engines.template import TEMPLATE_FILE
@@ -23,8 +25,14 @@ class Requests(LearnerCalls):
     """Answers the loop's requests."""
 
     def __init__(self, spec: LearnerSpec) -> None:
-        self._settings, self._run_dir = spec.settings, spec.run_dir
-        self.learner = Learner(spec.settings, spec.run_dir, spec.version)
+        given = spec.settings
+        planned = given.learner.model_copy(update={"token_budget": spec.token_budget or given.learner.token_budget})
+        files = {"model": ranks.own_copy(str(given.model)), "loss": ranks.own_copy(given.loss)}
+        self._settings = given.model_copy(update=files | {"learner": planned})
+        self._run_dir, self._in_memory = Path(ranks.own_copy(spec.run_dir)), spec.in_memory
+        if spec.gpu_share and torch.cuda.is_available():
+            torch.cuda.set_per_process_memory_fraction(spec.gpu_share)
+        self.learner = Learner(self._settings, self._run_dir, spec.version, self._in_memory)
 
     def step(
         self, samples: list[Sample], totals: Totals, number: int, pace: Pace = FULL_PACE
@@ -47,7 +55,18 @@ class Requests(LearnerCalls):
     def save(self, number: int) -> PolicyVersion:
         return self.learner.save(number)
 
+    def checkpoint(self) -> None:
+        self.learner.checkpoint()
+
+    def leave_device(self) -> None:
+        gc.collect()
+        self.learner.move_to(torch.device("cpu"))
+
+    def take_device(self) -> None:
+        self.learner.move_to(self.learner.policy.device)
+
     def take_teacher(self, model: str) -> bool:
+        model = ranks.own_copy(model)
         if is_usable := have_same_tokens(model, str(self._settings.model)):
             self._teacher = Teacher(model, self.learner.policy.device, self.learner.policy.dtype)
         return is_usable
@@ -62,7 +81,7 @@ class Requests(LearnerCalls):
     def restore(self, version: PolicyVersion) -> None:
         del self.learner
         gc.collect()
-        self.learner = Learner(self._settings, self._run_dir, version)
+        self.learner = Learner(self._settings, self._run_dir, version, self._in_memory)
 
     def score(self, sample: Sample, adapter: str | None = None) -> list[float]:
         role = self._settings.roles[0]
@@ -74,7 +93,8 @@ class Requests(LearnerCalls):
     def write_probe(self, sample: Sample, adapter: str) -> None:
         plain = self.score(sample)
         for noise in PROBE_NOISES:
-            if not ranks.index():
+            if ranks.is_first_on_machine():
+                torch.manual_seed(self._settings.seed)  # so that every machine writes the same one
                 self.learner.policy.save_adapter(self._settings.roles[0], self._run_dir / adapter, noise)
             ranks.gathered(None)
             moved = fmean(abs(a - b) for a, b in zip(plain, self.score(sample, adapter), strict=True))
