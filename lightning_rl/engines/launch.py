@@ -164,7 +164,7 @@ def _shares(machines: list[Machine], ranks: int, width: int, serves: bool) -> li
     devices = [1 if on_cpus else len(machine.gpus) for machine in machines]
     if ranks and not devices[0]:
         raise InputError(
-            "The learner's first rank runs on this machine, which has no GPU. Start the run on one that has."
+            "The learner's first rank runs here, where there is no GPU. Start the run on a node."
         )
     if ranks > sum(devices):
         kind = "machines without GPUs" if on_cpus else "GPUs"

@@ -84,17 +84,10 @@ class Estimate:
         return max(self.engine, self.learner) > 1.5 * self.device
 
     def __str__(self) -> str:
-        parts = [
-            f"the {name} needs {need:.1f} GiB of the {room:.1f} that it has"
-            for name, need, room in (
-                ("engine", self.engine, self.engine_room),
-                ("learner", self.learner, self.learner_room),
-            )
-            if need
-        ]
-        return (
-            f"about {self.parameters / 1e9:.2g}B parameters. For calls of {self.length:,} tokens {', and '.join(parts)}"
-        )
+        needs = {"engine": (self.engine, self.engine_room), "learner": (self.learner, self.learner_room)}
+        parts = [f"the {name} needs {need:.1f} of its {room:.1f} GiB" for name, (need, room) in needs.items() if need]
+        size = f"about {self.parameters / 1e9:.2g}B parameters"
+        return f"{size}. For calls of {self.length:,} tokens, {' and '.join(parts)}" if parts else size
 
 
 def estimate(
@@ -121,9 +114,8 @@ def estimate(
     elif placement.replicas:
         engine = (shape.parameters + shape.cached * length) * size / settings.vllm.tensor_parallel
     share = placement.vllm_share(settings)
-    beside_learner = (
-        0 if placement.takes_turns or (used and not placement.shared) else share * device if share else engine
-    )
+    is_side_by_side = (placement.shared and not placement.takes_turns) or not used
+    beside_learner = (share * device if share else engine) * is_side_by_side
     ranks_here = 1 if used or placement.nodes else settings.learner.ranks
     room = (device - beside_learner) / ranks_here
 

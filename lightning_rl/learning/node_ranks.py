@@ -42,7 +42,7 @@ class NodeRanks:
         addresses = {node.welcome.runs_address for node in self._shares}
         if len(addresses) > 1 and (near := next((n for n in self._shares if is_loopback(n.welcome.address)), None)):
             raise InputError(
-                f"Ranks on other machines cannot reach {near.url}. Name it by its address on their network."
+                f"Ranks on other machines cannot reach {near.url}. Give its address on their network."
             )
         await self.share_model(str(self._settings.model))
         await self.share(version)
@@ -75,7 +75,7 @@ class NodeRanks:
             endings = [child.ending for child in self._children]
             await asyncio.wait(endings, timeout=REPORT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             reports = [str(child.failure()) for child in self._children if child.has_ended]
+            if not reports:
+                raise
             advice = "To go on without a node, take it out of --nodes and lower learner.ranks."
-            raise RunError(
-                "\n".join(dict.fromkeys([*reports, str(error), advice])) if reports else str(error)
-            ) from None
+            raise RunError("\n".join(dict.fromkeys([*reports, str(error), advice]))) from None

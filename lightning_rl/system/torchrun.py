@@ -1,4 +1,4 @@
-"""The command line and the environment with which torchrun starts a service's ranks, on one machine or on each of several."""
+"""How torchrun starts a service's ranks, on one machine or on each of several."""
 
 import os
 import socket

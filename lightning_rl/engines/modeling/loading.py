@@ -46,6 +46,16 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     return model.to(device).eval()
 
 
+def hollow_model(name: str, dtype: torch.dtype) -> Any:
+    """As `load_model` gives it, but with tensors that have no values and take no memory."""
+    config = load_config(name)
+    with torch.device("meta"):
+        model = model_class(config).from_config(config, dtype=dtype)
+    if dtype != torch.float32:
+        _keep_head_in_float32(model.get_output_embeddings())
+    return model.eval()
+
+
 def _keep_head_in_float32(head: Any) -> None:
     """bfloat16 would round a logit near 20 to an eighth. The head gets its own copy of weights that were tied."""
     for name, parameter in list(head.named_parameters()):

@@ -64,7 +64,7 @@ class RemoteChild:
 
 
 class Node:
-    """The run holds it through one connection. When that ends, the node ends the run's processes and drops its files."""
+    """The run holds it through one connection. When that ends, so do the run's processes and files there."""
 
     welcome: Welcome
 

@@ -96,7 +96,8 @@ class NodeServer:
             await socket.send_str(f"It has lightning-rl {VERSION}. Install the run's own release there.")
             return socket
         try:
-            await asyncio.wait_for(self._taken.acquire(), HANDOVER_SECONDS)
+            async with asyncio.timeout(HANDOVER_SECONDS):
+                await self._taken.acquire()
         except TimeoutError:
             await socket.send_str("Another run is using it.")
             return socket

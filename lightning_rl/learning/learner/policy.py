@@ -1,7 +1,7 @@
 """The weights that are trained: one LoRA adapter per role, or the whole model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.engines.modeling.attention import use_tree_attention
-from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, hollow_model, load_model
 from lightning_rl.engines.modeling.parts import adaptable_layers, freeze_towers, language_model
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
@@ -41,6 +41,12 @@ def save_tensors(tensors: dict[str, torch.Tensor], file: Path) -> None:
     save_file(held, file, {"crc32": crc32})
 
 
+def _weight_size(model: Any) -> float:
+    """The mean root mean square of its linear layers, which differs tenfold between models."""
+    weights = (layer.weight.detach() for layer in adaptable_layers(model).values())
+    return fmean(weight.float().norm().item() / weight.numel() ** 0.5 for weight in weights)
+
+
 def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
     """What peft's plain LoRA layer computes, added in place: peft makes three more tensors the size of the output."""
     rows = inputs.flatten(0, -2)
@@ -65,13 +71,14 @@ class Policy:
         source = run_dir / version.weights if version.weights else settings.model
         if ranks.count() > 1 and self.device.type == "mps":
             raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
-        home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
-        self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
-        linear = (each.weight for each in adaptable_layers(self.model).values())
-        # Their mean root mean square, which differs tenfold between models.
-        self.weight_size = fmean(weight.detach().float().norm().item() / weight.numel() ** 0.5 for weight in linear)
-        self.unpacked_reason = use_tree_attention(self.model)
-        self.kernel = None if self.unpacked_reason else choose_kernel(self.model, self.device, self.dtype)
+        held_as = torch.float32 if full else self.dtype
+        if not settings.learner.sharded:
+            self.model = load_model(str(source), self.device, held_as)
+        elif ranks.index() == 0:  # the whole may not fit on one GPU
+            self.model = load_model(str(source), torch.device("cpu"), held_as)
+        else:
+            self.model = hollow_model(str(source), held_as)
+        self.weight_size = ranks.gathered(0.0 if ranks.index() else _weight_size(self.model))[0]
         if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method
             enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
@@ -93,8 +100,10 @@ class Policy:
         if embeddings is self.model.get_output_embeddings().weight:
             embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head
         if settings.learner.sharded:
-            ranks.shard(language_model(self.model), self.device)
-            self.model.to(self.device)
+            ranks.shard(self.model, language_model(self.model), self.device)
+        with self._peft.disable_adapter() if self._peft else nullcontext():
+            self.unpacked_reason = use_tree_attention(self.model)
+            self.kernel = None if self.unpacked_reason else choose_kernel(self.model, self.device, self.dtype)
         self.parameters = {
             name: parameter
             for name, parameter in self.model.named_parameters()

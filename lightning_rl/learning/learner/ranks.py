@@ -83,8 +83,19 @@ def _layers(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
         yield from child if isinstance(child, torch.nn.ModuleList) else _layers(child)
 
 
-def shard(body: Any, device: torch.device) -> None:
-    """Divides the layers of a model's body by FSDP2.
+def _take_from_first(tensors: list[Tensor], device: torch.device) -> None:
+    """Puts them on the device, with the first rank's values. Each stays the same object, so ties between them hold."""
+    for tensor, dtype in zip(tensors, gathered([each.dtype for each in tensors])[0], strict=True):
+        if tensor.is_meta:
+            empty = torch.empty(tensor.shape, dtype=dtype, device=device)
+            is_parameter = isinstance(tensor, torch.nn.Parameter)
+            torch.utils.swap_tensors(tensor, torch.nn.Parameter(empty, tensor.requires_grad) if is_parameter else empty)
+        tensor.data = tensor.data.to(device, dtype).contiguous()
+        dist.broadcast(tensor.data, 0)
+
+
+def shard(model: Any, body: Any, device: torch.device) -> None:
+    """Divides the layers of the model's body by FSDP2, one at a time. Only the first rank needs to have weights.
 
     Adapters, embeddings and the head stay whole on every rank: ranks use the head unequally often.
     """
@@ -93,9 +104,14 @@ def shard(body: Any, device: torch.device) -> None:
 
     layers = list(_layers(body))
     divided = {each for layer in layers for name, each in layer.named_parameters() if ".lora_" not in name}
-    options = {"mesh": init_device_mesh(device.type, (count(),)), "ignored_params": set(body.parameters()) - divided}
-    for module in (*layers, body):
-        fully_shard(module, reshard_after_forward=True, **options)  # type: ignore[call-overload]
+    _take_from_first([*(each for each in model.parameters() if each not in divided), *model.buffers()], device)
+    whole = set(body.parameters()) - divided
+    options = {"mesh": init_device_mesh(device.type, (count(),)), "ignored_params": whole}
+    divided.clear()  # or every layer's whole weights would stay on the device
+    for layer in layers:
+        _take_from_first([each for each in layer.parameters() if each not in whole], device)
+        fully_shard(layer, reshard_after_forward=True, **options)  # type: ignore[call-overload]
+    fully_shard(body, reshard_after_forward=True, **options)  # type: ignore[call-overload]
 
 
 def sum_gradients(parameters: list[Tensor]) -> None:
