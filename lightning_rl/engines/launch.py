@@ -163,9 +163,7 @@ def _shares(machines: list[Machine], ranks: int, width: int, serves: bool) -> li
     on_cpus = not any(machine.gpus for machine in machines)
     devices = [1 if on_cpus else len(machine.gpus) for machine in machines]
     if ranks and not devices[0]:
-        raise InputError(
-            "The learner's first rank runs here, where there is no GPU. Start the run on a node."
-        )
+        raise InputError("The learner's first rank runs here, where there is no GPU. Start the run on a node.")
     if ranks > sum(devices):
         kind = "machines without GPUs" if on_cpus else "GPUs"
         raise InputError(f"learner.ranks is {ranks}, but with --nodes there are only {sum(devices)} {kind} to use.")

@@ -41,9 +41,7 @@ class NodeRanks:
         await gather_all(node.take() for node in self._shares)
         addresses = {node.welcome.runs_address for node in self._shares}
         if len(addresses) > 1 and (near := next((n for n in self._shares if is_loopback(n.welcome.address)), None)):
-            raise InputError(
-                f"Ranks on other machines cannot reach {near.url}. Give its address on their network."
-            )
+            raise InputError(f"Ranks on other machines cannot reach {near.url}. Give its address on their network.")
         await self.share_model(str(self._settings.model))
         await self.share(version)
         own = min(addresses)

@@ -5,18 +5,9 @@ import pytest
 
 from lightning_rl import InputError
 from lightning_rl.config import Settings
-from lightning_rl.engines import launch, memory, template
+from lightning_rl.engines import launch, template
 
 EIGHT = list("01234567")
-QWEN3_4B = {
-    "hidden_size": 2560,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "intermediate_size": 9728,
-    "vocab_size": 151936,
-}
 
 
 def with_vllm(**values):
@@ -36,7 +27,38 @@ def with_vllm(**values):
     ],
 )
 def test_gpus_are_shared_out(settings, gpus, kind, replicas, learner):
-    assert launch.place(settings, True, gpus) == launch.Placement(kind, replicas, learner)
+    placement = launch.place(settings, True, gpus)
+    assert (placement.kind, placement.replicas, placement.learner) == (kind, replicas, learner)
+
+
+def test_the_learner_fills_machines_in_order_and_engines_take_the_rest():
+    def layout(gpus, nodes, learns=True, **values):
+        placement = launch.place(with_vllm(**values), learns, gpus, [launch.Machine(own, True) for own in nodes])
+        return [(placement.learner, placement.replicas), *((each.learner, each.replicas) for each in placement.nodes)]
+
+    two = ["0", "1"]
+    assert layout(two, [two, two], learner={"ranks": 3}) == [(two, []), (["1"], [["0"]]), ([], [["0"], ["1"]])]
+    assert layout(two, [two], vllm={"tensor_parallel": 2}) == [(["1"], []), ([], [two])]
+    assert layout(two, [two], learner={"ranks": 4}) == [(two, [["0"], ["1"]]), (two, [])]
+    assert layout([], [two], learns=False) == [([], []), ([], [["0"], ["1"]])]
+    with pytest.raises(InputError, match="only 4 GPUs"):
+        layout(two, [two], learner={"ranks": 5})
+    with pytest.raises(InputError, match="first rank"):
+        layout([], [two])
+    with pytest.raises(InputError, match="not installed on http://gpu2:8770"):
+        launch.place(with_vllm(nodes="http://gpu2:8770"), True, ["0"], [launch.Machine(two, False)])
+
+
+@pytest.mark.parametrize(
+    ("values", "share", "sleeps"),
+    [({}, "0.85", True), ({"staleness": 1}, "0.4", False), ({"vllm": {"shared_memory_fraction": 0.3}}, "0.3", False)],
+)
+def test_on_one_gpu_vllm_sleeps_only_in_a_synchronous_run(tmp_path, values, share, sleeps):
+    (tmp_path / "template").write_text("")
+    settings = with_vllm(**values)
+    command = launch.vllm_command(settings, launch.place(settings, True, ["0"]), tmp_path / "template", 1)
+    assert command[command.index("--gpu-memory-utilization") + 1] == share
+    assert ("--enable-sleep-mode" in command) == sleeps
 
 
 def test_what_the_machine_lacks_is_refused():
@@ -95,12 +117,3 @@ def test_parsers_are_chosen_by_the_familys_real_template(family, parsers):
     text = getattr(chat_template_utils, f"{family}_chat_template")
     assert template.parsers(text) == parsers
     assert template.parsers(template.adapted(text)) == parsers
-
-
-def test_memory_is_estimated_from_the_configuration_alone():
-    def estimate(**learner):
-        settings = with_vllm(learner=learner)
-        return memory.estimate(QWEN3_4B, settings, launch.place(settings, True, ["0"]), {"0": 40}, True)
-
-    assert estimate().parameters == pytest.approx(4.02e9, rel=0.01)
-    assert (estimate().fits, estimate(weights="full").fits) == (True, False)

@@ -297,3 +297,17 @@ def test_muon_moves_each_matrix_by_its_step_and_resumes_with_its_momentum(tiny_m
     resumed.imitate(samples)
     assert second.loss < first.loss
     assert torch.allclose(resumed.policy.parameters[name], matrix, atol=1e-6)
+
+
+@pytest.mark.parametrize("weights", ["lora", "full"])
+def test_leaving_the_device_between_steps_changes_no_update(tiny_model, tmp_path, weights):
+    settings = Settings(model=str(tiny_model("tied")), dtype="float32", learner={"weights": weights, "device": "cpu"})
+    samples = [Sample(prompt_ids=[1, 2, 3], response_ids=[4, 5], logprobs=[-5.5] * 2, advantage=1, weight=1)]
+    for name in ("stays", "leaves"):
+        learner = Learner(settings, tmp_path / name, PolicyVersion(0))
+        for _ in range(3):
+            learner.step(samples, totals(samples))
+            if name == "leaves":
+                learner.move_to(torch.device("cpu"))
+    for file in (tmp_path / "stays/versions/3").rglob("*.safetensors"):
+        assert file.read_bytes() == (tmp_path / "leaves" / file.relative_to(tmp_path / "stays")).read_bytes()

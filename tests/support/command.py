@@ -112,6 +112,7 @@ class Project:
         self._mark = secrets.token_hex(8)
         self.env = os.environ | {"TEST_PROJECT": self._mark}
         self._started = []
+        self.prefix = []  # of each command, such as one that enters a namespace
 
     def write(self, name, text):
         path = self.folder / name
@@ -132,7 +133,7 @@ class Project:
     def start(self, command, *arguments, env=None, **options):
         """Starts the command. Its stderr goes to the file `process.log`."""
         usual = ["--run-dir", self.run_dir] if command in ("train", "eval", "serve", "doctor") else []
-        argv = [sys.executable, "-P", "-m", "lightning_rl", command, *map(str, [*usual, *arguments])]
+        argv = [*self.prefix, sys.executable, "-P", "-m", "lightning_rl", command, *map(str, [*usual, *arguments])]
         log = self.folder / f"stderr-{len(self._started)}.log"
         with log.open("w") as stderr:
             process = subprocess.Popen(

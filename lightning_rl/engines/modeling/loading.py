@@ -48,7 +48,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 def hollow_model(name: str, dtype: torch.dtype) -> Any:
     """As `load_model` gives it, but with tensors that have no values and take no memory."""
-    config = load_config(name)
+    config = transformers.AutoConfig.from_pretrained(name)
     with torch.device("meta"):
         model = model_class(config).from_config(config, dtype=dtype)
     if dtype != torch.float32:
