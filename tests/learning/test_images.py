@@ -102,6 +102,11 @@ def test_the_trees_gradient_is_that_of_a_row_per_call_and_each_image_is_encoded_
     assert learner.vision.encoded_images == 1 + 3  # with the trial's
 
 
+@pytest.mark.parametrize(("family", "is_refused"), [("qwen3_vl", False), ("gemma3", True)])
+def test_the_trial_tells_exact_models_from_others_in_bfloat16_too(vision_model, tmp_path, family, is_refused):
+    assert bool(learner_for(vision_model(family), tmp_path, "bfloat16").vision.refusal) == is_refused
+
+
 def test_features_that_do_not_fit_their_bound_are_made_again(vision_model, tmp_path, monkeypatch):
     monkeypatch.setattr(vision, "FEATURE_BYTES", 1)
     learner = learner_for(vision_model(), tmp_path)

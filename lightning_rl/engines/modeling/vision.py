@@ -84,17 +84,6 @@ class _Reached(Exception):
     """The model has come to its language model."""
 
 
-class _Blank(torch.nn.Module):
-    """Stands in for the table of embeddings, of which a rank may hold only a shard."""
-
-    def __init__(self, width: int, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._width, self._dtype = width, dtype
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return torch.arange(self._width, device=ids.device).sin().to(self._dtype).repeat(*ids.shape, 1)
-
-
 def _processor(name: str, config: Any) -> Any:
     """With PIL for images, and nothing for videos or sound, so that it needs no torchvision."""
     whole = transformers.PROCESSOR_MAPPING[type(config)]
@@ -167,10 +156,9 @@ class Vision:
         body, pixels = language_model(self._model), image.pixels()
         ids, own_inputs = self._inputs_of_language_model(pixels)
         layout = self._keep(image, pixels.size, ids, own_inputs)[0]
-        with self._without_embeddings():
-            expected = body(**own_inputs).last_hidden_state.float()
-            with self.showing([Run(range(len(ids)), [Placed(image, layout, 1)])]):
-                found = body(input_ids=ids[None], use_cache=False).last_hidden_state.float()
+        expected = body(**own_inputs).last_hidden_state.float()
+        with self.showing([Run(range(len(ids)), [Placed(image, layout, 1)])]):
+            found = body(input_ids=ids[None], use_cache=False).last_hidden_state.float()
         return float((found - expected).abs().mean() / expected.std())
 
     def layout(self, image: Image) -> Layout:
@@ -285,16 +273,6 @@ class Vision:
             raise _Reached
 
         hook = language_model(self._model).register_forward_pre_hook(catch, with_kwargs=True, prepend=True)
-        with hook, self._without_embeddings(), suppress(_Reached):
+        with hook, suppress(_Reached):
             self._model.base_model(**prepared, use_cache=False)
         return prepared["input_ids"][0], caught
-
-    @contextmanager
-    def _without_embeddings(self) -> Iterator[None]:
-        body = language_model(self._model)
-        table = body.get_input_embeddings()
-        body.set_input_embeddings(_Blank(table.embedding_dim, self._model.dtype))
-        try:
-            yield
-        finally:
-            body.set_input_embeddings(table)
