@@ -29,7 +29,7 @@ class Image:
     def pixels(self) -> Any:
         """A PIL image as vLLM reads it: upright, in RGB, and on white. Raises ValueError."""
         from PIL import Image as pillow
-        from PIL import ImageOps
+        from PIL import ImageOps, UnidentifiedImageError
 
         if not is_inline(self.url):
             raise ValueError("An image that is given by its address is never fetched. Send it as a base64 `data:` URL.")
@@ -45,7 +45,7 @@ class Image:
             white.paste(clear, mask=clear)
             return white
         except (OSError, ValueError, SyntaxError, pillow.DecompressionBombError) as error:
-            cause = "its format is unknown" if isinstance(error, pillow.UnidentifiedImageError) else error
+            cause = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
             raise ValueError(
                 f"An image cannot be read: {cause}. Send one of {', '.join(FORMATS)}, in base64."
             ) from None

@@ -32,8 +32,8 @@ TOOL = {
 TEMPERATURE = 0.7
 LARGEST_HEALTHY_GAP = 0.15
 """Several times what bfloat16 gives, since we cannot ask a server for its dtype."""
-LARGEST_IMAGE_GAP = 0.05
-"""For an engine that agrees closely on text."""
+FLOAT32_GAP, LARGEST_IMAGE_GAP = 2e-4, 0.05
+"""An engine that is within the first on text must be within the second after an image."""
 
 MISSING_IDS = (
     "The engine's reply has no `prompt_token_ids` and `token_ids`, so there is nothing exact to train on. "
@@ -53,7 +53,7 @@ class Findings:
     @property
     def alarm(self) -> float:
         """The gap above which something is wrong, given the precision that the probe showed."""
-        return 1e-3 if self.gap < 2e-4 else max(0.1, 3 * self.gap)
+        return 1e-3 if self.gap < FLOAT32_GAP else max(0.1, 3 * self.gap)
 
 
 class Preflight:
@@ -189,7 +189,8 @@ class Preflight:
         if problem := (await self._learner.call(LearnerCalls.image_problems, [sample]))[0]:
             return problem.detail
         # Two libraries never resize quite alike, so this may be above the gap on text, even in float32.
-        if (gap := await self._gap(sample)) > max(LARGEST_IMAGE_GAP, 3 * self.findings.gap):
+        limit = LARGEST_IMAGE_GAP if self.findings.gap < FLOAT32_GAP else LARGEST_HEALTHY_GAP
+        if (gap := await self._gap(sample)) > limit:
             return f"They differ by {gap:.2f} per token in log-probability."
         self.findings.gap = max(self.findings.gap, gap)
         return None

@@ -61,7 +61,7 @@ def pack(samples: list[Sample]) -> Tree:
     size = sum(len(context) - shared for _, context, shared in order)
     tokens, depths, ends = np.full((3, size), size)
     path = np.zeros(max((len(context) for _, context, _ in order), default=0), int)  # the latest call's nodes
-    predictors, images, first, length = [], {}, 0, 0
+    predictors, images, first, length = [], dict[int, Image](), 0, 0
     for sample, context, shared in order:
         ends[path[shared:length]] = first
         length = len(context)
