@@ -43,6 +43,30 @@ def test_a_kernel_gives_the_result_and_gradients_of_the_dense_mask(kernel, seed,
         assert relative_error(*pair) < 1e-5
 
 
+def with_sinks(query, key, value, sinks, dense):
+    scores = torch.einsum("qhw,khw->hqk", query, key.repeat_interleave(2, 1)).mul(0.3).masked_fill(~dense, -torch.inf)
+    shares = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1).softmax(-1)[..., :-1]
+    return torch.einsum("hqk,khw->qhw", shares, value.repeat_interleave(2, 1))
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("window", [None, 5])
+@pytest.mark.parametrize("kernel", [cpu.kernel, portable.kernel, flex.kernel], ids=["cpu", "portable", "flex"])
+def test_a_kernel_gives_attention_sinks_their_share(kernel, window, monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(flex, "_compiled", lambda: flex.flex_attention)
+    mask, dense = masks(0, window)
+    has_backward = kernel is not flex.kernel  # on a CPU
+    tensors = [torch.randn(QUERIES, 4, 16), *torch.randn(2, PAST + QUERIES, 2, 16), torch.tensor([-1.0, 2, 5, 8])]
+    tensors = [each.clone().requires_grad_(has_backward) for each in tensors]
+    ours, expected = kernel(mask)(*tensors[:3], 0.3, tensors[3]), with_sinks(*tensors, dense)
+    assert relative_error(ours, expected) < 1e-5
+    if has_backward:
+        weights = torch.randn_like(ours)
+        for pair in zip(*(torch.autograd.grad(each, tensors, weights) for each in (ours, expected)), strict=True):
+            assert relative_error(*pair) < 1e-5
+
+
 @trees
 def test_flex_attentions_mask_function_and_lists_of_blocks_make_the_dense_mask(seed, window):
     mask, dense = masks(seed, window)

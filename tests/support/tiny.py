@@ -13,6 +13,11 @@ FAMILIES = {
     "qwen": ("qwen3", {}),
     "sliding": ("mistral", {"sliding_window": 5}),
     "mixed": ("gemma3_text", {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}),
+    "linear": (
+        "qwen3_5_text",
+        {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 1, "linear_num_value_heads": 2}
+        | {"linear_key_head_dim": 8, "linear_value_head_dim": 16},
+    ),
     "hybrid": ("lfm2", {"layer_types": ["conv", "full_attention"], "block_multiple_of": 8}),
 }
 
@@ -47,5 +52,9 @@ def write_model(folder, family="llama", seed=0, context=4096):
         **sizes | extras,
     )
     torch.manual_seed(seed)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith(".A_log"):  # or the layer would forget a token at once
+            torch.nn.init.constant_(parameter, -3)
+    model.save_pretrained(folder)
     return folder

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -15,11 +16,17 @@ from transformers import AttentionInterface
 
 from lightning_rl.engines.modeling.loading import output_logits
 from lightning_rl.engines.modeling.parts import language_model
+from lightning_rl.engines.modeling.recurrence import Advance, Chains, Recur, recurrent_layers, take_trees
 
 _NAME = "lightning_tree"
+_UNSUPPORTED = ("softcap", "position_bias", "indices", "block_indices")
+"""What some families ask of their attention, and ours would leave out."""
 
-Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None], Tensor]
-"""(layer, query, key, value, scale, sliding window), with tensors [heads, tokens, width], to [tokens, heads, width]."""
+Attend = Callable[[int, Tensor, Tensor, Tensor, float | None, int | None, Tensor | None], Tensor]
+"""(layer, query, key, value, scale, window, sinks), with tensors [heads, tokens, width], to [tokens, heads, width].
+
+A head's sink is a score that takes part in every softmax, and has no value.
+"""
 
 
 @dataclass
@@ -42,29 +49,57 @@ class Block:
             self._masks[window, copies] = torch.where(visible, 0.0, -torch.inf).to(like.dtype).repeat(copies, 1)
         return self._masks[window, copies]
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+    def attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        scale: float | None,
+        window: int | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         query, key, value = query[:, self.queries], key.index_select(1, self.keys), value.index_select(1, self.keys)
-        heads, groups = len(query), len(key)
+        heads, groups, width = len(query), len(key), value.shape[-1]
+        mask = self._mask(window, heads // groups, value)
+        if sinks is not None:
+            scale = scale or query.shape[-1] ** -0.5
+            query, key, value = _with_sink_as_key(query, key, value, sinks / scale)
+            mask = F.pad(mask, [0, 1])
         # Heads that share keys become more queries of one head: masked kernels on a GPU do not group by themselves.
         folded = query.reshape(1, groups, -1, query.shape[-1])
-        mask = self._mask(window, heads // groups, value)
         mixed = F.scaled_dot_product_attention(folded, key[None], value[None], attn_mask=mask, scale=scale)
-        return mixed.reshape(heads, -1, value.shape[-1]).transpose(0, 1)
+        return mixed.reshape(heads, -1, value.shape[-1])[..., :width].transpose(0, 1)
+
+
+def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """One more key, which meets a head's score in a feature of its own. Fast kernels want eight features at a time."""
+    query, key, value = F.pad(query, [0, 8]), F.pad(key, [0, 8, 0, 1]), F.pad(value, [0, 8, 0, 1])
+    query[..., -1], key[:, -1, -1] = scores[:, None], 1
+    return query, key, value
 
 
 def _attention(module: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, **options: Any) -> tuple[Tensor, None]:
     attend: Attend = options["tree_attend"]
-    mixed = attend(module.layer_idx, query[0], key[0], value[0], options.get("scaling"), options.get("sliding_window"))
-    return mixed[None], None
+    if asked := [name for name in _UNSUPPORTED if options.get(name) is not None]:
+        raise ValueError(f"it needs `{asked[0]}`")
+    scale, window, sinks = (
+        options.get("scaling"),
+        options.get("sliding_window"),
+        options.get("s_aux", options.get("sinks")),
+    )
+    return attend(module.layer_idx, query[0], key[0], value[0], scale, window, sinks)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)
 
 
-def hidden_states(model: Any, tokens: Tensor, depths: Tensor, attend: Attend) -> Tensor:
-    """The last hidden state [tokens, width] of a model for which `use_tree_attention` returned None."""
+def hidden_states(model: Any, tokens: Tensor, depths: Tensor, attend: Attend, recur: Recur | None = None) -> Tensor:
+    """The last hidden state [tokens, width] of a model for which `use_tree_attention` returned None.
+
+    Without `recur`, its recurrent layers read the tokens as one row.
+    """
     inputs = {"input_ids": tokens[None], "position_ids": depths[None]}
-    return language_model(model)(**inputs, use_cache=False, tree_attend=attend).last_hidden_state[0]
+    return language_model(model)(**inputs, use_cache=False, tree_attend=attend, tree_recur=recur).last_hidden_state[0]
 
 
 @torch.no_grad()
@@ -85,7 +120,9 @@ def head_shapes(model: Any) -> dict[int, tuple[torch.Size, ...]]:
 def use_tree_attention(model: Any) -> str | None:
     """Switches the model to tree attention, or leaves it as it was and says why that would be wrong."""
     config = model.config.get_text_config()
-    if others := set(getattr(config, "layer_types", None) or []) - {"full_attention", "sliding_attention"}:
+    recurrent = recurrent_layers(model)
+    known = {"full_attention", "sliding_attention", *(["linear_attention"] if recurrent else [])}
+    if others := set(getattr(config, "layer_types", None) or []) - known:
         return f"it has {' and '.join(sorted(others))} layers"
     if getattr(config, "attn_logit_softcapping", None):
         return "it caps its attention scores"
@@ -100,9 +137,16 @@ def use_tree_attention(model: Any) -> str | None:
     block = Block(slice(None), ids(0, 1, 2, 3, 4), visible, depths, depths)
     body = language_model(model)  # a vision tower keeps its own attention
     original = body.config._attn_implementation
+    chains = Chains(np.array(depths.tolist()), [], model.device)
+
+    def recur(_: int, advance: Advance, inputs: Tensor) -> Tensor:
+        return chains.run(advance, inputs, {})[0]
+
+    for layer in recurrent:
+        take_trees(layer)
     try:
         body.set_attn_implementation(_NAME)
-        hidden = hidden_states(model, ids(1, 2, 3, 4, 5), depths, lambda _, *rest: block.attend(*rest))
+        hidden = hidden_states(model, ids(1, 2, 3, 4, 5), depths, lambda _, *rest: block.attend(*rest), recur)
         error = (output_logits(model, hidden)[[0, 3, 4]] - expected).abs().mean() / expected.std()
         if error < (1e-4 if model.dtype == torch.float32 else 0.1):
             return None

@@ -34,12 +34,25 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
 
 
+def load_config(name: str) -> Any:
+    """The model's own, but for what would not train, or would not agree with vLLM."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") in ("mxfp4", "fp8"):  # their kernels have no backward pass
+        quantisation["dequantize"] = True
+    # transformers changes Phi's factors when a pass gets long, under keys that it has made. vLLM keeps the long ones.
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if "long_factor" in rope:
+        rope["short_factor"] = rope["long_factor"]
+    return config
+
+
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     try:
-        config = transformers.AutoConfig.from_pretrained(name)
+        config = load_config(name)
         model = model_class(config).from_pretrained(name, config=config, dtype=dtype, use_safetensors=True)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
     if dtype != torch.float32:
         _keep_head_in_float32(model.get_output_embeddings())

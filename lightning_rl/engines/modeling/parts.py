@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from lightning_rl.engines.families import BESIDE_EXPERTS, has_experts
+
 _EXPERTS_AND_ROUTERS = re.compile(r"expert|(^|\.)(router|gate)(\.|$)")
 
 
@@ -15,15 +17,25 @@ def language_model(model: Any) -> Any:
 
 
 def adaptable_layers(model: Any) -> dict[str, Any]:
-    """The language model's linear layers, by their names in the whole model, but for experts and their routers.
+    """The language model's linear layers that LoRA trains, by their names in the whole model.
 
-    An adapter on every expert is as large as a small model, and one on a router changes which experts a token meets.
+    Not experts, whose adapters would be as large as a small model, nor their routers, nor what vLLM cannot follow.
     """
-    inside = set(language_model(model).modules())
+    inside, is_mixture = set(language_model(model).modules()), has_experts(model.config.to_dict())
+
+    def is_adapted(name: str) -> bool:
+        owner, _, kind = name.rpartition(".")
+        if _EXPERTS_AND_ROUTERS.search(name) or (is_mixture and kind not in BESIDE_EXPERTS):
+            return False
+        # vLLM folds kv_b_proj into its attention. Where Gemma 4's keys are its values too, it adapts only keys.
+        return kind != "kv_b_proj" and not (
+            kind == "k_proj" and getattr(model.get_submodule(owner), "v_proj", 0) is None
+        )
+
     return {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, torch.nn.Linear | Conv1D) and layer in inside and not _EXPERTS_AND_ROUTERS.search(name)
+        if isinstance(layer, torch.nn.Linear | Conv1D) and layer in inside and is_adapted(name)
     }
 
 

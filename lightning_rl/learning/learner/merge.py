@@ -1,5 +1,6 @@
 """Writes a policy version as an ordinary model folder."""
 
+import shutil
 from pathlib import Path
 
 import peft
@@ -7,6 +8,9 @@ import torch
 from transformers import AutoTokenizer
 
 from lightning_rl.engines.modeling.loading import load_model
+from lightning_rl.engines.template import model_file
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
 def write_merged(model_name: str, weights: Path | None, adapter: Path | None, template: str, out: Path) -> None:
@@ -18,3 +22,7 @@ def write_merged(model_name: str, weights: Path | None, adapter: Path | None, te
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     tokenizer.chat_template = template
     tokenizer.save_pretrained(out)
+    if model.config.get_text_config() is not model.config:  # vLLM serves a model with towers only with these
+        for name in PROCESSOR_FILES:
+            if file := model_file(model_name, name):
+                shutil.copyfile(file, out / name)

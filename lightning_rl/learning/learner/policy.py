@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.engines.modeling.attention import use_tree_attention
-from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_config, load_model
 from lightning_rl.engines.modeling.parts import adaptable_layers, freeze_towers, language_model
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
@@ -63,6 +63,8 @@ class Policy:
         full = settings.learner.weights == "full"
         # Trained weights are float32, or small updates would round away. Autocast does the arithmetic in `dtype`.
         source = run_dir / version.weights if version.weights else settings.model
+        if full and getattr(load_config(str(source)), "quantization_config", None):
+            raise InputError(f"{source} is quantised, so an engine cannot take new weights for it. Train it by LoRA.")
         if ranks.count() > 1 and self.device.type == "mps":
             raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
         home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU

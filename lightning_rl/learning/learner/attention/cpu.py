@@ -47,7 +47,11 @@ def kernel(mask: TreeMask) -> Attention:
                 by_some[scattered] = False
         rest = by_some.nonzero()[:, 0]
         blocks.append((queries, [*parts, _Part(rest, torch.where(mask.dense(queries, rest), 0.0, -torch.inf))]))
-    return lambda *arguments: _TreeAttention.apply(*arguments, blocks)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, sinks: Tensor | None = None) -> Tensor:
+        return _TreeAttention.apply(query, key, value, sinks, scale, blocks)
+
+    return attend
 
 
 def _for_kernel(*tensors: Tensor) -> list[Tensor]:
@@ -56,7 +60,15 @@ def _for_kernel(*tensors: Tensor) -> list[Tensor]:
 
 class _TreeAttention(torch.autograd.Function):
     @staticmethod
-    def forward(saved: Any, query: Tensor, key: Tensor, value: Tensor, scale: float | None, blocks: _Blocks) -> Tensor:
+    def forward(
+        saved: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        scale: float | None,
+        blocks: _Blocks,
+    ) -> Tensor:
         query, key, value = (tensor.contiguous() for tensor in (query, key, value))
         mixed, log_sums = torch.empty_like(query), query.new_empty(query.shape[:2], dtype=torch.float32)
         for queries, parts in blocks:
@@ -73,14 +85,17 @@ class _TreeAttention(torch.autograd.Function):
                 total = sums.logsumexp(0, keepdim=True)
                 outputs, sums = (outputs * (sums - total).exp()[..., None]).sum(0, keepdim=True), total
             mixed[queries], log_sums[queries] = outputs[0].transpose(0, 1), sums[0].T
-        saved.save_for_backward(query, key, value, mixed, log_sums)
+        if sinks is not None:  # one more part, whose value is zero
+            total = log_sums.logaddexp(sinks.float())
+            mixed, log_sums = mixed.mul_((log_sums - total).exp()[..., None]), total
+        saved.save_for_backward(query, key, value, mixed, log_sums, sinks)
         saved.scale, saved.blocks = scale, blocks
         return mixed
 
     @staticmethod
     def backward(saved: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         """Given the joined result and its sums, the kernel yields exactly a part's share of the gradient."""
-        query, key, value, mixed, log_sums = saved.saved_tensors
+        query, key, value, mixed, log_sums, sinks = saved.saved_tensors
         totals = [torch.zeros_like(tensor, dtype=torch.float32) for tensor in (query, key, value)]
         for queries, parts in saved.blocks:
             for part in parts:
@@ -94,4 +109,5 @@ class _TreeAttention(torch.autograd.Function):
                 )
                 for total, places, share in zip(totals, (queries, part.keys, part.keys), shares, strict=True):
                     total[places] += share[0].transpose(0, 1)
-        return *totals, None, None
+        of_sinks = None if sinks is None else -((sinks - log_sums).exp() * (gradient * mixed).sum(-1)).sum(0)
+        return *totals, of_sinks, None, None

@@ -1,12 +1,12 @@
 """Tree attention on CUDA, by FlexAttention."""
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from lightning_rl.learning.learner.attention.mask import Attention, TreeMask
 
@@ -48,10 +48,14 @@ def _compiled() -> Any:
 def kernel(mask: TreeMask) -> Attention:
     blocks = block_mask(mask)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, sinks: Tensor | None = None) -> Tensor:
         tensors = (_padded(tensor).transpose(0, 1)[None] for tensor in (query, key, value))
+        run = partial(_compiled(), *tensors, block_mask=blocks, scale=scale, enable_gqa=True)
         with torch.autocast(query.device.type, enabled=False):
-            mixed = _compiled()(*tensors, block_mask=blocks, scale=scale, enable_gqa=True)
-        return mixed[0].transpose(0, 1)[: len(query)]
+            if sinks is None:
+                return run()[0].transpose(0, 1)[: len(query)]
+            mixed, found = run(return_aux=AuxRequest(lse=True))
+        shares = (found.lse[0].T[: len(query)] - sinks).sigmoid()  # of each softmax, what its sink leaves
+        return (mixed[0].transpose(0, 1)[: len(query)] * shares[..., None]).to(query.dtype)
 
     return attend

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-Attention = Callable[[Tensor, Tensor, Tensor, float | None], Tensor]
-"""(query, key, value, scale) to the mixed values. Each tensor is [tokens, heads, width]."""
+Attention = Callable[[Tensor, Tensor, Tensor, float | None, Tensor | None], Tensor]
+"""(query, key, value, scale, sinks) to the mixed values. Sinks are [heads], and the others [tokens, heads, width]."""
 NO_WINDOW = 2**30
 
 

@@ -13,12 +13,13 @@ BLOCK_QUERIES = 256
 def kernel(mask: TreeMask) -> Attention:
     blocks = [(queries, by_some.nonzero()[:, 0]) for queries, by_some, _ in mask.blocks(BLOCK_QUERIES)]
 
-    def one_block(queries: slice, keys: Tensor, scale: float | None, *tensors: Tensor) -> Tensor:
+    def one_block(queries: slice, keys: Tensor, scale: float | None, sinks: Tensor | None, *tensors: Tensor) -> Tensor:
         block = Block(queries, keys, mask.dense(queries, keys), mask.query_depths[queries], mask.depths[keys])
         query, key, value = (tensor.transpose(0, 1) for tensor in tensors)
-        return block.attend(query, key, value, scale, None)
+        return block.attend(query, key, value, scale, None, sinks)
 
-    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
-        return torch.cat([checkpoint(one_block, *own, scale, query, key, value, use_reentrant=False) for own in blocks])
+    def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, sinks: Tensor | None = None) -> Tensor:
+        arguments = (scale, sinks, query, key, value)
+        return torch.cat([checkpoint(one_block, *own, *arguments, use_reentrant=False) for own in blocks])
 
     return attend
