@@ -23,15 +23,21 @@ _TOOL_PARSERS = [
     ("<function_calls>", "olmo3"),
     ("tool\u2581calls\u2581begin", "deepseek_v3"),
 ]
+_REASONING_PARSERS = [
+    (["<|channel|>"], "openai_gptoss"),
+    (["<|channel>"], "gemma4"),
+    (["[THINK]"], "mistral"),
+    (["<think>", "<arg_key>"], "glm45"),
+    (["<think>", "enable_thinking"], "qwen3"),
+]
 
 
 def parsers(template: str) -> tuple[str | None, str | None]:
     """vLLM's names for the tool parser and the reasoning parser that fit a template."""
     tools = next((name for marker, name in _TOOL_PARSERS if marker in template), None)
-    if "<|channel|>" in template:
-        return tools, "openai_gptoss"
-    if "<think>" in template and "enable_thinking" in template:
-        return tools, "qwen3"
+    for markers, reasoning in _REASONING_PARSERS:
+        if all(marker in template for marker in markers):
+            return tools, reasoning
     # Some templates strip old reasoning though their model never reasons. Only one that opens it counts.
     opens_reasoning = "<think>" in template.rpartition("add_generation_prompt")[2]
     return tools, "deepseek_r1" if opens_reasoning else None

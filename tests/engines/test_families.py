@@ -13,11 +13,13 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from lightning_rl.engines.adaptation import adapted
 from lightning_rl.engines.embedded.chat import Chat
+from lightning_rl.engines.embedded.reasoning import REASONINGS
 from lightning_rl.engines.embedded.replies import Reply
 from lightning_rl.engines.embedded.sampling import Draw
 from lightning_rl.engines.embedded.tool_calls import FORMATS
 from lightning_rl.engines.template import parsers
 from lightning_rl.gateway.requests import for_engine
+from support.families import FAMILIES
 
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}, "days": {"type": "integer"}}, "required": []}
 TOOLS = [{"type": "function", "function": {"name": "tide_table", "description": "Tides", "parameters": SCHEMA}}]
@@ -39,7 +41,7 @@ def calling(*arguments):
 
 @pytest.mark.parametrize(
     "family",
-    ["cohere", "deepseek_r1_distill", "gemma", "gemma3", "gptoss", "llama3_1", "mistral", "phi4_mini", "qwen3_5_think"],
+    sorted({"cohere", "deepseek_r1_distill", "gemma", "mistral", *(each.template for each in FAMILIES.values())}),
 )
 def test_nothing_that_an_agent_sends_is_refused_or_lost(family):
     roles = ["system", "system", "assistant", "user", "user", "assistant", "assistant", "system", "user"]
@@ -49,6 +51,78 @@ def test_nothing_that_an_agent_sends_is_refused_or_lost(family):
     prompt = render(template_of(family), [*messages, {"role": "user", "content": "word9"}], add_generation_prompt=True)
     assert re.findall(r"word(\d)", prompt) == list("0123456789")
     assert [word for word in ("Tides", "Brest", "Cork", "00:40", "01:40") if word not in prompt] == []
+
+
+@pytest.mark.parametrize("family", sorted({each.template for each in FAMILIES.values()}))
+def test_an_empty_reply_and_a_tool_with_only_a_name_are_taken(family):
+    messages = [
+        {"role": role, "content": text} for role, text in [("user", "Hi"), ("assistant", ""), ("user", "Well?")]
+    ]
+    tools = [{"type": "function", "function": {"name": "ring"}}]
+    options = {"chat_template": template_of(family), "bos_token": "", "eos_token": ""}
+    assert re.search("ring.*Well", render_jinja_template([messages], tools, **options)[0][0], re.S)
+
+
+@pytest.mark.parametrize(
+    ("family", "asked", "shown"),
+    [
+        ("gptoss", {"reasoning_effort": "none"}, "Reasoning: low"),
+        ("gptoss", {"reasoning_effort": "xhigh"}, "Reasoning: high"),
+        ("gptoss", {}, "Reasoning: medium"),
+        ("mistral_medium_3_5", {"reasoning_effort": "medium"}, '"reasoning_effort": "high"'),
+    ],
+)
+def test_a_reasoning_effort_becomes_the_nearest_that_the_model_knows(family, asked, shown):
+    assert shown in render(template_of(family), [{"role": "user", "content": "Hi"}], **asked)
+
+
+def test_gpt_oss_sees_the_reasoning_that_led_to_its_call():
+    call = calling({}) | {"reasoning_content": "Look it up.", "content": "One moment."}
+    messages = [{"role": "user", "content": "Hi"}, call, {"role": "tool", "tool_call_id": "call_0", "content": "06:40"}]
+    assert "analysis<|message|>Look it up.\n\nOne moment." in render(template_of("gptoss"), messages)
+
+
+_ANALYSIS = "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("parsers", "text", "reasoning", "content", "arguments"),
+    [
+        ("openai openai_gptoss", _ANALYSIS + "<|channel|>final<|message|>Six.", "Hm.", "Six.", []),
+        (
+            "openai openai_gptoss",
+            ' to=functions.tide_table<|channel|>commentary json<|message|>{"days": 1}',
+            "",
+            "",
+            [{"days": 1}],
+        ),
+        (
+            "openai openai_gptoss",
+            f"{_ANALYSIS}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+            "<|channel|>commentary to=functions.tide_table <|constrain|>json<|message|>{}",
+            *("Hm.", "Wait.", [{}]),
+        ),
+        ("openai openai_gptoss", '{"forced": true}', "", '{"forced": true}', []),
+        (
+            "gemma4 gemma4",
+            '<|channel>thought\nHm.<channel|><|tool_call>call:tide_table{a:[1,{b:<|"|>x,}<|"|>}],c:null,d:{}}<tool_call|>',
+            *("Hm.", "", [{"a": [1, {"b": "x,}"}], "c": None, "d": {}}]),
+        ),
+        ("mistral mistral", "[THINK]Hm.[/THINK]Six.", "Hm.", "Six.", []),
+        ("glm45 glm45", "\n<think>Hm.</think>Six.", "Hm.", "Six.", []),
+    ],
+)
+@pytest.mark.parametrize("piece", [1, 4, 999])
+def test_reasoning_is_told_from_the_answer_however_the_text_arrives(
+    parsers, text, reasoning, content, arguments, piece
+):
+    form, thoughts = FORMATS[parsers.split()[0]], REASONINGS[parsers.split()[1]]
+    reply, deltas = Reply([], lambda text: form.parse(text, TOOLS), form.opening, False, thoughts), []
+    for start in range(0, len(text), piece):
+        reply.add(text[start : start + piece])
+        deltas.append(reply.delta(final=start + piece >= len(text)))
+    assert ["".join(each.get(key, "") for each in deltas) for key in ("reasoning", "content")] == [reasoning, content]
+    assert [json.loads(call["function"]["arguments"]) for call in deltas[-1].get("tool_calls", [])] == arguments
 
 
 def test_a_template_that_wants_short_call_ids_gets_them():
@@ -63,7 +137,7 @@ TEXTS = st.lists(st.sampled_from([*MARKUP, *"a ;é\"'\\{}[]()\n"]), max_size=6).
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen2_5", "gemma", "qwen3_coder", "glm4moe", "llama3_1", "mistral_large_4", "olmo3_instruct"]
+    "family", ["qwen2_5", "gemma", "qwen3_coder", "glm4moe", "llama3_1", "mistral_large_4", "olmo3_instruct", "gemma4"]
 )
 @settings(max_examples=30)
 @given(port=TEXTS, piece=st.integers(1, 9))

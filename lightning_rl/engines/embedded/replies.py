@@ -3,32 +3,30 @@
 import json
 from collections.abc import Callable
 
+from lightning_rl.engines.embedded.reasoning import THINK, Reasoning, settled
 from lightning_rl.records import Json
 from lightning_rl.system.wire import new_call_id, tool_call
-
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 CallParser = Callable[[str], tuple[str, list[Json]]]
 """From the end of a reply to the text that remains of it and its calls, each with a `name` and `arguments`."""
 
 
-def _settled(text: str, markers: list[str]) -> str:
-    """The text without an ending that could be the start of a marker."""
-    held = (
-        size for marker in markers for size in range(1, min(len(marker), len(text) + 1)) if text.endswith(marker[:size])
-    )
-    return text[: len(text) - max(held, default=0)]
-
-
 class Reply:
     """Holds back whatever might yet turn out to be markup, so that the deltas add up to the whole message."""
 
-    def __init__(self, stops: list[str], parse_calls: CallParser | None, opening: str, thinking: bool | None) -> None:
+    def __init__(
+        self,
+        stops: list[str],
+        parse_calls: CallParser | None,
+        opening: str,
+        thinking: bool | None,
+        reasoning: Reasoning = THINK,
+    ) -> None:
         """`opening` is the text that every call starts with. `thinking` is None for a model that never reasons,
         and True if the prompt has already opened the reasoning."""
         self._stops, self._parse_calls, self._opening = stops, parse_calls, opening
-        self._may_reason = thinking is not None
-        self._lead = THINK_OPEN if thinking else ""
+        self._reasoning = None if thinking is None else reasoning
+        self._lead = reasoning.opening if thinking else ""
         self._text = ""
         self._sent = {"reasoning": 0, "content": 0}
         self.stopped_by: str | None = None
@@ -43,18 +41,13 @@ class Reply:
 
     def delta(self, final: bool) -> Json:
         """What has become certain since the last delta."""
-        text = self._lead + (self._text if final else _settled(self._text, self._stops))
-        reasoning = ""
-        if self._may_reason and text.startswith(THINK_OPEN):
-            reasoning, closed, text = text.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
-            reasoning = reasoning if closed or final else _settled(reasoning, [THINK_CLOSE])
-        elif self._may_reason and not final and THINK_OPEN.startswith(text):
-            text = ""
+        text = self._lead + (self._text if final else settled(self._text, self._stops))
+        reasoning, text = self._reasoning.split(text, final) if self._reasoning else ("", text)
         calls: list[Json] = []
         if self._parse_calls and final:
             text, calls = self._parse_calls(text)
         elif self._parse_calls:
-            text = _settled(text.partition(self._opening)[0], [self._opening]) if self._opening else ""
+            text = settled(text.partition(self._opening)[0], [self._opening]) if self._opening else ""
 
         delta: Json = {}
         for name, so_far in (("reasoning", reasoning), ("content", text)):

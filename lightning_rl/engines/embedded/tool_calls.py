@@ -94,6 +94,38 @@ def _deepseek(text: str, tools: list[Json]) -> tuple[list[Json], str]:
     return calls, text
 
 
+def _harmony(text: str, tools: list[Json]) -> tuple[list[Json], str]:
+    (name,), rest = _matched(r"(?:(?!<\|message\|>).)*? to=functions\.([\w.-]+).*?<\|message\|>", text)
+    arguments, rest = _json(rest)
+    return [{"name": name, "arguments": arguments}], rest
+
+
+def _gemma(text: str, tools: list[Json]) -> tuple[list[Json], str]:
+    (name,), rest = _matched(r"\s*call:([\w.-]+)(?=\{)", text)
+    arguments, rest = _gemma_value(rest)
+    return [{"name": name, "arguments": arguments}], _matched(r"\s*(?:<tool_call\|>|\Z)", rest)[1]
+
+
+def _gemma_value(text: str) -> tuple[Any, str]:
+    """Like JSON, but keys are bare, and a string stands unescaped between two tokens of its own."""
+    text = text.lstrip()
+    if text.startswith('<|"|>'):
+        (string,), rest = _matched(r'<\|"\|>(.*?)<\|"\|>', text)
+        return string, rest
+    if not text.startswith(("{", "[")):
+        return (None, text[4:]) if text.startswith("None") else _json(text)  # its first templates print Python's
+    closing, rest = "}" if text[0] == "{" else "]", text[1:].lstrip()
+    keys, values = [], []
+    while not rest.startswith(closing):
+        if closing == "}":
+            (key,), rest = _matched(r'(?:<\|"\|>)?([^:{}<]+?)(?:<\|"\|>)?\s*:', rest)
+            keys.append(key)
+        value, rest = _gemma_value(rest)
+        values.append(value)
+        _, rest = _matched(rf"\s*(?:,\s*|(?=\{closing}))", rest)
+    return dict(zip(keys, values, strict=True)) if closing == "}" else values, rest[1:]
+
+
 def _unquoted(head: str, argument: str, tail: str) -> _Read:
     """A format whose values are bare text, of the type that the tool's schema gives them."""
 
@@ -154,6 +186,8 @@ FORMATS = {
     "llama3_json": CallFormat("", _llama),
     "mistral": CallFormat("[TOOL_CALLS]", _mistral),
     "deepseek_v3": CallFormat("<\uff5ctool\u2581calls\u2581begin\uff5c>", _deepseek),
+    "openai": CallFormat("<|start|>", _harmony),
+    "gemma4": CallFormat("<|tool_call>", _gemma),
     "lfm2": CallFormat("<|tool_call_start|>", _pythonic("<|tool_call_end|>")),
     "olmo3": CallFormat("<function_calls>", _pythonic("</function_calls>")),
     "qwen3_xml": CallFormat(
