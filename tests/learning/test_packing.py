@@ -71,7 +71,7 @@ def learners(tiny_model, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("family", "weights"),
-    [*((family, "lora") for family in ("llama", "qwen", "sliding", "mixed", "hybrid")), ("llama", "full")],
+    [*((family, "lora") for family in ("llama", "qwen", "sliding", "mixed", "linear", "hybrid")), ("llama", "full")],
 )
 @settings(max_examples=20)
 @given(batches(), st.integers(1, 30), st.sampled_from([3, 128]), st.sampled_from([1000, 2**26]), st.booleans())

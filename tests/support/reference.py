@@ -3,6 +3,7 @@
 import torch
 
 from lightning_rl.config import Settings
+from lightning_rl.engines.modeling.parts import language_model
 from lightning_rl.learning.learner.learner import Learner
 from lightning_rl.records import PolicyVersion, Totals
 
@@ -23,13 +24,14 @@ def learner_for(model, run_dir, dtype="float32", train_agents=(), **learner):
 
 def row_logprobs(model, prompt_ids, response_ids, temperature=1.0):
     """One call as one row, through the model's own attention and head."""
-    ours = model.config._attn_implementation
-    model.set_attn_implementation("eager")
+    body = language_model(model)
+    ours = body.config._attn_implementation
+    body.set_attn_implementation("eager")
     try:
         ids = torch.tensor([prompt_ids + response_ids], device=model.device)
         logits = model(input_ids=ids, use_cache=False).logits[0, len(prompt_ids) - 1 : -1].float()
     finally:
-        model.set_attn_implementation(ours)
+        body.set_attn_implementation(ours)
     return (logits / temperature).log_softmax(-1)[range(len(response_ids)), response_ids]
 
 

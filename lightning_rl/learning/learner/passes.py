@@ -1,6 +1,6 @@
 """Takes a tree of any size through the model, a few nodes at a time, with the gradient of the whole.
 
-A trunk leaves behind the keys, values and last hidden states of the nodes that later passes go on from. Those passes
+A trunk leaves behind the keys, values and other states of the nodes that later passes go on from. Those passes
 see detached copies, which gather gradient. Once they are done, the trunk's backward pass takes the sums through it.
 """
 
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lightning_rl.engines.modeling.attention import hidden_states
+from lightning_rl.engines.modeling.recurrence import Advance, Chains
 from lightning_rl.ids import Ids
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.attention.mask import Attention, Kernel, TreeMask
@@ -146,12 +147,33 @@ class Passes:
             return kernel(TreeMask.of(ends, depths, len(nodes), window))
 
         def attend(
-            layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
+            layer: int,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            scale: float | None,
+            window: int | None,
+            sinks: Tensor | None,
         ) -> Tensor:
             query, key, value = (each.transpose(0, 1).to(value.dtype) for each in (query, key, value))
-            return attention(window)(query, after_past(f"key {layer}", key), after_past(f"value {layer}", value), scale)
+            key, value = after_past(f"key {layer}", key), after_past(f"value {layer}", value)
+            return attention(window)(query, key, value, scale, sinks)
 
-        hidden = hidden_states(self.model, on_device(tree.tokens[own]), depths[-len(nodes) :], attend)
+        @cache
+        def chains() -> Chains:
+            """Of a recurrent layer, later passes need only the states of the nodes that they hang from."""
+            forks = unfinished[np.diff(tree.ends[unfinished], append=0) < 0]
+            return Chains(tree.depths[own], (forks - nodes.start).tolist(), self.model.device)
+
+        def recur(layer: int, advance: Advance, inputs: Tensor) -> Tensor:
+            name = f"state {layer} at depth "
+            earlier = (item for copies, _ in past for item in copies.items() if item[0].startswith(name))
+            outputs, kept = chains().run(advance, inputs, {int(key.removeprefix(name)): copy for key, copy in earlier})
+            if is_first_time:
+                states.update({f"{name}{depth}": state for depth, state in kept.items()})
+            return outputs
+
+        hidden = hidden_states(self.model, on_device(tree.tokens[own]), depths[-len(nodes) :], attend, recur)
         hidden, result = after_past("hidden", hidden), dict(states)
         # Checkpointing keeps `attend` in the graph, and calls it again. It must not hold the graph's own tensors.
         is_first_time = False
