@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lightning_rl.config import EngineSettings
+from lightning_rl.engines import families
 from lightning_rl.engines.template import parsers
 from lightning_rl.errors import InputError
 from lightning_rl.system.processes import LOOPBACK_COLLECTIVES
@@ -114,6 +115,7 @@ def model_flags(settings: EngineSettings, template_file: Path) -> list[str]:
         *(("--enable-auto-tool-choice", "--tool-call-parser", tools) if tools else ()),
         *(("--reasoning-parser", reasoning) if reasoning else ()),
         *(("--default-chat-template-kwargs", json.dumps(variables)) if variables else ()),
+        *families.vllm_flags(str(settings.model), settings.max_context),
         *settings.vllm.args,
     ]
 

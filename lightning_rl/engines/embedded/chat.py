@@ -11,14 +11,15 @@ from tokenizers.decoders import DecodeStream
 
 from lightning_rl.engines.embedded.grammar import Grammars
 from lightning_rl.engines.embedded.model import Adapter, CachedModel
-from lightning_rl.engines.embedded.replies import THINK_OPEN, CallParser, Reply
+from lightning_rl.engines.embedded.reasoning import REASONINGS, THINK
+from lightning_rl.engines.embedded.replies import CallParser, Reply
 from lightning_rl.engines.embedded.sampling import Draw, Options, Sampler
 from lightning_rl.engines.embedded.scheduler import Sequence
 from lightning_rl.engines.embedded.tool_calls import FORMATS
 from lightning_rl.engines.template import parsers, renderable
 from lightning_rl.records import Json
 
-_CALL_MARKUP = re.compile(r"tool.calls?|tool.sep|function|parameter|arg_(key|value)|\[(ARGS|CALL_ID)\]", re.I)
+_CALL_MARKUP = re.compile(r"tool.calls?|tool.sep|function|parameter|arg_(key|value)|\[(ARGS|CALL_ID)\]|\|\"\|", re.I)
 
 
 class Chat:
@@ -31,10 +32,13 @@ class Chat:
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
         tool_parser, reasoning_parser = parsers(template)
         self._call_format, self._may_reason = FORMATS.get(tool_parser or ""), reasoning_parser is not None
+        self._reasoning = REASONINGS.get(reasoning_parser or "", THINK)
         self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._end_tokens), tool_parser == "hermes")
         # Special tokens are no part of a reply's text, but for those that mark its reasoning and its calls.
         special = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._unspoken = {id for id, text in special.items() if not (self._may_reason and text.endswith("think>"))}
+        self._unspoken = {
+            id for id, text in special.items() if not (self._may_reason and self._reasoning.is_markup(text))
+        }
         self._call_markup = {id for id, text in special.items() if _CALL_MARKUP.search(text)}
 
     def prompt(self, body: Json) -> list[int]:
@@ -42,6 +46,8 @@ class Chat:
         # Only the template's variables: the method's own arguments would let a caller replace the template.
         own = inspect.signature(self._tokenizer.apply_chat_template).parameters
         variables = {name: value for name, value in (body.get("chat_template_kwargs") or {}).items() if name not in own}
+        if effort := body.get("reasoning_effort"):  # as in vLLM
+            variables = {"enable_thinking": effort != "none"} | variables | {"reasoning_effort": effort}
         try:
             text = self._tokenizer.apply_chat_template(
                 [renderable(message) for message in body["messages"]],
@@ -88,10 +94,13 @@ class Chat:
         room = self.max_context - len(prompt)
         limit = min(options.max_completion_tokens or options.max_tokens or room, room)
         stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop) if stop]
-        thinking = self._tokenizer.decode(prompt[-4:]).rstrip().endswith(THINK_OPEN) if self._may_reason else None
+        prompts_end = self._tokenizer.decode(prompt[-16:]).rstrip()
+        thinking = prompts_end.endswith(self._reasoning.opening.rstrip()) if self._may_reason else None
         draws: list[Draw] = []
         parse_calls = self._call_parser(body, prompt, draws)
-        reply = Reply(stops, parse_calls, self._call_format.opening if self._call_format else "", thinking)
+        reply = Reply(
+            stops, parse_calls, self._call_format.opening if self._call_format else "", thinking, self._reasoning
+        )
         unspoken = self._unspoken - self._call_markup if parse_calls else self._unspoken
         # It starts from the prompt's end, or SentencePiece would drop the space that a continuation begins with.
         context = prompt[-4:] if body.get("continue_final_message") else []

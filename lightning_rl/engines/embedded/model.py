@@ -15,6 +15,7 @@ from torch import Tensor
 
 from lightning_rl.engines.modeling.attention import Block, head_shapes, hidden_states, use_tree_attention
 from lightning_rl.engines.modeling.loading import load_model, output_logits
+from lightning_rl.engines.modeling.recurrence import recurrent_layers
 from lightning_rl.errors import InputError
 
 GATHER_COST = 16
@@ -61,7 +62,7 @@ class CachedModel:
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype, cache_bytes: float) -> None:
         self._model = load_model(name, device, dtype)
-        if reason := use_tree_attention(self._model):
+        if reason := "it has linear attention" if recurrent_layers(self._model) else use_tree_attention(self._model):
             raise InputError(f"The embedded engine cannot serve {name}: {reason}. Use --engine vllm.")
         self.config = self._model.config.get_text_config()
         self.generation_config = self._model.generation_config
