@@ -10,6 +10,7 @@ from contextlib import aclosing
 import aiohttp
 import orjson
 
+from lightning_rl.engines.adaptation import HARMONY_EFFORTS, nearest_efforts
 from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, TOO_LONG, ApiError, context_overflow, outage
 from lightning_rl.records import Episode, Json, Serving, Skip
 from lightning_rl.system.web_server import MAX_BODY_BYTES
@@ -51,7 +52,22 @@ class Engines:
         return sorted(replicas, key=rank)
 
     async def send(self, path: str, body: Json, episode: Episode, serving: Serving) -> AsyncGenerator[Json]:
-        """The reply, or its chunks. Once the first has come there is no going back to another replica."""
+        """The reply, or its chunks. vLLM renders gpt-oss without a template, so no prelude can mend its effort."""
+        try:
+            async with aclosing(self._send(path, body, episode, serving)) as parts:
+                async for part in parts:
+                    yield part
+            return
+        except ApiError as error:
+            nearest = nearest_efforts(HARMONY_EFFORTS).get(str(body.get("reasoning_effort")))
+            if not (nearest and error.status == 400 and "Harmony" in error.message):
+                raise
+        async with aclosing(self._send(path, body | {"reasoning_effort": nearest}, episode, serving)) as parts:
+            async for part in parts:
+                yield part
+
+    async def _send(self, path: str, body: Json, episode: Episode, serving: Serving) -> AsyncGenerator[Json]:
+        """Once the first part has come there is no going back to another replica."""
         failure = outage("No engine is ready. Try again shortly.")
         payload = orjson.dumps(body)
         for url in self._order(episode, serving.replicas) or serving.standby:
