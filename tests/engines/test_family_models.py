@@ -113,9 +113,6 @@ def go_through_a_run(family, model, url, run_dir, dtype):
     engine.publish(version)
     group = engine.sample(role)
     adapted, ignored = gap(learner, group, role), gap(learner, group, None)
-    open("/tmp/m/fam.gaps", "a").write(
-        f"{family.title} {dtype} {figures['logprob_gap']:.1e} {adapted:.1e} {ignored:.2f}\n"
-    )
     assert adapted < healthy and ignored > max(0.1, 5 * adapted)
 
     # A random model writes a call once it has been taught to.

@@ -36,7 +36,10 @@ def model_class(config: Any) -> Any:
 
 def load_config(name: str) -> Any:
     """The model's own, but for what would not train, or would not agree with vLLM."""
-    config = transformers.AutoConfig.from_pretrained(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load {name} as a causal language model: {error}") from None
     quantisation = getattr(config, "quantization_config", None) or {}
     if quantisation.get("quant_method") in ("mxfp4", "fp8"):  # their kernels have no backward pass
         quantisation["dequantize"] = True
@@ -49,8 +52,8 @@ def load_config(name: str) -> Any:
 
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
+    config = load_config(name)
     try:
-        config = load_config(name)
         model = model_class(config).from_pretrained(name, config=config, dtype=dtype, use_safetensors=True)
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
@@ -61,7 +64,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 def hollow_model(name: str, dtype: torch.dtype) -> Any:
     """As `load_model` gives it, but with tensors that have no values and take no memory."""
-    config = transformers.AutoConfig.from_pretrained(name)
+    config = load_config(name)
     with torch.device("meta"):
         model = model_class(config).from_config(config, dtype=dtype)
     if dtype != torch.float32:
