@@ -240,6 +240,14 @@ def test_a_stream_that_fails_before_any_content_is_a_plain_error(served, answer,
     assert [call.skipped for call in served.calls(reply)] == [reason]
 
 
+@both_ways
+def test_a_reasoning_effort_that_vllm_refuses_for_gpt_oss_becomes_the_nearest(served, stream):
+    served.say(refusal(400, "Harmony does not support reasoning_effort='none'"), Say("Six."))
+    reply = served.chat(stream=stream, reasoning_effort="none")
+    assert message_of(reply)["content"] == "Six." and len(served.calls(reply)) == 1
+    assert [body["reasoning_effort"] for body in served.engine.requests[-2:]] == ["none", "low"]
+
+
 def test_models_health_and_a_wrong_base_url(served):
     assert [model["id"] for model in http(f"{served.url}/v1/models").json["data"]] == ["scripted"]
     assert http(f"{served.url}/health").status == 200
