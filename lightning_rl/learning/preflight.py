@@ -209,7 +209,7 @@ class Preflight:
             how = "ignores it" if ignored < LARGEST_HEALTHY_GAP else "applies only part of it"
             raise RunError(
                 f"{self._engine} accepts an adapter and {how}, so nothing learnt would reach the agent. "
-                "Check that it runs with --enable-lora and no --lora-target-modules. "
+                "Check that it runs with --enable-lora, and that no --lora-target-modules leaves a layer out. "
                 "If it has no LoRA for this model, use --set learner.weights=full."
             )
         self.findings.passed.append("applies adapters")
