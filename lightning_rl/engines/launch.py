@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lightning_rl.config import EngineSettings
+from lightning_rl.engines import families
 from lightning_rl.engines.image_template import shows_images
 from lightning_rl.engines.template import parsers
 from lightning_rl.errors import InputError
@@ -194,6 +195,7 @@ def model_flags(settings: EngineSettings, template_file: Path) -> list[str]:
         *(("--enable-auto-tool-choice", "--tool-call-parser", tools) if tools else ()),
         *(("--reasoning-parser", reasoning) if reasoning else ()),
         *(("--default-chat-template-kwargs", json.dumps(variables)) if variables else ()),
+        *families.vllm_flags(str(settings.model), settings.max_context),
         *settings.vllm.args,
     ]
 

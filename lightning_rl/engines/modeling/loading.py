@@ -34,12 +34,28 @@ def model_class(config: Any) -> Any:
     return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
 
 
-def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
-    transformers.logging.disable_progress_bar()
+def load_config(name: str) -> Any:
+    """The model's own, but for what would not train, or would not agree with vLLM."""
     try:
         config = transformers.AutoConfig.from_pretrained(name)
-        model = model_class(config).from_pretrained(name, config=config, dtype=dtype, use_safetensors=True)
     except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load {name} as a causal language model: {error}") from None
+    quantisation = getattr(config, "quantization_config", None) or {}
+    if quantisation.get("quant_method") in ("mxfp4", "fp8"):  # their kernels have no backward pass
+        quantisation["dequantize"] = True
+    # transformers changes Phi's factors when a pass gets long, under keys that it has made. vLLM keeps the long ones.
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if "long_factor" in rope:
+        rope["short_factor"] = rope["long_factor"]
+    return config
+
+
+def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
+    transformers.logging.disable_progress_bar()
+    config = load_config(name)
+    try:
+        model = model_class(config).from_pretrained(name, config=config, dtype=dtype, use_safetensors=True)
+    except (OSError, ValueError, ImportError) as error:
         raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
     if dtype != torch.float32:
         _keep_head_in_float32(model.get_output_embeddings())
@@ -48,7 +64,7 @@ def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
 
 def hollow_model(name: str, dtype: torch.dtype) -> Any:
     """As `load_model` gives it, but with tensors that have no values and take no memory."""
-    config = transformers.AutoConfig.from_pretrained(name)
+    config = load_config(name)
     with torch.device("meta"):
         model = model_class(config).from_config(config, dtype=dtype)
     if dtype != torch.float32:
