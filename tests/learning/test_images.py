@@ -104,7 +104,8 @@ def test_the_trees_gradient_is_that_of_a_row_per_call_and_each_image_is_encoded_
 
 @pytest.mark.parametrize(("family", "is_refused"), [("qwen3_vl", False), ("gemma3", True)])
 def test_the_trial_tells_exact_models_from_others_in_bfloat16_too(vision_model, tmp_path, family, is_refused):
-    assert bool(learner_for(vision_model(family), tmp_path, "bfloat16").vision.refusal) == is_refused
+    refusal = learner_for(vision_model(family), tmp_path, "bfloat16").vision.refusal
+    assert "more than features and positions" in refusal if is_refused else refusal is None
 
 
 def test_features_that_do_not_fit_their_bound_are_made_again(vision_model, tmp_path, monkeypatch):

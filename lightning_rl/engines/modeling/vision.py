@@ -25,6 +25,7 @@ from lightning_rl.records import Json
 FEATURE_BYTES = 2**31
 """Of the latest images' features, which are kept in the host's memory. The tower is frozen, so they never go stale."""
 LAYOUT_BYTES = 2**26
+_NOT_EXACT = "it gives their tokens more than features and positions, such as the two-way attention of Gemma 3"
 T = TypeVar("T")
 
 
@@ -136,7 +137,7 @@ class Vision:
             _ = self._processor
             body.set_attn_implementation("eager")
             error = self._error_in_trial(trial_image())
-            cause = None if error < 0.01 else "it gives an image's tokens more than features and positions"
+            cause = None if error < 0.01 else _NOT_EXACT
         except ImagesRefused as refused:
             return str(refused)
         except torch.OutOfMemoryError:
@@ -146,8 +147,8 @@ class Vision:
         finally:
             body.set_attn_implementation(attention)
         return cause and (
-            f"lightning-rl cannot compute images for {self._name}: {cause}. That is so where an image's tokens see "
-            "each other both ways, as in Gemma 3. vLLM can answer such calls, but they are not trained."
+            f"lightning-rl cannot compute images for {self._name}: {cause}. "
+            "vLLM can answer such calls, but they are not trained."
         )
 
     @torch.no_grad()
@@ -156,9 +157,11 @@ class Vision:
         body, pixels = language_model(self._model), image.pixels()
         ids, own_inputs = self._inputs_of_language_model(pixels)
         layout = self._keep(image, pixels.size, ids, own_inputs)[0]
-        expected = body(**own_inputs).last_hidden_state.float()
-        with self.showing([Run(range(len(ids)), [Placed(image, layout, 1)])]):
-            found = body(input_ids=ids[None], use_cache=False).last_hidden_state.float()
+        dtype = self._model.dtype  # an adapter's weights may have another
+        with torch.autocast(ids.device.type, dtype, enabled=dtype != torch.float32):
+            expected = body(**own_inputs).last_hidden_state.float()
+            with self.showing([Run(range(len(ids)), [Placed(image, layout, 1)])]):
+                found = body(input_ids=ids[None], use_cache=False).last_hidden_state.float()
         return float((found - expected).abs().mean() / expected.std())
 
     def layout(self, image: Image) -> Layout:
