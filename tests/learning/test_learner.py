@@ -205,12 +205,12 @@ def test_the_head_never_makes_more_logits_than_a_tile(learner, monkeypatch):
 def short_of_memory(monkeypatch, most_tokens, most_depth=1000):
     real = passes.hidden_states
 
-    def limited(model, tokens, depths, attend):
+    def limited(model, tokens, depths, *mixers):
         if depths.max() > most_depth:
             torch.empty(2**60, dtype=torch.uint8)  # a CPU's way to say so
         if len(tokens) > most_tokens:
             raise torch.OutOfMemoryError
-        return real(model, tokens, depths, attend)
+        return real(model, tokens, depths, *mixers)
 
     monkeypatch.setattr(passes, "hidden_states", limited)
 
