@@ -16,12 +16,13 @@ from lightning_rl.gateway.attribution import MAX_NAME
 from lightning_rl.gateway.bodies import Bodies, busy
 from lightning_rl.gateway.errors import ApiError, store_failure
 from lightning_rl.gateway.protocols import Protocol
+from lightning_rl.gateway.tracing import otlp
 from lightning_rl.records import Episode, Phase, Status
 from lightning_rl.store import Store
 from lightning_rl.system.keys import digest, episode_of, is_loopback
 from lightning_rl.system.logs import log
 from lightning_rl.system.web_server import json_response
-from lightning_rl.text import well_formed
+from lightning_rl.text import parse_json, well_formed
 
 MAX_REQUESTS = 10_000
 
@@ -134,11 +135,24 @@ class Guard:
             for name in filter(None, [request.match_info.get("episode"), *map(episode_of, offered_keys(request))]):
                 self._note_lost_call(name[:MAX_NAME])
         log.debug("Refused %s %a: %s %s", request.method, request.path, error.status, error.code or "")
-        retry = {"retry-after": "1"} if error.status == 503 else {}
-        return json_response(shape.error(error), error.status, request.get("reply_headers", {}) | retry)
+        return json_response(shape.error(error), error.status, request.get("reply_headers", {}) | error.headers)
 
     def for_owner(self, route: Handler) -> Handler:
         return self.wrap(lambda request, _: route(request), for_agents=False)
+
+    def for_exporters(self, route: AgentRoute) -> Handler:
+        """OTLP has a shape of its own for refusals, in the encoding of the request."""
+        guarded = self.wrap(route)
+
+        async def handler(request: web.Request) -> web.StreamResponse:
+            response = await guarded(request)
+            if response.status >= 400 and isinstance(response, web.Response):
+                body, as_json = parse_json(response.text or ""), request.content_type == otlp.JSON
+                response.body = otlp.refusal(body, as_json)
+                response.content_type = otlp.JSON if as_json else otlp.PROTOBUF
+            return response
+
+        return handler
 
     def for_browsers(self, page: Handler) -> Handler:
         guarded = self.for_owner(page)

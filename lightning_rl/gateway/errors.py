@@ -1,6 +1,7 @@
 """A refusal, which each protocol writes in its own shape."""
 
 import re
+from collections.abc import Mapping
 
 from lightning_rl.errors import StoreError
 from lightning_rl.records import Skip
@@ -23,11 +24,23 @@ class ApiError(Exception):
         """`skip` is the reason under which a call that met this error is recorded."""
         super().__init__(message)
         self.status, self.message, self.code, self.skip = status, message, code, skip
+        self.headers = {"retry-after": "1"} if status == 503 else {}
+
+    def keep_retry_after(self, headers: Mapping[str, str]) -> None:
+        """Takes over the wait that a provider's refusal asks for, in seconds, as a date or in milliseconds."""
+        for name, value in headers.items():
+            if name.lower() in ("retry-after", "retry-after-ms") and re.fullmatch("[ -~]{1,64}", value):
+                self.headers[name.lower()] = value
 
 
 def outage(message: str) -> ApiError:
     """An error that is nobody's request's fault, and that clients try again."""
     return ApiError(503, message, "engine_unavailable", Skip.ENGINE_ERROR)
+
+
+def rate_limited(message: str) -> ApiError:
+    """To an episode it is an outage like any other, unless the agent's own retry gets past it."""
+    return ApiError(429, message, "rate_limit_exceeded", Skip.ENGINE_ERROR)
 
 
 def store_failure(error: StoreError) -> ApiError:

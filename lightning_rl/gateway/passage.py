@@ -61,7 +61,7 @@ class Passage:
             providers.session.post(url, data=payload, headers=headers, allow_redirects=False) as response,
         ):
             if response.status != 200:
-                return self._refused(response.status, await response.text(errors="replace"))
+                return self._refused(response.status, await response.text(errors="replace"), response.headers)
             self.has_answered = True
             providers.note_route(self._target, type(protocol), is_there=True)
             self._note_on(call)
@@ -72,7 +72,7 @@ class Passage:
                 self._reply = reply
             return self._native.completion(self._reply)
 
-    def _refused(self, status: int, text: str) -> Json | None:
+    def _refused(self, status: int, text: str, headers: Mapping[str, str]) -> Json | None:
         """Many servers that pass for OpenAI have only its chat completions, and only their common options."""
         kind, providers = type(self._protocol), self._providers
         is_about_an_id = status == 404 and (providers.has_route(self._target, kind) or _UNKNOWN_ID.search(text))
@@ -80,7 +80,7 @@ class Passage:
         has_rare_options = kind is ChatCompletions and self._protocol.body.keys() - TRANSLATED_FIELDS
         lacks_option = status in (400, 422) and (has_rare_options or _UNKNOWN_OPTION.search(text))
         if self._protocol.unserved or not (lacks_route or lacks_option) or TOO_LONG.search(text):
-            raise Refusal(400 if is_about_an_id else status, text)
+            raise Refusal(400 if is_about_an_id else status, text, headers)
         if lacks_route:
             providers.note_route(self._target, kind, is_there=False)
         message = f"{self._target} answered {status} to a request as it was, so that is translated"

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing, asynccontextmanager
 from functools import cached_property
 from importlib.util import find_spec
@@ -12,7 +12,15 @@ import aiohttp
 
 from lightning_rl.config import GatewaySettings, server_url
 from lightning_rl.errors import InputError
-from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, TOO_LONG, ApiError, HungUp, context_overflow, outage
+from lightning_rl.gateway.errors import (
+    BAD_REQUEST_STATUSES,
+    TOO_LONG,
+    ApiError,
+    HungUp,
+    context_overflow,
+    outage,
+    rate_limited,
+)
 from lightning_rl.records import Json, Skip
 from lightning_rl.text import without_keys
 
@@ -45,9 +53,9 @@ def is_hosted(model: str) -> bool:
 class Refusal(Exception):
     """A provider's answer that is not a reply."""
 
-    def __init__(self, status_code: int, text: str) -> None:
+    def __init__(self, status_code: int, text: str, headers: Mapping[str, str] | None = None) -> None:
         super().__init__(text)
-        self.status_code = status_code
+        self.status_code, self.headers = status_code, headers
 
 
 class Providers:
@@ -117,7 +125,8 @@ class Providers:
         try:
             self._litellm.get_model_info(target)
             counts = {name: usage.get(name) or 0 for name in ("prompt_tokens", "completion_tokens")}
-            return sum(self._litellm.cost_per_token(model=target, **counts))
+            detailed = self._litellm.Usage(**counts, prompt_tokens_details=usage.get("prompt_tokens_details"))
+            return sum(self._litellm.cost_per_token(model=target, **counts, usage_object=detailed))
         except Exception:  # litellm raises a bare Exception for a model without a price
             return None
 
@@ -181,6 +190,13 @@ class Providers:
             self.refusal = (
                 f"{message}\nCheck the model's name in --route or --teacher, and the provider's key in the environment."
             )
+        if status == 429 and "insufficient_quota" in message:  # OpenAI's word for an account without credit
+            self.refusal = f"{message}\nWaiting will not help: check the credit of the provider's account."
         if isinstance(error, self._litellm.ContextWindowExceededError) or (status == 400 and TOO_LONG.search(message)):
             return context_overflow(message)
-        return ApiError(400, message) if status in BAD_REQUEST_STATUSES else outage(message)
+        if status in BAD_REQUEST_STATUSES:
+            return ApiError(400, message)
+        failure = rate_limited(message) if status == 429 else outage(message)
+        headers = getattr(error, "litellm_response_headers", None) or getattr(error, "headers", None)
+        failure.keep_retry_after(headers or {})
+        return failure

@@ -8,6 +8,7 @@ import os
 import secrets
 import signal
 import time
+from collections.abc import Callable
 from functools import partial
 from pkgutil import resolve_name
 
@@ -68,7 +69,9 @@ class Gateway:
             post(f"{root}/v1/messages/count_tokens", guard.wrap(self.count_tokens, Messages))
             get(f"{root}/v1/models", guard.wrap(self.models), allow_head=False)
             post(f"{root}/v1/embeddings", guard.wrap(self.embeddings))
-            post(f"{root}/v1/traces", guard.wrap(self.traces))
+            post(f"{root}/v1/traces", guard.for_exporters(self.traces))
+            post(f"{root}/v1/metrics", guard.for_exporters(partial(self.other_signal, otlp.decline_metrics)))
+            post(f"{root}/v1/logs", guard.for_exporters(partial(self.other_signal, otlp.decline_logs)))
             post(f"{root}/v1/events", guard.wrap(self.events))
             post(f"{root}/v1/rewards", guard.for_owner(self.rewards))
             post(root + "/v1/episodes/{id}/end", guard.for_owner(self.end))
@@ -117,6 +120,7 @@ class Gateway:
         reply, cost = await self._relay.embeddings(target, body)
         if episode := own or self._parent_of_spans(named):
             attributes = {"gen_ai.operation.name": "embeddings", "gen_ai.request.model": target}
+            attributes["gen_ai.provider.name"] = "lightning_rl"
             span = Span(
                 trace_id=episode.trace_id,
                 span_id=secrets.token_hex(8),
@@ -130,7 +134,7 @@ class Gateway:
         return json_response(reply)
 
     async def traces(self, request: web.Request, own: Episode | None) -> web.Response:
-        as_json = request.content_type == "application/json"
+        as_json = request.content_type == otlp.JSON
         payload = await self._bodies.read(request, JSON_PARTS if as_json else OTLP_PARTS)
         for key in (key.encode(errors="replace") for key in offered_keys(request) if len(key) >= 12):
             payload = payload.replace(key, b"*" * len(key))  # instrumented HTTP clients may record their headers
@@ -145,7 +149,18 @@ class Gateway:
             if home:
                 span.trace_id, span.parent_id = home.trace_id, span.parent_id or home.span_id
         await self._store_spans(spans, episode)
-        return json_response({}) if as_json else web.Response(content_type="application/x-protobuf")
+        return json_response({}) if as_json else web.Response(content_type=otlp.PROTOBUF)
+
+    async def other_signal(
+        self, decline: Callable[[bytes, bool], bytes], request: web.Request, _: Episode | None
+    ) -> web.Response:
+        """One variable points all of an agent's exporters here, so those of metrics and logs need an answer too."""
+        as_json = request.content_type == otlp.JSON
+        try:
+            reply = decline(await self._bodies.read(request, JSON_PARTS if as_json else OTLP_PARTS), as_json)
+        except ValueError as error:
+            raise ApiError(400, f"The body is not an OTLP export: {error}.") from None
+        return web.Response(body=reply, content_type=otlp.JSON if as_json else otlp.PROTOBUF)
 
     async def events(self, request: web.Request, own: Episode | None) -> web.Response:
         """Agent Lightning's. Each is kept as a span, so a posted reward counts only with `--reward posted`."""

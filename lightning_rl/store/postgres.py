@@ -7,7 +7,7 @@ import re
 import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import psycopg
@@ -40,6 +40,11 @@ _PARSED = r"""CREATE OR REPLACE FUNCTION parsed(bytea) RETURNS jsonb LANGUAGE sq
 """JSON for searches. PostgreSQL cannot read the escape of a NUL, so that becomes another."""
 _PATIENCE = {"connect_timeout": 5, "keepalives_idle": 5, "keepalives_interval": 2, "tcp_user_timeout": 10_000}
 """So that a server whose machine has vanished is noticed within some ten seconds."""
+_SHARED_SESSIONS = (
+    "a pooler shares the server's sessions among its clients, as PgBouncer does with pool_mode = transaction or "
+    "statement. The store keeps its schema and the trainer's lock in a session, so runs could write into each other. "
+    "Give it a database entry with pool_mode = session, or the server's own address"
+)
 _WRITER, _TRAINER = 1, 2
 """The two advisory locks of a schema."""
 _ESCAPE = "\uffff"
@@ -82,6 +87,20 @@ def _row_maker(names: tuple[bytes, ...]) -> Callable[[Sequence[Any]], Row]:
     return lambda values: Named(map(_loaded, values))
 
 
+def _shares_sessions(db: psycopg.Connection[Any], connect: Callable[[], psycopg.Connection[Any]]) -> bool:
+    """Whether a pooler hands one server process to two clients in turn, or several to one. It changes nothing there."""
+
+    def process(client: psycopg.Connection[Any]) -> int:
+        return client.execute("SELECT pg_backend_pid()", prepare=False).fetchall()[0][0]
+
+    if (ours := process(db)) == db.info.backend_pid:  # a pooler makes this number up
+        return False
+    with connect() as other:
+        turns = [(process(db), process(db), process(other), process(other)) for _ in range(2)]
+    theirs = turns[0][-1]
+    return ours == theirs or set(turns) != {(ours, ours, theirs, theirs)}
+
+
 class Postgres:
     """A `Connection` to the schema that the URL names, which it migrates if need be."""
 
@@ -114,13 +133,18 @@ class Postgres:
             raise StoreError("its server cannot be reached")
         own: dict[str, Any] = {name: value for name, value in _PATIENCE.items() if f"{name}=" not in self._url}
         password = os.environ.get(PASSWORD_VARIABLE) or None
-        began = time.monotonic()
+        own |= {"autocommit": True, "password": password, "client_encoding": "UTF8"}
+        connect, began = functools.partial(psycopg.connect, self._url, **own), time.monotonic()
         try:
-            self._db = psycopg.connect(self._url, autocommit=True, password=password, client_encoding="UTF8", **own)
+            with ExitStack() as unless_usable:
+                db = unless_usable.enter_context(connect())
+                if _shares_sessions(db, connect):
+                    raise StoreError(_SHARED_SESSIONS)
+                unless_usable.pop_all()
         except psycopg.OperationalError:  # a slow failure holds up the caller's loop, so it is not repeated at once
             self._resting_until = time.monotonic() + 4 * (time.monotonic() - began)
             raise
-        self._cursor = psycopg.RawCursor(self._db)
+        self._db, self._cursor = db, psycopg.RawCursor(db)
         # A writer whose machine has vanished must lose the lock before the others give up on it.
         self._cursor.execute(
             f"""SET search_path = "{self._schema}"; SET lock_timeout = '{LOCK_SECONDS}s'; SET jit = off;

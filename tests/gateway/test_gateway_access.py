@@ -58,6 +58,7 @@ def test_with_a_key_set_every_route_but_health_needs_it_and_it_is_written_nowher
     with project.serve("--engine", engine.url, "--engine-key", ENGINE_KEY, env={"LIGHTNING_RL_API_KEY": KEY}) as served:
         assert http(f"{served.url}/health").status == 200
         routes = [*PATHS, f"{MESSAGES}/count_tokens", "/v1/rewards", "/v1/traces", "/v1/embeddings", f"/e/a{CHAT}"]
+        routes += ["/v1/metrics", "/v1/logs"]
         for headers in ({}, {"Authorization": f"Bearer {KEY}x"}, {"x-api-key": "caf\xe9"}):
             assert {served.post(route, {}, headers).status for route in [*routes, "/v1/episodes/a/end"]} == {401}
             assert {http(served.url + path, None, headers).status for path in ("/v1/models", "/", "/metrics")} == {401}

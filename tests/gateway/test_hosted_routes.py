@@ -1,15 +1,20 @@
 """Routes through the real litellm, to a provider on loopback."""
 
+import asyncio
 import importlib.util
 
 import openai
 import pytest
 from aiohttp import web
 
+from lightning_rl.config import Settings
+from lightning_rl.gateway.errors import ApiError
+from lightning_rl.gateway.providers import Providers, Refusal
 from support import require
 from support.command import Project, eventually
 from support.gateway import (
     CHAT,
+    MESSAGES,
     PATHS,
     TOOL,
     Shared,
@@ -113,7 +118,7 @@ def test_a_client_that_hangs_up_stops_the_providers_stream(routed, provider):
     [
         (too_long, 400, "context_length_exceeded"),
         (lambda: refusal(400, "No such option."), 400, None),
-        (lambda: refusal(429, "Slow down."), 503, "engine_unavailable"),
+        (lambda: refusal(429, "Slow down."), 429, "rate_limit_exceeded"),
         (lambda: refusal(401, f"Incorrect API key provided: {PROVIDER_KEY}"), 503, "engine_unavailable"),
     ],
 )
@@ -122,6 +127,32 @@ def test_a_providers_errors(routed, provider, answer, status, code):
     reply = routed.chat(model="big", stream=True)
     assert (reply.status, reply.json["error"]["code"], len(provider.requests) - before) == (status, code, 1)
     assert PROVIDER_KEY not in reply.text + routed.calls(reply)[0].error
+
+
+@pytest.mark.parametrize(("theirs", "ours"), [(429, 429), (503, 503)])
+@pytest.mark.parametrize("path", [CHAT, MESSAGES], ids=["passed through", "translated"])
+def test_the_wait_that_a_provider_asks_for_reaches_the_agent(routed, provider, path, theirs, ours):
+    headers = {"Retry-After": "17", "retry-after-ms": "16500", "openai-organization": "the user's"}
+    provider.script = lambda _: web.json_response({"error": {"message": "Later."}}, status=theirs, headers=headers)
+    reply = routed.post(path, question(path, model="big"))
+    assert (reply.status, *map(reply.headers.get, headers)) == (ours, "17", "16500", None)
+    assert (reply.json["error"]["type"] == "rate_limit_error") == (ours == 429)
+    assert routed.calls(reply)[0].skipped == "engine_error"  # so the policy is not blamed
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", [CHAT, MESSAGES], ids=["passed through", "translated"])
+@pytest.mark.parametrize(("said", "cached"), [(20, 20), (10**6, 0)])
+def test_cached_input_has_its_own_price_unless_its_count_is_impossible(routed, provider, path, stream, said, cached):
+    def with_cache(reply):
+        (reply.get("usage") or {})["prompt_tokens_details"] = {"cached_tokens": said}
+
+    provider.script = lambda _: Say("hosted", edit=with_cache)
+    reply = routed.post(path, question(path, model="big", stream=stream))
+    validated(path, reply)
+    (call,) = routed.calls(reply)
+    uncached = call.input_tokens - cached
+    assert call.cost == pytest.approx(uncached * 2.5e-6 + cached * 1.25e-6 + call.output_tokens * 10e-6)
 
 
 def test_embeddings_are_passed_on_traced_and_paid_for(routed):
@@ -163,3 +194,15 @@ def test_eval_keeps_to_its_budget_with_many_episodes_at_once_and_stops_at_a_wron
     before, project.run_dir = len(provider.requests), project.folder / "refused"
     stderr = project.run(*command, "--concurrency", 1, *agent, env=provider.env, code=1).stderr
     assert ("provider's key" in stderr, PROVIDER_KEY in stderr, len(provider.requests) - before) == (True, False, 1)
+
+
+def test_an_account_without_credit_is_a_refusal_that_stops_a_run_and_a_rate_limit_is_not(provider):
+    async def meet(text):
+        with pytest.raises(ApiError):
+            async with providers.spending("openai/gpt-4o"):
+                raise Refusal(429, text)
+        return providers.refusal
+
+    providers = Providers(Settings(route={"*": "openai/gpt-4o"}))
+    assert asyncio.run(meet('{"error": {"code": "rate_limit_exceeded"}}')) is None
+    assert "credit" in asyncio.run(meet('{"error": {"code": "insufficient_quota"}}'))

@@ -128,6 +128,21 @@ def test_responses_keep_their_reasoning_items_computer_use_and_the_providers_ids
     assert routed.post("/v1/rewards", {"response_id": first_id, "value": 1}).status == 200
 
 
+def test_reading_a_cache_and_writing_it_for_minutes_or_an_hour_each_have_their_price(routed, provider):
+    lifetimes = {"ephemeral_5m_input_tokens": 300, "ephemeral_1h_input_tokens": 500}
+    provider.reply = said = message([{"type": "text", "text": "06:40"}])
+    said["usage"] |= {"cache_creation_input_tokens": 800, "cache_creation": lifetimes}
+    for path in (MESSAGES, CHAT):  # passed through, and translated
+        provider.reply = said | {"model": "claude-sonnet-4-5", "stop_reason": "end_turn"}
+        (call,) = routed.calls(routed.post(path, question(path, model="claude")))
+        assert call.cost == pytest.approx((5 * 3 + 100 * 0.3 + 300 * 3.75 + 500 * 6 + 7 * 15) / 1e6)
+
+    provider.reply = response("resp_cached", THOUGHT)
+    provider.reply["usage"]["input_tokens_details"] = {"cached_tokens": 8}
+    (call,) = routed.calls(routed.post(RESPONSES, question(RESPONSES, model="gpt")))
+    assert call.cost == pytest.approx((1 * 2.5 + 8 * 1.25 + 4 * 10) / 1e6)
+
+
 def test_an_item_that_the_provider_has_lost_fails_only_its_own_request(routed, provider):
     provider.reply = refusal(404, "Item with id 'rs_gone' not found.")
     assert routed.post(RESPONSES, question(RESPONSES, model="gpt")).status == 400

@@ -6,13 +6,18 @@ import re
 import secrets
 import shutil
 import threading
+from http.client import HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from google.rpc.status_pb2 import Status
 from opentelemetry.exporter.otlp.proto.http import Compression
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SimpleSpanProcessor
 from opentelemetry.trace import StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -20,11 +25,12 @@ from lightning_rl.gateway.tracing import otlp
 from lightning_rl.gateway.tracing.exporter import Exporter
 from lightning_rl.records import Span
 from support import require
-from support.command import eventually, free_port
-from support.gateway import TOOL, episode_of, stored, stored_spans
+from support.command import eventually, free_port, http
+from support.gateway import TOOL, begin_request, episode_of, stored, stored_spans
 from support.scripted import Say, prompt_ids
 from support.viewer import Viewer
 
+PROTOBUF = {"Content-Type": otlp.PROTOBUF}
 TRACED_AGENT = """
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
 from opentelemetry.sdk.trace import TracerProvider
@@ -49,12 +55,13 @@ def collector():
         def do_POST(self):
             body = self.rfile.read(int(self.headers["Content-Length"]))
             server.awake.wait()
+            server.sizes.append(len(body))
             server.spans += otlp.decode(body, as_json=False)
             self.send_response(200)
             self.end_headers()
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.spans, server.awake = [], threading.Event()
+        server.spans, server.sizes, server.awake = [], [], threading.Event()
         server.env = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{server.server_port}"}
         server.awake.set()
         threading.Thread(target=server.serve_forever, args=[0.02]).start()
@@ -110,6 +117,54 @@ def test_otlp_in_json_and_sent_twice(served):
     assert (kept.attributes, kept.error) == ({"rows": 3}, "")
 
 
+def test_a_batch_of_more_than_4_mib_is_taken_whole(served):
+    provider = TracerProvider(shutdown_on_exit=False)
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(f"{served.url}/e/large-batch/v1/traces")))
+    for _ in range(6):
+        provider.get_tracer("agent").start_span("read", attributes={"text": "A line of text.\n" * 2**16}).end()
+    provider.shutdown()
+    served.chat(episode="large-batch")
+    spans = stored_spans(served.project, stored(served.project, "large-batch"))
+    assert [len(span.attributes["text"]) for span in spans] == [2**20] * 6
+
+
+def test_no_export_is_over_4_mib_and_no_span_is_lost_for_its_size(collector, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ | collector.env)
+    exporter, ids = Exporter(), {"trace_id": "a" * 32, "parent_id": None, "name": "s", "started": 1, "ended": 2}
+    for number, size in enumerate([1, 1, 5, 1, 1, 1], 1):
+        exporter.export(Span(**ids, span_id=f"{number:016}", attributes={"text": "é" * size * 2**19, "n": number}))
+    eventually(lambda: exporter.close() or len(collector.spans) == 6)
+    assert max(collector.sizes) < 4 * 2**20 < sum(collector.sizes)
+    assert [span.attributes for span in collector.spans if "text" not in span.attributes] == [
+        {"n": 3, "lightning_rl.too_large": ["text"]}
+    ]
+
+
+def test_an_agents_exporters_of_metrics_and_logs_succeed_and_are_told_that_nothing_is_kept(served):
+    reader, root = InMemoryMetricReader(), f"{served.url}/e/signals/v1"
+    meters = MeterProvider([reader], shutdown_on_exit=False)
+    meters.get_meter("agent").create_counter("steps").add(1)
+    assert OTLPMetricExporter(f"{root}/metrics").export(reader.get_metrics_data()).name == "SUCCESS"
+
+    points = {"resourceMetrics": [{"scopeMetrics": [{"metrics": [{"gauge": {"dataPoints": [{}, {}]}}, {}]}]}]}
+    told = {"errorMessage": otlp.NOT_KEPT}
+    assert http(f"{root}/metrics", points).json == {"partialSuccess": {"rejectedDataPoints": "2", **told}}
+    records = {"resourceLogs": [{"scopeLogs": [{"logRecords": [{"traceId": "a" * 32}]}]}]}
+    assert served.post("/v1/logs", records).json == {"partialSuccess": {"rejectedLogRecords": "1", **told}}
+    empty = served.post("/v1/logs", b"", PROTOBUF)
+    assert (empty.status, empty.text, empty.headers["Content-Type"]) == (200, "", otlp.PROTOBUF)
+
+
+@pytest.mark.parametrize("signal", ["traces", "metrics", "logs"])
+def test_a_refused_export_gets_a_status_in_its_own_encoding(served, signal):
+    reply = served.post(f"/v1/{signal}", b"[")
+    assert reply.status == 400 and "not an OTLP" in reply.json["message"]
+    with begin_request(served, f"/v1/{signal}", b"\xff", f"Content-Type: {otlp.PROTOBUF}") as connection:
+        (reply := HTTPResponse(connection)).begin()
+        assert (reply.status, reply.headers["Content-Type"]) == (400, otlp.PROTOBUF)
+        assert "not an OTLP" in Status.FromString(reply.read()).message
+
+
 @pytest.mark.parametrize("content", [False, True])
 def test_a_calls_span_has_the_genai_attributes_and_its_text_only_on_request(project, engine, collector, content):
     env = collector.env | {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": str(content)}
@@ -117,7 +172,7 @@ def test_a_calls_span_has_the_genai_attributes_and_its_text_only_on_request(proj
         reply = served.chat("A private question", episode="e", temperature=0.5).json
         served.post("/e/e/v1/rewards", {"value": 1})
         served.post("/v1/episodes/e/end", b"")
-    assert tree(collector.spans) == [("episode", [("chat gpt-4o-mini", [])])]
+    assert tree(collector.spans) == [("invoke_agent", [("chat gpt-4o-mini", [])])]
     call, episode = (span.attributes for span in collector.spans)
     assert (call["gen_ai.response.id"], call["gen_ai.request.temperature"]) == (reply["id"], 0.5)
     assert (call["gen_ai.usage.output_tokens"], episode["lightning_rl.reward"]) == (3, 1)
@@ -172,10 +227,10 @@ def test_each_episode_is_one_tree_in_a_real_viewer(project, engine, protocol):
 
         eventually(lambda: len(shown(r"lightning-rl +[\d.]+m?s ")) == 2)  # one row per trace
         viewer.press("\r")
-        spans = r"││( *└?)[▼ ](episode|plan|chat|execute_tool) "
+        spans = r"││( *└?)[▼ ](invoke_agent|plan|chat|execute_tool) "
         eventually(lambda: len(shown(spans)) == 5)
         depths = sorted((len(indent), name) for indent, name in shown(spans))
-    assert depths == [(0, "episode"), (1, "chat"), (1, "chat"), (1, "plan"), (2, "execute_tool")]
+    assert depths == [(0, "invoke_agent"), (1, "chat"), (1, "chat"), (1, "plan"), (2, "execute_tool")]
     assert [tree(otlp.decode(json.dumps(line).encode(), True)) for line in project.export("otlp")] == [
-        [("episode", [("chat gpt-4o-mini", []), ("chat gpt-4o-mini", []), ("plan", [("execute_tool sql", [])])])]
+        [("invoke_agent", [("chat gpt-4o-mini", []), ("chat gpt-4o-mini", []), ("plan", [("execute_tool sql", [])])])]
     ] * 2

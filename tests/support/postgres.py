@@ -3,14 +3,17 @@
 import itertools
 import os
 import shutil
+import socket
 import subprocess
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 from support import require
-from support.command import free_port
+from support.command import eventually, free_port
 
 PASSWORD = "a p@ss/word"
+POOL_MODES = ("session", "transaction", "statement")
 
 
 class Server:
@@ -41,6 +44,32 @@ class Server:
     def url(self):
         """Of a new store, without the password."""
         return f"postgresql://tester@127.0.0.1:{self.port}/postgres?schema=run_{next(self._schemas)}"
+
+    @contextmanager
+    def pooled(self, *settings):
+        """A real PgBouncer. Gives a function from a pool mode to the URL of one new store through such a pool."""
+        path = os.pathsep.join([*os.get_exec_path(), "/usr/sbin"])
+        require(program := shutil.which("pgbouncer", path=path), "PgBouncer")
+        port, query = free_port(), self.url().partition("?")[2]
+        server = f"host=127.0.0.1 port={self.port} dbname=postgres"
+        lines = [
+            *("[databases]", *(f"{mode} = {server} pool_mode={mode}" for mode in POOL_MODES)),
+            *("[pgbouncer]", "listen_addr = 127.0.0.1", f"listen_port = {port}", "unix_socket_dir ="),
+            *("auth_type = scram-sha-256", "auth_file = users", *settings),
+        ]
+        (self._folder / "pgbouncer.ini").write_text("\n".join(lines) + "\n")
+        (self._folder / "users").write_text(f'"tester" "{PASSWORD}"\n')
+
+        def listens():
+            with socket.socket() as probe:
+                return probe.connect_ex(("127.0.0.1", port)) == 0
+
+        with subprocess.Popen([program, "-q", "pgbouncer.ini"], cwd=self._folder, user=self._user) as process:
+            try:
+                eventually(listens)
+                yield lambda mode: f"postgresql://tester@127.0.0.1:{port}/{mode}?{query}"
+            finally:
+                process.kill()
 
     def load(self, dump):
         """Runs a file that pg_dump wrote. Returns the URL of the database."""

@@ -39,9 +39,10 @@ class Native(ABC):
         """The part of an event that has the reply's `id` and `model`, if it has one."""
 
 
-def one_choice(message: Json, finish_reason: str, input_tokens: int, output_tokens: int) -> Json:
+def one_choice(message: Json, finish_reason: str, input_tokens: int, output_tokens: int, cached: Json | None) -> Json:
+    """`cached` tells of the cached part of `input_tokens`, as `cached_input` reads it."""
     choice = {"message": message, "finish_reason": finish_reason}
-    return {"choices": [choice], "usage": token_usage(input_tokens, output_tokens)}
+    return {"choices": [choice], "usage": token_usage(input_tokens, output_tokens) | {"prompt_tokens_details": cached}}
 
 
 def lower_cap(asked: int | None, decoding: Json, more: int = 0) -> int | None:

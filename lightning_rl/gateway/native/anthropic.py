@@ -48,7 +48,12 @@ class NativeMessages(Native):
         usage, finish = reply.get("usage") or {}, _FINISH.get(reply.get("stop_reason") or "", "stop")
         input_tokens = sum(usage.get(name) or 0 for name in _INPUT_COUNTS)
         message["content"] = message_text(message)
-        return one_choice(message, finish, input_tokens, usage.get("output_tokens") or 0)
+        cached = {
+            "cached_tokens": usage.get("cache_read_input_tokens"),
+            "cache_write_tokens": usage.get("cache_creation_input_tokens"),
+            "cache_creation_token_details": usage.get("cache_creation"),
+        }
+        return one_choice(message, finish, input_tokens, usage.get("output_tokens") or 0, cached)
 
     def whole_reply(self, events: list[Json]) -> Json:
         reply: Json = {}

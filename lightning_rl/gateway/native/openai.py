@@ -102,7 +102,8 @@ class NativeResponses(_OpenAI):
         }
         reason, usage = (reply.get("incomplete_details") or {}).get("reason"), reply.get("usage") or {}
         finish = {"max_output_tokens": "length", "content_filter": "content_filter"}.get(reason or "", "stop")
-        return one_choice(message, finish, usage.get("input_tokens") or 0, usage.get("output_tokens") or 0)
+        input_tokens, output_tokens = usage.get("input_tokens") or 0, usage.get("output_tokens") or 0
+        return one_choice(message, finish, input_tokens, output_tokens, usage.get("input_tokens_details"))
 
     def whole_reply(self, events: list[Json]) -> Json:
         return next(event["response"] for event in events if self.is_closing(event))

@@ -13,7 +13,8 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, Spa
 from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 
-from lightning_rl.records import Span
+from lightning_rl.gateway.tracing.spans import is_client
+from lightning_rl.records import Json, Span
 
 FLUSH_SECONDS = 2
 MAX_BATCH_BYTES = 3 * 2**20
@@ -22,6 +23,18 @@ MAX_BATCH_BYTES = 3 * 2**20
 
 def _setting(name: str) -> str:
     return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(f"OTEL_EXPORTER_OTLP_{name}", "")
+
+
+def _sendable(attributes: Json) -> Json:
+    """A span cannot be split, so one that alone is over the limit loses its largest values. The store keeps them."""
+    sizes = {name: len(str(value).encode(errors="replace")) for name, value in attributes.items()}
+    excess, kept = sum(sizes.values()) - MAX_BATCH_BYTES, dict(attributes)
+    left_out: list[str] = []
+    while excess > 0:
+        left_out.append(largest := max(kept, key=sizes.__getitem__))
+        excess -= sizes[largest]
+        del kept[largest]
+    return kept | {"lightning_rl.too_large": left_out} if left_out else kept
 
 
 class _GivenIds(IdGenerator):
@@ -80,9 +93,10 @@ class Exporter:
             parent = trace.SpanContext(trace_id, int(span.parent_id, 16), False, trace.TraceFlags(sampled))
             context = trace.set_span_in_context(trace.NonRecordingSpan(parent), context)
         self._ids.span = span
-        is_call = span.attributes.get("gen_ai.operation.name") == "chat"
-        kind = trace.SpanKind.CLIENT if is_call else trace.SpanKind.INTERNAL
-        made = self._tracer.start_span(span.name, context, kind, span.attributes, start_time=int(span.started * 1e9))
+        kind = trace.SpanKind.CLIENT if is_client(span) else trace.SpanKind.INTERNAL
+        made = self._tracer.start_span(
+            span.name, context, kind, _sendable(span.attributes), start_time=int(span.started * 1e9)
+        )
         if span.error is not None:
             made.set_status(trace.StatusCode.ERROR, span.error)
         made.end(int(span.ended * 1e9))

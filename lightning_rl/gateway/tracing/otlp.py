@@ -4,20 +4,26 @@ import base64
 import math
 from typing import Any
 
+import orjson
 from google.protobuf import json_format
 from google.protobuf.message import DecodeError
+from google.rpc.status_pb2 import Status
+from opentelemetry.proto.collector.logs.v1 import logs_service_pb2 as logs
+from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from lightning_rl.gateway.tracing.spans import is_client
 from lightning_rl.records import Json, Span
 from lightning_rl.text import as_text, parse_json
 
+JSON, PROTOBUF = "application/json", "application/x-protobuf"
+NOT_KEPT = "lightning-rl keeps only an agent's spans."
 _ERROR = 2
+_INTERNAL, _CLIENT = 1, 3
 _IDS = ("traceId", "spanId", "parentSpanId", "trace_id", "span_id", "parent_span_id")
 
 
-def decode(payload: bytes, as_json: bool) -> list[Span]:
-    """Raises ValueError."""
-    request = ExportTraceServiceRequest()
+def _parsed(request: Any, payload: bytes, as_json: bool) -> Any:
     try:
         if as_json:
             json_format.ParseDict(_with_base64_ids(parse_json(payload)), request, ignore_unknown_fields=True)
@@ -25,8 +31,43 @@ def decode(payload: bytes, as_json: bool) -> list[Span]:
             request.ParseFromString(payload)
     except (DecodeError, json_format.ParseError, TypeError, AttributeError, OverflowError) as error:
         raise ValueError(str(error)) from None
+    return request
+
+
+def decode(payload: bytes, as_json: bool) -> list[Span]:
+    """Raises ValueError."""
+    request = _parsed(ExportTraceServiceRequest(), payload, as_json)
     scopes = (scope for resource in request.resource_spans for scope in resource.scope_spans)
     return [_span(span) for scope in scopes for span in scope.spans]
+
+
+def decline_logs(payload: bytes, as_json: bool) -> bytes:
+    """The reply which says that they arrived, are not kept, and must not be sent again. Raises ValueError."""
+    request, reply = _parsed(logs.ExportLogsServiceRequest(), payload, as_json), logs.ExportLogsServiceResponse()
+    if count := sum(len(scope.log_records) for resource in request.resource_logs for scope in resource.scope_logs):
+        reply.partial_success.rejected_log_records, reply.partial_success.error_message = count, NOT_KEPT
+    return _serialised(reply, as_json)
+
+
+def decline_metrics(payload: bytes, as_json: bool) -> bytes:
+    """As `decline_logs`."""
+    request = _parsed(metrics.ExportMetricsServiceRequest(), payload, as_json)
+    reply = metrics.ExportMetricsServiceResponse()
+    scopes = (scope for resource in request.resource_metrics for scope in resource.scope_metrics)
+    series = (getattr(each, kind) for scope in scopes for each in scope.metrics if (kind := each.WhichOneof("data")))
+    if count := sum(len(each.data_points) for each in series):
+        reply.partial_success.rejected_data_points, reply.partial_success.error_message = count, NOT_KEPT
+    return _serialised(reply, as_json)
+
+
+def refusal(usual: Json, as_json: bool) -> bytes:
+    """The gateway's usual refusal as a Status. Readers of OTLP's JSON pass over the fields that they do not know."""
+    message = usual["error"]["message"]
+    return orjson.dumps(usual | {"message": message}) if as_json else Status(message=message).SerializeToString()
+
+
+def _serialised(reply: Any, as_json: bool) -> bytes:
+    return orjson.dumps(json_format.MessageToDict(reply)) if as_json else reply.SerializeToString()
 
 
 def _span(span: Any) -> Span:
@@ -77,6 +118,7 @@ def encode(spans: list[Span]) -> Json:
             "spanId": span.span_id,
             "parentSpanId": span.parent_id or "",
             "name": span.name,
+            "kind": _CLIENT if is_client(span) else _INTERNAL,
             "startTimeUnixNano": str(int(span.started * 1e9)),
             "endTimeUnixNano": str(int(span.ended * 1e9)),
             "attributes": _pairs(span.attributes),

@@ -11,21 +11,28 @@ CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 _SAMPLING_FIELDS = ("temperature", "top_p", "max_tokens", "seed")
 
 
+def is_client(span: Span) -> bool:
+    """Whether it is a call to a model, as against work inside the agent."""
+    return span.attributes.get("gen_ai.operation.name") in ("chat", "embeddings")
+
+
 def episode_span(episode: Episode) -> Span:
     attributes = {
         "gen_ai.operation.name": "invoke_agent",
+        "gen_ai.provider.name": "lightning_rl",
         "gen_ai.conversation.id": episode.id,
         "lightning_rl.task_id": episode.task_id,
         "lightning_rl.phase": episode.phase.value,
         "lightning_rl.status": episode.status.value,
         "lightning_rl.policy_version": episode.policy_version,
         "lightning_rl.reward": episode.reward,
+        "error.type": episode.fault and episode.fault.value,
     }
     return Span(
         trace_id=episode.trace_id,
         span_id=episode.span_id,
         parent_id=None,
-        name="episode",
+        name="invoke_agent",  # without an agent's name, since an episode may be a team's
         started=episode.started,
         ended=episode.ended or episode.started,
         attributes=_present(attributes),
