@@ -186,15 +186,16 @@ class Gateways:
     async def _call_model(self, path: str, body: Json) -> Any:
         """Through a gateway, which has the providers and keeps to --max-cost. An outage is tried again."""
         headers, timeout = {"x-api-key": self._key}, aiohttp.ClientTimeout(None, sock_connect=5)
+        asked = ""  # the seconds that the provider wants us to wait
         for pause in (0, 1, 4):
-            await asyncio.sleep(pause)
+            await asyncio.sleep(max(pause, min(int(asked), 60) if asked.isdecimal() else 0))
             url = f"{self.choose().url}/control/{path}"
             try:
                 async with self._session.post(url, json=body, headers=headers, timeout=timeout) as got:
-                    status, reply = got.status, await got.json()
+                    status, reply, asked = got.status, await got.json(), got.headers.get("retry-after", "")
             except aiohttp.ClientError as error:
                 status, reply = 503, {"error": {"message": f"The gateway failed: {error}"}}
-            if status != 503:
+            if status not in (429, 503):
                 break
         if status != 200:
             raise (CostReached if status == 402 else RunError)(reply["error"]["message"])

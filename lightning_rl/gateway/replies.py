@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import msgspec
 
+from lightning_rl.gateway.cached_input import cached_input
 from lightning_rl.gateway.errors import outage
 from lightning_rl.gateway.requests import unquoted
 from lightning_rl.records import Call, Json, Skip
@@ -33,6 +34,7 @@ class Cleaner:
         if not (0 <= prompt < 2**31 and 0 <= sampled < 2**31):
             raise ValueError("its token counts are impossible")
         usage, ids = token_usage(prompt, sampled), _ids(raw.get("prompt_token_ids")) or None
+        usage |= cached_input(counted.get("prompt_tokens_details"), prompt)
         return self._head | {"object": "chat.completion", "choices": choices, "usage": usage, "prompt_token_ids": ids}
 
     def _choice(self, raw: Json, place: int) -> Json:

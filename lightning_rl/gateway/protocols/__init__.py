@@ -56,6 +56,7 @@ class Protocol(ABC):
     def error(error: ApiError) -> Json:
         """The body of a refusal."""
         kind = "server_error" if error.status >= 500 else "invalid_request_error"
+        kind = "rate_limit_error" if error.status == 429 else kind
         return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
 
 

@@ -25,6 +25,7 @@ _ERRORS = {
     402: "billing_error",
     403: "permission_error",
     404: "not_found_error",
+    429: "rate_limit_error",
     503: "overloaded_error",
 }
 _HOSTED = ("web_search", "web_fetch", "code_execution", "tool_search", "advisor")
