@@ -123,8 +123,11 @@ def lora_flags(rank: int) -> list[str]:
 
 
 def vllm_command(settings: EngineSettings, placement: Placement, template_file: Path, port: int) -> list[str]:
+    # On a GPU, vLLM's LoRA kernels take only 16 bits, so there float32 is the learner's alone.
+    needs_16_bits = settings.learner.weights == "lora" and any(placement.replicas)
+    dtype = "auto" if settings.dtype == "float32" and needs_16_bits else settings.dtype
     flags = [
-        *("--dtype", settings.dtype, "--logprobs-mode", "processed_logprobs"),
+        *("--dtype", dtype, "--logprobs-mode", "processed_logprobs"),
         *("--tensor-parallel-size", str(settings.vllm.tensor_parallel), "--enable-prefix-caching"),
         *("--allowed-origins", "[]", "--disable-uvicorn-access-log"),
     ]

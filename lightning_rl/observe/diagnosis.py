@@ -244,7 +244,7 @@ def _gap(steps: list[Step]) -> Iterator[Finding]:
             "gap_growing",
             "The engine and the learner are drifting apart.",
             f"Their gap in log-probability grew from {early:.2g} to {late:.2g} per token. The alarm is at {alarm:.2g}.",
-            "Try --dtype float32, or a lower learner.learning_rate.",
+            "Try a lower learner.learning_rate, or learner.kl = 0.01 with LoRA.",
         )
 
 

@@ -58,6 +58,16 @@ def test_gpus_are_found_within_the_users_own_choice(tmp_path, monkeypatch):
     assert launch.gpus() == {"GPU-b": 24}
 
 
+@pytest.mark.parametrize(
+    ("weights", "gpus", "dtype"), [("lora", ["0"], "auto"), ("lora", [], "float32"), ("full", ["0"], "float32")]
+)
+def test_float32_never_reaches_vllms_lora_kernels_on_a_gpu(tmp_path, weights, gpus, dtype):
+    (tmp_path / "template").write_text("")
+    settings = with_vllm(engine="vllm", dtype="float32", learner={"weights": weights})
+    command = launch.vllm_command(settings, launch.place(settings, True, gpus), tmp_path / "template", 1)
+    assert command[command.index("--dtype") + 1] == dtype
+
+
 def test_the_users_flags_override_ours_but_not_the_address(tmp_path):
     (tmp_path / "template").write_text("{{ tools }} <tool_call> <think> enable_thinking")
     settings = with_vllm(
