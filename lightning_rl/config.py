@@ -91,6 +91,7 @@ class RunnerSettings(_Frozen):
     )
     workers: int = Field(2, ge=1, description="workers on Ray, which share `concurrency` equally")
     cpus: float = Field(1, ge=0, description="that Ray reserves for each worker")
+    gpus: float = Field(0, ge=0, description="that Ray gives each worker, for its agents and reward functions")
     resources: dict[str, float] = Field({}, description="other Ray resources that each worker needs")
 
     @property

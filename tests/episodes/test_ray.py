@@ -18,13 +18,16 @@ for _ in range(2):
 """
 
 
-def test_a_local_cluster_gets_the_agents_folder_keeps_to_loopback_and_starts_a_lost_worker_again(project, engine):
+def test_a_local_cluster_gives_the_agents_folder_and_a_gpu_keeps_to_loopback_and_replaces_a_lost_worker(
+    project, engine
+):
     project.tasks(4)
     project.write(".gitignore", "data")
     project.write("data", "shipped")
     wait = f"while not os.path.exists({str(project.folder / 'go')!r}): __import__('time').sleep(0.05)"
-    agent = project.agent(f"ask(open('data').read())\n{wait}\nprint(os.getcwd())")
-    flags = [f"--set=runner.{each}" for each in ("backend=ray", "workers=1", "lease_seconds=6")]
+    agent = project.agent(f"ask(open('data').read() + os.environ['CUDA_VISIBLE_DEVICES'])\n{wait}\nprint(os.getcwd())")
+    flags = [f"--set=runner.{each}" for each in ("backend=ray", "workers=1", "lease_seconds=6", "gpus=1")]
+    project.env |= {"RAY_OVERRIDE_RESOURCES": '{"GPU": 1}', "CUDA_VISIBLE_DEVICES": "5,6"}  # Ray only counts them
     run = project.start("eval", "--engine", engine.url, "--tasks", "tasks.jsonl", "--json", *flags, *agent)
     eventually(lambda: len(engine.requests) == 4 or run.poll() is not None, 180)
     assert listening(project.processes()) == {"127.0.0.1"}, run.log.read_text()
@@ -34,7 +37,7 @@ def test_a_local_cluster_gets_the_agents_folder_keeps_to_loopback_and_starts_a_l
     eventually(lambda: len(engine.requests) == 8, 120)
     project.write("go", "")
     assert project.finish(run).json["completed"] == 4
-    assert {body["messages"][0]["content"] for body in engine.requests} == {"shipped"}
+    assert {body["messages"][0]["content"] for body in engine.requests} == {"shipped5"}
     assert all("working_dir" in each["answer"] for each in project.export("episodes") if each["status"] == "completed")
 
 

@@ -72,12 +72,18 @@ def _connect(settings: Settings, run_dir: Path) -> Any:
         raise RunError(f"Cannot run {folder} on {where}: {error}") from None
     if is_loopback(settings.host) and len({node["NodeManagerAddress"] for node in ray.nodes() if node["Alive"]}) > 1:
         raise InputError(f"Workers on other nodes must reach the gateway. Give --host 0.0.0.0, and set {KEY_VARIABLE}.")
+    if (gpus := settings.runner.gpus) > max(node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]):
+        lacking = f"runner.gpus is {gpus:g}, and no node of the Ray cluster has that many GPUs."
+        if not address:
+            raise InputError(f"{lacking} Lower it, or name another cluster in runner.address.")
+        log.warning(f"{lacking} Workers wait for one to join.")
     return ray
 
 
 def main(channel: Channel, spec: ClusterSpec) -> None:
     ray, runner = _connect(spec.settings, spec.run_dir), spec.settings.runner
     options = {"num_cpus": runner.cpus, "resources": runner.resources, "scheduling_strategy": "SPREAD"}
+    options["num_gpus"] = runner.gpus
     task, running = ray.remote(run_worker).options(max_retries=0, **options), list[Any]()
     channel.send(sum(node["Alive"] for node in ray.nodes()))
     while True:
