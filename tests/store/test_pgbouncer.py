@@ -16,7 +16,8 @@ def test_a_run_works_through_a_pool_of_sessions_and_its_lock_holds(project, engi
     project.env[PASSWORD_VARIABLE] = PASSWORD
     with database.pooled() as through:
         flags = ["--engine", engine.url, "--tasks", project.tasks(8), "--reward", "exact", "--json"]
-        assert project.run("eval", "--store", url := through("session"), *flags, *project.agent()).json["scored"] == 8
+        url = through("session")
+        assert project.run("eval", "--store", url, *flags, *project.agent()).json["scored"] == 8
         with closing(Postgres(url, False)) as first, closing(Postgres(url, False)) as second:
             assert first.execute("SELECT count(*) FROM calls")[0][0] == 8
             assert (first.claim(), second.claim()) == (True, False)
