@@ -1,13 +1,13 @@
-"""What the benchmark of long episodes asks of the model. Each public function runs in a process of its own."""
+"""What the benchmark of long episodes asks of the model. It runs each measurement in a process of its own."""
 
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
 from random import Random
-from typing import Any
 
 import peft
 import torch
@@ -34,14 +34,17 @@ def _learner(model: str, device: str) -> Learner:
     return Learner(Settings(model=model, learner={"device": device}), Path(model), PolicyVersion(0))
 
 
-def _as_rows(model: str, device: str) -> Any:
+def as_rows(model: str, device: str, checkpoints: bool = False) -> Callable[[Sample], None]:
     """A function that trains one call as a row: SDPA's causal kernel, and logits only where a token was sampled."""
-    base = load_model(model, torch.device(device), choose_dtype("auto", torch.device(device)))
-    adapted = peft.get_peft_model(base, lora_config(Settings()))
+    base = load_model(model, torch.device(device), dtype := choose_dtype("auto", torch.device(device)))
+    if checkpoints:  # transformers 5 is renaming this method
+        getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)({"use_reentrant": False})
+    adapted = peft.get_peft_model(base, lora_config(Settings())).train(checkpoints)
 
     def backward(sample: Sample) -> None:
         ids, sampled = torch.tensor([sample.prompt_ids + sample.response_ids], device=device), len(sample.response_ids)
-        logits = adapted(input_ids=ids[:, :-1], logits_to_keep=sampled, use_cache=False).logits
+        with torch.autocast(device, dtype, enabled=dtype != torch.float32):
+            logits = adapted(input_ids=ids[:, :-1], logits_to_keep=sampled, use_cache=False).logits
         torch.nn.functional.cross_entropy(logits[0].float(), ids[0, -sampled:]).backward()
 
     return backward
@@ -65,12 +68,16 @@ def tokens(model: str, device: str, run_dir: str) -> dict[str, int]:
     }
 
 
-def sampled_rows(model: str, device: str, run_dir: str) -> dict[str, float]:
+def seconds_as_rows(backward: Callable[[Sample], None], samples: list[Sample], device: str, parts: int) -> float:
     """The calls are put in order of length and cut into equal parts. The middle one of each stands for its part."""
-    samples, backward = sorted(_samples(run_dir), key=lambda each: each.length), _as_rows(model, device)
-    chosen = [samples[(2 * part + 1) * len(samples) // (2 * TIMED_ROWS)] for part in range(TIMED_ROWS)]
-    backward(samples[0])
-    return {"seconds as rows": seconds_on(device, lambda: list(map(backward, chosen))) * len(samples) / TIMED_ROWS}
+    samples = sorted(samples, key=lambda each: each.length)
+    chosen = [samples[(2 * part + 1) * len(samples) // (2 * parts)] for part in range(parts)]
+    seconds_on(device, lambda: backward(samples[0]))  # to warm up, and to let a GPU finish all that came before
+    return seconds_on(device, lambda: list(map(backward, chosen))) * len(samples) / parts
+
+
+def sampled_rows(model: str, device: str, run_dir: str) -> dict[str, float]:
+    return {"seconds as rows": seconds_as_rows(as_rows(model, device), _samples(run_dir), device, TIMED_ROWS)}
 
 
 def one_call(model: str, device: str, way: str, length: int) -> float:
@@ -80,7 +87,7 @@ def one_call(model: str, device: str, way: str, length: int) -> float:
         return int(re.search(rf"{figure}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
     learner = _learner(model, device) if way == "ours" else None
-    backward = (lambda sample: learner.accumulate(*imitated([sample]))) if learner else _as_rows(model, device)
+    backward = (lambda sample: learner.accumulate(*imitated([sample]))) if learner else as_rows(model, device)
     ids = Random(0).choices(range(256), k=length)
     backward(Sample(prompt_ids=ids[:8], response_ids=ids[-32:]))
     idle = torch.cuda.memory_allocated() / 2**20 if device == "cuda" else held("VmRSS")

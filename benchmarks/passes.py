@@ -52,7 +52,7 @@ def seconds_on(device: str, action: Callable[[], Any]) -> float:
     return timed(finished)
 
 
-def _gigabytes(device: str) -> float:
+def peak_gigabytes(device: str) -> float:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return (torch.cuda.max_memory_allocated() if device == "cuda" else peak) / 2**30
 
@@ -84,7 +84,7 @@ def packed(model: str, device: str, repeats: int, shape: dict[str, int]) -> dict
     return {
         "seconds": seconds,
         "useful GFLOP/s": [flops / each / 1e9 for each in seconds],
-        "peak GB": [_gigabytes(device)],
+        "peak GB": [peak_gigabytes(device)],
     }
 
 
@@ -118,12 +118,12 @@ def rows(model: str, device: str, repeats: int, shape: dict[str, int]) -> dict[s
         f"seconds, a row per {unit}": [scale * seconds_on(device, way) for _ in range(repeats)]
         for unit, way in ways.items()
     }
-    return seconds | {"peak GB": [_gigabytes(device)]}
+    return seconds | {"peak GB": [peak_gigabytes(device)]}
 
 
-def peak(device: str) -> list[float]:
+def peak(device: str, size: int | None = None) -> list[float]:
     """GFLOP/s of large square products in the learner's dtype, on all cores. Each figure is the best of three."""
-    size = 8192 if device == "cuda" else 2048
+    size = size or (8192 if device == "cuda" else 2048)
     a, b, out = torch.randn(3, size, size, device=device, dtype=choose_dtype("auto", torch.device(device)))
     product = partial(torch.mm, a, b, out=out)
     return [2 * size**3 / min(seconds_on(device, product) for _ in range(3)) / 1e9 for _ in range(5)]
