@@ -14,12 +14,13 @@ CARRIED = [
     *("annotated-types", "googleapis-common-protos", "llguidance", "msgspec", "opentelemetry-api"),
     *("opentelemetry-proto", "opentelemetry-sdk", "opentelemetry-semantic-conventions", "orjson", "peft", "pluggy"),
     *("prometheus-client", "pydantic", "pydantic-core", "typing-extensions", "typing-inspection"),
+    *("iniconfig", "pytest"),  # the check shares the tests' plain computations, whose package imports pytest
 ]
 """What a machine that was set up for torch and transformers is likely to lack."""
 IMPORTED = [
     *("accelerate", "aiohttp", "google.protobuf", "google.rpc", "llguidance", "matplotlib", "msgspec"),
     *("opentelemetry.proto", "opentelemetry.sdk", "orjson", "peft", "pluggy", "prometheus_client", "psutil"),
-    *("pydantic", "rich", "torch", "transformers", "uvloop"),
+    *("pydantic", "pytest", "rich", "torch", "transformers", "uvloop"),
 ]
 THIS_MACHINE = f"{sys.version_info.major}.{sys.version_info.minor}-{platform.machine()}"
 
