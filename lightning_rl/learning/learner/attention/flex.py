@@ -11,17 +11,20 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from lightning_rl.learning.learner.attention.mask import Attention, TreeMask
 
 BLOCK = 128
+MOST_KERNELS = 64
+"""A shape of head takes two: with gradient and without. Past torch's own limit of 8 it would hold every score."""
 
 
 def _padded(tensor: Tensor) -> Tensor:
-    """To whole blocks, and at least two: the compiler makes another kernel for each exception to that."""
+    """To whole blocks, at least two, and in order in memory: the compiler makes another kernel for each exception."""
     size = max(2, -(-len(tensor) // BLOCK)) * BLOCK
-    return F.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, size - len(tensor)])
+    return F.pad(tensor, [0, 0] * (tensor.ndim - 1) + [0, size - len(tensor)]).flatten().view(size, *tensor.shape[1:])
 
 
 def block_mask(mask: TreeMask) -> BlockMask:
     """Made from the vectors, since `create_block_mask` would try every pair. No query sees the padding."""
-    starts, ends, depths, query_depths = map(_padded, (mask.starts, mask.ends, mask.depths, mask.query_depths))
+    vectors = (mask.starts, mask.ends, mask.depths, mask.query_depths)
+    starts, ends, depths, query_depths = (_padded(each.int()) for each in vectors)
     reaches = depths + mask.window
 
     def sees(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
@@ -42,7 +45,19 @@ def block_mask(mask: TreeMask) -> BlockMask:
 
 @cache
 def _compiled() -> Any:
-    return torch.compile(flex_attention, dynamic=True)
+    from torch._dynamo import config as compiler
+    from torch.fx.experimental import _config as shapes
+
+    compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+
+    def run(query: Tensor, key: Tensor, value: Tensor, scale: float | None, **options: Any) -> Any:
+        options["scale"] = query.shape[-1] ** -0.5 if scale is None else scale
+        options["kernel_options"] = {"IS_DIVISIBLE": True}  # of sizes that vary it cannot tell, and would check bounds
+        # With duck shapes, sizes that happen to be equal in the first call get a kernel of their own.
+        with compiler.patch(recompile_limit=MOST_KERNELS), shapes.patch(use_duck_shape=False):  # type: ignore[attr-defined]
+            return compiled(query, key, value, **options)
+
+    return run
 
 
 def kernel(mask: TreeMask) -> Attention:
