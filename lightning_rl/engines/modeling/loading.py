@@ -5,10 +5,13 @@ from typing import Any
 import torch
 import transformers
 
+from lightning_rl.engines.modeling import frozen_head
 from lightning_rl.errors import InputError
 
 
 def choose_device(name: str = "auto") -> torch.device:
+    # On an H100, SDPA prefers cuDNN, which builds a plan for each new shape. Nearly every call of ours has one.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
         return torch.device(next(kind for kind, there in present.items() if there))
@@ -50,7 +53,10 @@ def output_logits(model: Any, hidden: torch.Tensor) -> torch.Tensor:
     """The model's head alone, in float32, with the scaling and capping that some families apply after it."""
     config = model.config.get_text_config()
     with torch.autocast(hidden.device.type, enabled=False):
-        logits = model.get_output_embeddings()(hidden.float())
+        if frozen_head.suits(head := model.get_output_embeddings(), hidden):
+            logits = frozen_head.Logits.apply(hidden.float(), head.weight)
+        else:
+            logits = head(hidden.float())
     scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
     if scale != 1:
         logits = logits * scale
