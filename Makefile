@@ -2,11 +2,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export PYTHON
+OUTER_PATH := $(PATH)
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, each process of a run spends seconds compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-agents test-vllm lint chaos bench constraints
+.PHONY: install demo test test-agents test-vllm lint chaos bench gpu-check constraints
 
 install: .venv/.installed
 
@@ -43,6 +44,10 @@ chaos: install
 
 bench: install
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# CHECK_PYTHON names an interpreter that has the packages already. It is not looked for in .venv.
+gpu-check: $(if $(CHECK_PYTHON),,install)
+	PATH="$(OUTER_PATH)" $(or $(CHECK_PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
 
 # Pins what .venv holds now.
 constraints:
