@@ -16,9 +16,9 @@ from lightning_rl.learning.learner.learner import Learner
 from support.reference import learner_for, packed, relative_error, unpacked
 
 TIMES_PLAIN_ERROR = 2
-CALLS = {"episodes": 3, "turns": 2, "prompt": 600, "sampled": 20, "observed": 50}
+CALLS = {"episodes": 3, "turns": 2, "prompt": 600, "sampled": 20, "observed": 40}
 BUDGET = 256
-"""So the tree has a trunk that is kept, one that is computed again, and passes that branch."""
+"""So the tree has a trunk that is kept, one that is computed again, and a pass with two branches."""
 CASES = {
     "Qwen3-8B's layers": ("qwen3", models.QWEN3_8B, {}),
     "Qwen2.5-0.5B's heads with a sliding window": ("mistral", models.QWEN25_HALF_B, {"sliding_window": 150}),

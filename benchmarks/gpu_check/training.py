@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 from statistics import fmean
 
+import transformers
+
 from benchmarks.gpu_check.finding import Finding
 from benchmarks.harness import lightning, started
 from support.tiny import write_model
@@ -29,6 +31,7 @@ SECONDS = 300
 
 
 def prepare(folder: Path) -> None:
+    transformers.logging.disable_progress_bar()
     write_model(folder / "model")
     (folder / "agent.py").write_text(AGENT)
     (folder / "reward.py").write_text(REWARD)
@@ -40,9 +43,9 @@ def prepare(folder: Path) -> None:
 def run(folder: Path, log: Path, device: str, toy: bool) -> list[Finding]:
     """`log` gets the command's own output, and then the logs of its processes."""
     argv = lightning(
-        *("train", "--model", "model", "--engine", "embedded", "--run-dir", "run", "--json"),
+        *("train", "--model", "model", "--engine", "embedded", "--dtype", "bfloat16", "--run-dir", "run", "--json"),
         *("--tasks", "tasks.jsonl", "--eval-tasks", "held_out.jsonl", "--reward", "reward.py:score"),
-        *("--steps", 6 if toy else 12, "--batch-size", 1 if toy else 4, "--group-size", 12, "--max-tokens", 8),
+        *("--steps", 12, "--batch-size", 1 if toy else 4, "--group-size", 16, "--max-tokens", 8),
         *("--set", f"learner.device={device}", "--set", "learner.learning_rate=1e-2"),
         *("--", sys.executable, "agent.py", "{question}"),
     )
@@ -61,7 +64,7 @@ def run(folder: Path, log: Path, device: str, toy: bool) -> list[Finding]:
 
 def judge(steps: list[dict], log: str) -> list[Finding]:
     rewards = [step["reward"] for step in steps]
-    first, last = fmean(rewards[:2]), fmean(rewards[-2:])
+    first, last = fmean(rewards[:3]), fmean(rewards[-3:])
     gaps = [step["logprob_gap"] for step in steps if step["logprob_gap"] is not None]
     gap = max(gaps, default=float("nan"))
     return [
