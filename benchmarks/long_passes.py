@@ -39,7 +39,7 @@ def as_rows(model: str, device: str, checkpoints: bool = False) -> Callable[[Sam
     base = load_model(model, torch.device(device), dtype := choose_dtype("auto", torch.device(device)))
     if checkpoints:  # transformers 5 is renaming this method
         getattr(base, "activation_checkpointing_enable", base.gradient_checkpointing_enable)({"use_reentrant": False})
-    adapted = peft.get_peft_model(base, lora_config(Settings())).train(checkpoints)
+    adapted = peft.get_peft_model(base, lora_config(Settings(), base)).train(checkpoints)
 
     def backward(sample: Sample) -> None:
         ids, sampled = torch.tensor([sample.prompt_ids + sample.response_ids], device=device), len(sample.response_ids)

@@ -31,15 +31,32 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def model_class(config: Any) -> Any:
+    """A model that takes images keeps its wrapper, whose names for the layers are those that vLLM expects."""
+    takes_images = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if takes_images else transformers.AutoModelForCausalLM
+
+
 def load_model(name: str, device: torch.device, dtype: torch.dtype) -> Any:
     transformers.logging.disable_progress_bar()
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True)
+        config = transformers.AutoConfig.from_pretrained(name)
+        model = model_class(config).from_pretrained(name, config=config, dtype=dtype, use_safetensors=True)
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot load {name} as a causal language model with safetensors weights: {error}") from None
     if dtype != torch.float32:
         _keep_head_in_float32(model.get_output_embeddings())
     return model.to(device).eval()
+
+
+def hollow_model(name: str, dtype: torch.dtype) -> Any:
+    """As `load_model` gives it, but with tensors that have no values and take no memory."""
+    config = transformers.AutoConfig.from_pretrained(name)
+    with torch.device("meta"):
+        model = model_class(config).from_config(config, dtype=dtype)
+    if dtype != torch.float32:
+        _keep_head_in_float32(model.get_output_embeddings())
+    return model.eval()
 
 
 def _keep_head_in_float32(head: Any) -> None:

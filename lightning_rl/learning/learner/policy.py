@@ -1,7 +1,8 @@
 """The weights that are trained: one LoRA adapter per role, or the whole model."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from copy import copy
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,11 +11,11 @@ from typing import Any
 import peft
 import torch
 from safetensors.torch import load_file, save_file
-from transformers.pytorch_utils import Conv1D
 
 from lightning_rl.config import WeightSettings
 from lightning_rl.engines.modeling.attention import use_tree_attention
-from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_device, choose_dtype, hollow_model, load_model
+from lightning_rl.engines.modeling.parts import adaptable_layers, freeze_towers, language_model
 from lightning_rl.errors import InputError
 from lightning_rl.learning.learner import ranks
 from lightning_rl.learning.learner.attention import choose_kernel
@@ -22,14 +23,13 @@ from lightning_rl.records import PolicyVersion
 from lightning_rl.system.tensor_files import START_ADAPTER, checksum
 
 ADAPTER_FILE = "adapter_model.safetensors"
-LINEAR_LAYERS = (torch.nn.Linear, Conv1D)
 
 
-def lora_config(settings: WeightSettings) -> Any:
+def lora_config(settings: WeightSettings, model: Any) -> Any:
     return peft.LoraConfig(
         r=settings.learner.lora_rank,
         lora_alpha=settings.learner.lora_alpha,
-        target_modules="all-linear",
+        target_modules=list(adaptable_layers(model)),
         task_type="CAUSAL_LM",
     )
 
@@ -39,6 +39,12 @@ def save_tensors(tensors: dict[str, torch.Tensor], file: Path) -> None:
     held = {name: tensors[name].detach().cpu().contiguous() for name in sorted(tensors)}
     crc32 = checksum(tensor.reshape(-1).view(torch.uint8).numpy() for tensor in held.values())
     save_file(held, file, {"crc32": crc32})
+
+
+def _weight_size(model: Any) -> float:
+    """The mean root mean square of its linear layers, which differs tenfold between models."""
+    weights = (layer.weight.detach() for layer in adaptable_layers(model).values())
+    return fmean(weight.float().norm().item() / weight.numel() ** 0.5 for weight in weights)
 
 
 def _adapted(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
@@ -65,13 +71,14 @@ class Policy:
         source = run_dir / version.weights if version.weights else settings.model
         if ranks.count() > 1 and self.device.type == "mps":
             raise InputError('learner.ranks needs NVIDIA GPUs, or learner.device = "cpu".')
-        home = torch.device("cpu") if settings.learner.sharded else self.device  # the whole may not fit on one GPU
-        self.model = load_model(str(source), home, torch.float32 if full else self.dtype)
-        linear = (each.weight for each in self.model.base_model.modules() if isinstance(each, LINEAR_LAYERS))
-        # Their mean root mean square, which differs tenfold between models.
-        self.weight_size = fmean(weight.detach().float().norm().item() / weight.numel() ** 0.5 for weight in linear)
-        self.unpacked_reason = use_tree_attention(self.model)
-        self.kernel = None if self.unpacked_reason else choose_kernel(self.model, self.device, self.dtype)
+        held_as = torch.float32 if full else self.dtype
+        if not settings.learner.sharded:
+            self.model = load_model(str(source), self.device, held_as)
+        elif ranks.index() == 0:  # the whole may not fit on one GPU
+            self.model = load_model(str(source), torch.device("cpu"), held_as)
+        else:
+            self.model = hollow_model(str(source), held_as)
+        self.weight_size = ranks.gathered(0.0 if ranks.index() else _weight_size(self.model))[0]
         if self.model.supports_gradient_checkpointing:  # transformers 5 is renaming this method
             enable = getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)
             enable({"use_reentrant": False})
@@ -80,18 +87,23 @@ class Policy:
         self._peft: Any = None
         self._role: str | None = None
         self._saved: dict[str, dict[str, torch.Tensor]] = {}  # by adapter: its parameters, under their names in a file
+        fresh = lora_config(settings, self.model)
         for role, name in self.adapters.items():
             saved = run_dir / version.adapters[role] if version.adapters else None
-            self._add_adapter(name, lora_config(settings), saved)
+            self._add_adapter(name, copy(fresh), saved)
         for layer in self.model.modules():
             if type(layer) is peft.tuners.lora.Linear and not (layer.lora_variant or any(layer.lora_bias.values())):
                 layer.forward = partial(_adapted, layer)
+        if full:
+            freeze_towers(self.model)
         embeddings = self.model.get_input_embeddings().weight
         if embeddings is self.model.get_output_embeddings().weight:
             embeddings.requires_grad_(False)  # when vLLM reloads tied weights, it can keep the old output head
         if settings.learner.sharded:
-            ranks.shard(self.model.base_model, self.device)
-            self.model.to(self.device)
+            ranks.shard(self.model, language_model(self.model), self.device)
+        with self._peft.disable_adapter() if self._peft else nullcontext():
+            self.unpacked_reason = use_tree_attention(self.model)
+            self.kernel = None if self.unpacked_reason else choose_kernel(self.model, self.device, self.dtype)
         self.parameters = {
             name: parameter
             for name, parameter in self.model.named_parameters()
@@ -102,10 +114,13 @@ class Policy:
         if saved:
             config = peft.LoraConfig.from_pretrained(saved)
             config.inference_mode = False
+        targets = config.target_modules
         if self._peft is None:
             self._peft = peft.get_peft_model(self.model, config, adapter_name=name)
         else:
             self._peft.add_adapter(name, config)
+        # peft shortens the names to their endings, and when it reads `down_proj` back, it takes in the experts too.
+        self._peft.peft_config[name].target_modules = targets
         if saved:
             try:
                 result = peft.set_peft_model_state_dict(self._peft, load_file(saved / ADAPTER_FILE), adapter_name=name)
@@ -142,6 +157,10 @@ class Policy:
                 yield role
         else:
             yield None
+
+    def tensors_to_move(self) -> list[torch.Tensor]:
+        self._saved.clear()  # they would go on showing the old place
+        return [*self.model.parameters(), *self.model.buffers()]
 
     def checkpoint_layers(self, on: bool) -> None:
         """Recomputes each layer in the backward pass. The model stays in eval mode, so dropout stays off."""
