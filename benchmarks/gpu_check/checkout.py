@@ -20,7 +20,7 @@ CARRIED = [
 IMPORTED = [
     *("accelerate", "aiohttp", "google.protobuf", "google.rpc", "llguidance", "matplotlib", "msgspec"),
     *("opentelemetry.proto", "opentelemetry.sdk", "orjson", "peft", "pluggy", "prometheus_client", "psutil"),
-    *("pydantic", "pytest", "rich", "torch", "transformers", "uvloop"),
+    *("PIL", "pydantic", "pytest", "rich", "torch", "transformers", "uvloop"),
 ]
 THIS_MACHINE = f"{sys.version_info.major}.{sys.version_info.minor}-{platform.machine()}"
 

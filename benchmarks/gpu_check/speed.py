@@ -78,9 +78,9 @@ class Meter:
         return self._finding(way, work, median(passes.seconds_on(self.device, accumulate) for _ in range(ROUNDS)))
 
     def rows(self, works: list[Work]) -> Iterator[Finding]:
-        """With checkpoints wherever the learner has them. The longest call is run too, for its memory."""
+        """With checkpoints, as the learner has them on a GPU. The longest call is run too, for its memory."""
         models.free_memory()
-        backward = long_passes.as_rows(str(self.model), self.device, checkpoints=self.device == "cuda")
+        backward = long_passes.as_rows(str(self.model), self.device, checkpoints=True)
         for work in works:
             self._forget_peak()
             backward(max(work.samples, key=lambda sample: sample.length))
@@ -115,7 +115,7 @@ def run(folder: Path, device: str, toy: bool) -> Iterator[Finding]:
 
     model = models.write(folder, "qwen3", models.TOY if toy else models.QWEN3_8B, device)
     meter = Meter(model, device, (rated or measured) * 1e12)
-    learner = meter.learner()
+    learner = meter.learner() if device == "cuda" else meter.learner(gradient_checkpointing=True)
     if learner.policy.kernel is not FAST_KERNELS[device]:
         yield Finding("the fast attention kernel is not used", False)
     works = [
