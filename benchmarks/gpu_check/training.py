@@ -1,4 +1,4 @@
-"""A real `lightning-rl train` on the embedded engine, in which a tiny random model learns to write ASCII."""
+"""A real `lightning-rl train` on the embedded engine, in which a tiny random model learns to write small letters."""
 
 import json
 import subprocess
@@ -22,7 +22,7 @@ urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/
 REWARD = """
 def score(episode):
     ids = episode.calls[0].response_ids
-    return sum(each < 128 for each in ids) / len(ids)
+    return sum(97 <= each < 123 for each in ids) / len(ids)
 """
 LEAST_GAIN = 0.1
 MOST_GAP = 0.1
@@ -46,7 +46,7 @@ def run(folder: Path, log: Path, device: str, toy: bool) -> list[Finding]:
         *("train", "--model", "model", "--engine", "embedded", "--dtype", "bfloat16", "--run-dir", "run", "--json"),
         *("--tasks", "tasks.jsonl", "--eval-tasks", "held_out.jsonl", "--reward", "reward.py:score"),
         *("--steps", 12, "--batch-size", 1 if toy else 4, "--group-size", 16, "--max-tokens", 8),
-        *("--set", f"learner.device={device}", "--set", "learner.learning_rate=1e-2"),
+        *("--set", f"learner.device={device}", "--set", "learner.learning_rate=0.01"),
         *("--", sys.executable, "agent.py", "{question}"),
     )
     log.write_text("")
