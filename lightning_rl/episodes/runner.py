@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import hashlib
+import json
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from random import Random
 from msgspec.structs import replace
 
 from lightning_rl.config import EpisodeSettings
-from lightning_rl.episodes import branching
+from lightning_rl.episodes import branching, expected
 from lightning_rl.episodes.environments import Environment
 from lightning_rl.episodes.narration import NO_CALLS, CallerReport, what_happened
 from lightning_rl.episodes.play import Played
@@ -218,7 +219,7 @@ class Runner:
                 async with self._environment.play(task, episode) as played:
                     if played.result.status == Status.COMPLETED and not played.result.error:
                         await self._score(task, played)
-                    return self._finish(played.episode)
+                    return self._finish(task, played.episode)
             except BaseException:
                 self._interrupted.append(episode.id)
                 raise
@@ -242,9 +243,11 @@ class Runner:
         except Unscorable as error:
             episode.error, episode.fault = str(error), error.fault
 
-    def _finish(self, episode: Episode) -> Episode:
+    def _finish(self, task: Task, episode: Episode) -> Episode:
         results = {name: self._redact(getattr(episode, name)) for name in ("error", "answer", "stderr")}
         results |= {"fault": episode.fault, "exit_code": episode.exit_code}
+        results["expected"] = self._redact(expected.expected_text(task, self._settings))[: expected.MAX_CHARACTERS]
+        results["weights"] = json.dumps(self._settings.reward_weights)
         if episode.parent_id and (parent := self._store.episode(episode.parent_id)):
             results["diverged"] = branching.diverged(episode, self._store.with_details(parent, {}))
         with self._store.transaction():

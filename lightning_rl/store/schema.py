@@ -114,6 +114,12 @@ MIGRATIONS = [
         "CREATE INDEX examples_by_version ON examples (version)",
         "CREATE INDEX episodes_imported ON episodes (seq) WHERE phase = 'imported' AND trained_step IS NULL",
     ],
+    [
+        # For people who read an episode: their mark, what its task wanted, and the weights that it was scored with
+        "ALTER TABLE episodes ADD thumb INTEGER",
+        "ALTER TABLE episodes ADD expected TEXT",
+        "ALTER TABLE episodes ADD weights TEXT",
+    ],
 ]
 
 _COUNT = """INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, {}) ON CONFLICT (reason) DO UPDATE SET
