@@ -28,6 +28,13 @@ class Expense(TypedDict):
     with_additions: float  # the share in which a call had instructions or examples
 
 
+class Setup(TypedDict):
+    """What lies behind the name of some conditions, so that people can be told how two differ."""
+
+    settings: Json  # those that decide a score, where they are not the default
+    checksums: dict[str, str]  # of the tasks, the agent and the reward
+
+
 class Evaluation(Outcomes):
     """A version's result on held-out tasks."""
 
@@ -35,6 +42,14 @@ class Evaluation(Outcomes):
     policy_version: int
     conditions: NotRequired[str]  # results can be compared only where this is the same
     per_episode: NotRequired[Expense]
+    name: NotRequired[str]  # its episodes are in the groups eval/NAME/TASK
+    tasks: NotRequired[int]
+    seconds: NotRequired[float]
+    setup: NotRequired[Setup | None]
+    # Only `eval` writes these.
+    model: NotRequired[str | None]
+    task_file: NotRequired[str | None]
+    stopped_at_max_cost: NotRequired[bool]
 
 
 class CallCounts(TypedDict):
