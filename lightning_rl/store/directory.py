@@ -4,10 +4,11 @@ import fcntl
 import json
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
@@ -27,6 +28,15 @@ _POLICY = (
 """What the saved weights mean nothing without."""
 
 
+def _is_held(lock: TextIO, kind: int) -> bool:
+    """If no other process has it, this one now does."""
+    try:
+        fcntl.flock(lock, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
 @contextmanager
 def locked(run_dir: Path) -> Iterator[None]:
     try:
@@ -35,11 +45,11 @@ def locked(run_dir: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"Cannot use {run_dir} as the run directory: {error.strerror}.") from None
     with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if _is_held(lock, fcntl.LOCK_EX):
+            time.sleep(0.2)  # it may be a dashboard, which holds it for a moment to ask who the owner is
+        if _is_held(lock, fcntl.LOCK_EX):
             owner = (run_dir / "lock").read_text()
-            raise InputError(f"{run_dir} is in use by process {owner}. Stop it, or choose another --run-dir.") from None
+            raise InputError(f"{run_dir} is in use by process {owner}. Stop it, or choose another --run-dir.")
         lock.truncate(0)
         os.write(lock.fileno(), str(os.getpid()).encode())
         yield
@@ -85,9 +95,7 @@ def _belongs_elsewhere(store: Store, run_dir: Path) -> bool:
 def owner(run_dir: Path) -> str | None:
     """The id of the process that has the run directory now."""
     with suppress(FileNotFoundError), (run_dir / "lock").open() as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if _is_held(lock, fcntl.LOCK_SH):
             return lock.read()
     return None
 
