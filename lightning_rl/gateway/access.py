@@ -4,14 +4,15 @@ import asyncio
 import hmac
 import re
 from base64 import b64decode
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlsplit
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lightning_rl.errors import InputError, StoreError
+from lightning_rl.gateway import sign_in
 from lightning_rl.gateway.attribution import MAX_NAME
 from lightning_rl.gateway.bodies import Bodies, busy
 from lightning_rl.gateway.errors import ApiError, store_failure
@@ -24,6 +25,7 @@ from lightning_rl.system.web_server import json_response
 from lightning_rl.text import well_formed
 
 MAX_REQUESTS = 10_000
+MAX_FORM_BYTES = 2**14
 
 AgentRoute = Callable[[web.Request, Episode | None], Awaitable[web.StreamResponse]]
 """It is also given the episode that its caller's key is confined to, if any."""
@@ -35,8 +37,6 @@ def offered_keys(request: web.Request) -> list[str]:
     if scheme.lower() == "basic":  # a browser's, under any user name
         with suppress(ValueError):
             keys.append(b64decode(bearer).decode().partition(":")[2])
-    if "Cookie" in request.headers:
-        keys.append(request.cookies.get(_cookie(request)))
     return [key for key in keys if key]
 
 
@@ -49,14 +49,6 @@ def _cookie(request: web.Request) -> str:
     return f"lightning-rl-{digest(request.host)[:8]}"
 
 
-def _let_in(request: web.Request) -> web.Response:
-    """Moves the key of a link into a cookie, and so out of the address bar. The next request checks it."""
-    response = web.Response(status=303, headers={"Location": "/", "Referrer-Policy": "no-referrer"})
-    if re.fullmatch("[0-9a-f]{1,128}", key := request.query["key"]):
-        response.set_cookie(_cookie(request), key, httponly=True, samesite="Strict")
-    return response
-
-
 class Access:
     """Tells who a request comes from, by its key."""
 
@@ -64,12 +56,25 @@ class Access:
         """`private` means that the user set a key. Otherwise we are on loopback, and `run_key` is the trainer's."""
         self._store, self._run_key, self.private = store, digest(run_key), private
         self.open = not (private or runs_agents)  # to callers without any key
+        self._pass = digest(f"pages {run_key}")  # a browser's cookie, which opens the dashboard and nothing else
+
+    def let_in(self, request: web.Request, key: str, next_path: str) -> web.Response:
+        """Trades the key for a cookie, and sends the browser on to a page of ours."""
+        self._refuse_browsers(request)
+        next_path = next_path if re.fullmatch(r"/(\w[!-~]*|\?[!-~]*)?", next_path, re.ASCII) else "/"
+        if not _among([key.strip()], self._run_key):
+            return sign_in.page(next_path, self.private, was_wrong=True)
+        response = web.Response(status=303, headers={"Location": next_path, "Referrer-Policy": "no-referrer"})
+        response.set_cookie(_cookie(request), self._pass, httponly=True, samesite="Strict")
+        return response
 
     def caller(self, request: web.Request, for_agents: bool) -> Episode | None:
         """The episode that the caller is confined to, or None for the run's owner. Raises ApiError."""
         self._refuse_browsers(request)
         keys = offered_keys(request)
         if _among(keys, self._run_key):
+            return None
+        if request.get("is_page") and _among([request.cookies.get(_cookie(request), "")], digest(self._pass)):
             return None
         if request.path.startswith("/control/") and _among(keys, self._store.state.control_key):
             return None  # the trainer, which need not know the key of another machine's gateway
@@ -140,14 +145,35 @@ class Guard:
     def for_owner(self, route: Handler) -> Handler:
         return self.wrap(lambda request, _: route(request), for_agents=False)
 
-    def for_browsers(self, page: Handler) -> Handler:
-        guarded = self.for_owner(page)
+    def add_pages(self, app: web.Application, pages: Iterable[tuple[str, str, Handler]]) -> None:
+        """The dashboard's routes, by method and path, and the one that signs a browser in."""
+        app.add_routes(web.route(method, path, self._for_browsers(page)) for method, path, page in pages)
+        app.router.add_post(sign_in.PATH, self._sign_in)
+
+    async def _sign_in(self, request: web.Request) -> web.StreamResponse:
+        is_small = 0 < (request.content_length or 0) <= MAX_FORM_BYTES and "Content-Encoding" not in request.headers
+        form = dict(parse_qsl((await request.read()).decode(errors="replace"))) if is_small else {}
+        return self._let_in(request, form.get("key", ""), form.get("next", "/"))
+
+    def _let_in(self, request: web.Request, key: str, next_path: str) -> web.Response:
+        try:
+            return self._access.let_in(request, key, next_path)
+        except ApiError as refusal:
+            return self._refuse(request, refusal, Protocol)
+
+    def _for_browsers(self, page: Handler) -> Handler:
+        guarded, is_users_key = self.for_owner(page), self._access.private
 
         async def handler(request: web.Request) -> web.StreamResponse:
-            response = await guarded(request)
-            if response.status == 401 and "key" in request.query and not self._access.private:
-                return _let_in(request)
-            if response.status == 401:
+            request["is_page"] = True
+            if (response := await guarded(request)).status != 401:
+                return response
+            address, has_tried = str(request.rel_url.without_query_params("key")), bool(offered_keys(request))
+            if "key" in request.query and not is_users_key:  # the printed link. The user's own key is never in one
+                return self._let_in(request, request.query["key"], address)
+            if "text/html" in request.headers.get("Accept", ""):
+                response = sign_in.page(address, is_users_key, has_tried)
+            if is_users_key and not (has_tried or _cookie(request) in request.cookies):
                 response.headers["WWW-Authenticate"] = 'Basic realm="lightning-rl: the password is the key"'
             return response
 

@@ -75,8 +75,7 @@ class Gateway:
             app.router.add_delete(root + "/v1/episodes/{id}", guard.for_owner(self.delete))
         get("/health", self.health)
         get("/metrics", guard.for_owner(self.metrics))
-        for path, page in resolve_name(self._spec.pages)([self._spec.run_dir]).routes():
-            get(path, guard.for_browsers(page))
+        guard.add_pages(app, resolve_name(self._spec.pages)([self._spec.run_dir]).routes())
         get("/control/load", guard.for_owner(self.load))
         post("/control/episodes/{id}/waited", guard.for_owner(self.waited))
         post("/control/episodes/{id}/close", guard.for_owner(self.close))
