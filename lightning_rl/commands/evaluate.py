@@ -1,6 +1,8 @@
 """Runs the agent on tasks and scores it, learning nothing."""
 
+import asyncio
 import secrets
+import time
 from typing import Any
 
 from lightning_rl.commands import parts
@@ -11,9 +13,13 @@ from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import load_tasks, training_and_held_out
 from lightning_rl.gateway.pool import CostReached
 from lightning_rl.records import Json, Task
-from lightning_rl.store import directory
+from lightning_rl.store import Store, directory
 from lightning_rl.system.logs import BOLD, figure, log
-from lightning_rl.versions.evaluation import Tally, play_tasks, spread
+from lightning_rl.versions import conditions
+from lightning_rl.versions.evaluation import Record, Tally, play_tasks, spread
+
+LAST_LOOK_SECONDS = 3
+"""If a page has been following the evaluation, the dashboard lasts this much longer, for it to show the score."""
 
 
 def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer) -> list[Task]:
@@ -23,6 +29,11 @@ def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer) -> list[
         return load_tasks(settings.tasks or settings.eval_tasks, command, scorer)
     log.info("Using the tasks that this run held out. --tasks names others.")
     return training_and_held_out(Settings.model_validate(remembered.settings), command, scorer)[1]
+
+
+def _step_that_made(store: Store, version: int) -> int:
+    made = (step["step"] for step in store.state.steps.read() if step["policy_version"] == version)
+    return next(made, 0) if version else 0
 
 
 async def evaluate(settings: Settings) -> Json:
@@ -36,17 +47,24 @@ async def evaluate(settings: Settings) -> Json:
         log.info(f"Evaluating {run.fleet.description}")
         log.info(f"The dashboard: {run.dashboard}")
         before, name, file = run.store.tallies(), secrets.token_hex(4), settings.tasks or settings.eval_tasks
-        run.store.state.note_task_file(name, str(file) if file else None)
+        (state := run.store.state).note_task_file(name, str(file) if file else None)
+        scoring = conditions.of(state, settings, command, scorer, tasks)
+        record = Record(state, name, version.number, len(tasks), size)
         try:
-            await run.supervised(play_tasks(runner, tasks, name, size, version.number, tally))
+            await run.supervised(play_tasks(runner, tasks, name, size, version.number, tally, record.note))
         except CostReached as reached:
             log.warning(str(reached))
             stopped = True
         after = run.store.tallies()
         usage = {name: value - before["usage"][name] for name, value in after["usage"].items()}
         result: Any = {**tally.summary(), **usage, "policy_version": version.number, "stopped_at_max_cost": stopped}
-        if run.store.state.progress is None:
-            run.store.state.evaluations.append(result | {"step": 0})
+        about = {"model": settings.model or state.serving.base or None, "task_file": file.name if file else None}
+        with run.store.transaction():
+            entry = record.finish(tally, _step_that_made(run.store, version.number), scoring) | result | about
+            # What a run measured as it learnt stays its own curve, on which versions are chosen.
+            (state.evaluations if state.progress is None else state.other_evaluations).append(entry)
+        if time.time() - state.watched < 2 * LAST_LOOK_SECONDS:
+            await asyncio.sleep(LAST_LOOK_SECONDS)
     for reason, count in after["calls"]["skipped"].items() if settings.improves_weights else []:
         if count := count - before["calls"]["skipped"].get(reason, 0):
             log.info(f"{count} calls are recorded but could not be trained on: {reason}")

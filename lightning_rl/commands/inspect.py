@@ -6,9 +6,12 @@ from contextlib import closing
 
 import msgspec
 
-from lightning_rl.observe.diagnosis import findings
+from lightning_rl.observe.diagnosis import diagnose
+from lightning_rl.observe.evaluations import are_alike
 from lightning_rl.records import Json
 from lightning_rl.store import Store
+from lightning_rl.store.history import Evaluation
+from lightning_rl.text import printable
 
 _SETTING_OF_HOOK = {
     "guide": "guidance",
@@ -31,12 +34,20 @@ def _number(value: float | None, form: str) -> str:
     return "-" if value is None else format(value, form)
 
 
+def _print_evaluations(title: str, evals: list[Evaluation], latest: Evaluation) -> None:
+    print(f"\n{title}\n  step  version  reward  episodes  95% interval")
+    for entry in evals:
+        figures = f"{entry['step']:4}  {entry['policy_version']:7}  {_number(entry['reward'], '.3f'):>6}"
+        interval = "{:.3f} to {:.3f}".format(*bounds) if (bounds := entry.get("interval")) else ""
+        notes = [entry.get("task_file"), "" if are_alike(entry, latest) else "(other conditions)"]
+        print(printable(f"  {figures}  {entry['episodes']:8}  {interval:14}  {' '.join(filter(None, notes))}").rstrip())
+
+
 def status(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
-        state = store.status()
-    found = findings(state)
+        state, found, others = store.status(), diagnose(store), store.state.other_evaluations.read()
     if arguments.json:
-        print(json.dumps(state | {"findings": msgspec.to_builtins(found)}))
+        print(json.dumps(state | {"other_evals": others, "findings": msgspec.to_builtins(found)}))
         return 0
     calls, usage = state["calls"], state["usage"]
     served = f"; version {state['served_version']} is promoted" if state["decisions"] else ""
@@ -47,12 +58,9 @@ def status(arguments: Namespace) -> int:
         f"Tokens: {usage['input_tokens']:,} in, {usage['output_tokens']:,} out"
         + (f", ${usage['cost']:.4f}" if usage["cost"] else "")
     )
-    if state["evals"]:
-        print("\nHeld out\n  step  version  reward  episodes  95% interval")
-    for entry in state["evals"]:
-        reward = _number(entry["reward"], ".3f")
-        interval = "  {:.3f} to {:.3f}".format(*bounds) if (bounds := entry.get("interval")) else ""
-        print(f"  {entry['step']:4}  {entry['policy_version']:7}  {reward:>6}  {entry['episodes']:8}{interval}")
+    for title, evals in (("Held out", state["evals"]), ("Evaluated with `eval`", others)):
+        if evals:
+            _print_evaluations(title, evals, latest=(state["evals"] or others)[-1])
     prompts = [(step, step["prompt"]) for step in state["steps"][-10:] if "prompt" in step]
     if prompts:
         print("\nThe prompt\n  step  reward  new examples  in all  instructions")

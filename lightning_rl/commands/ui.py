@@ -10,6 +10,7 @@ from pathlib import Path
 from aiohttp import web
 
 from lightning_rl.config import Settings
+from lightning_rl.errors import InputError, StoreError
 from lightning_rl.gateway.access import Access, Guard
 from lightning_rl.gateway.bodies import Bodies
 from lightning_rl.gateway.rewards import read_reward
@@ -23,13 +24,27 @@ from lightning_rl.system.web_server import json_response, listen, url_of
 
 
 def ui(arguments: Namespace) -> int:
-    runs, host, key = arguments.run_dirs, arguments.host, users_key(arguments.host)
-    for run in runs:
-        Store(run).close()
-    with closing(Store(runs[0])) as store:
+    runs = list({run.resolve(): run for run in arguments.run_dirs}.values())
+    host, key = arguments.host, users_key(arguments.host)
+    with closing(Store(_readable(runs)[0])) as store:
         access = Access(store, key or secrets.token_hex(16), bool(key), runs_agents=False)
         asyncio.run(_serve(_application(runs, access), host, arguments.port))
     return 0
+
+
+def _readable(runs: list[Path]) -> list[Path]:
+    """One that cannot be read stops the command only if all are like it."""
+    problems = {}
+    for run in runs:
+        try:
+            Store(run).close()
+        except (InputError, StoreError) as error:
+            problems[run] = error
+    if len(problems) == len(runs):
+        raise problems[runs[0]]
+    for problem in problems.values():
+        log.warning(f"{problem} The other runs are shown.")
+    return [run for run in runs if run not in problems]
 
 
 def _application(runs: list[Path], access: Access) -> web.Application:
@@ -39,8 +54,8 @@ def _application(runs: list[Path], access: Access) -> web.Application:
 
     guard = Guard(access, bodies := Bodies())
     app = web.Application(middlewares=[guard.unknown_routes])
-    app.add_routes(web.get(path, guard.for_browsers(page)) for path, page in Site(runs).routes())
-    app.router.add_post("/v1/rewards", guard.for_browsers(reward))
+    guard.add_pages(app, Site(runs).routes())
+    app.router.add_post("/v1/rewards", guard.for_owner(reward))
     return app
 
 

@@ -9,11 +9,17 @@ from typing import Any
 
 from msgspec import Struct
 
-from lightning_rl.records import NOT_THE_POLICYS, Skip
+from lightning_rl.observe import failures
+from lightning_rl.observe.evaluations import comparable
+from lightning_rl.observe.failures import Failures
+from lightning_rl.records import NOT_THE_POLICYS, Fault, Phase, Skip
+from lightning_rl.store import Store
 from lightning_rl.store.history import Evaluation, RunStatus, Step
 
 WINDOW = 5
 """A finding describes this many of the latest steps, so it goes away when its cause does."""
+TREND = 1000
+"""A trend is looked for in at most this many."""
 
 _INTENDED = {*NOT_THE_POLICYS, Skip.NOT_SELECTED, Skip.REPLAYED, Skip.IMPORTED, Skip.SHOWN_EXAMPLES}
 _INEXACT = {Skip.NO_TOKEN_IDS, Skip.INCOMPLETE_IDS, Skip.BAD_LOGPROBS, Skip.OUT_OF_VOCABULARY}
@@ -56,6 +62,19 @@ SKIPS: dict[str, tuple[str, str]] = {
 }
 """For each reason: what is true of such calls, and what to try."""
 _OTHER_SKIP = ("were set aside", "Open one of their episodes.")
+FAULTS: dict[str, tuple[str, str]] = {
+    Fault.NO_START: ("crash before their first model call", "Mend the agent, its command or its environment."),
+    Fault.CRASH: ("crash", "Have the agent cope with any reply. The episode shows the reply and the traceback."),
+    Fault.TIMEOUT: ("time out", "Raise --timeout, or see in the episode what the agent waits for."),
+    Fault.CONTEXT_OVERFLOW: ("outgrow the context", SKIPS[Skip.CONTEXT_OVERFLOW][1]),
+    Fault.TOO_MANY_CALLS: ("run out of calls", "Raise --max-calls, or set score_unfinished = true."),
+    Fault.TOO_MUCH_OUTPUT: ("print too much", "Have the agent print less."),
+    Fault.OVER_LIMIT: ("go over a limit of the sandbox", "Raise it in the table `[isolation]`."),
+    Fault.SLOW_REWARD: ("leave an answer on which the reward hangs", "Give --reward a time limit of its own."),
+    "outage": ("are lost to outages", _ENGINE),
+    "unscored": ("cannot be scored", "Mend --reward."),
+}
+"""For each way to go wrong: what such episodes do, and what to try."""
 
 
 class Finding(Struct, frozen=True):
@@ -65,25 +84,31 @@ class Finding(Struct, frozen=True):
     message: str
     evidence: str
     setting: str  # what to try
+    episode_id: str | None = None  # one that shows it
 
     def __str__(self) -> str:
-        return f"{self.message} {self.evidence} {self.setting}"
+        stop = "" if self.message.endswith(".") else "."  # it may end in the agent's own words
+        return f"{self.message}{stop} {self.evidence} {self.setting}"
 
 
-def findings(status: RunStatus) -> list[Finding]:
+def diagnose(store: Store) -> list[Finding]:
+    """The run's findings. The work is bounded, however long the run."""
+    status = store.status(recent=TREND)
+    starts = [step["time"] - step["seconds"] for step in status["steps"][-WINDOW:] if "time" in step]
+    since = max([store.state.conditions.since, *starts[:1]])  # a mended agent starts with a clean slate
+    troubles = (failures.latest(store, phase, since) for phase in (Phase.TRAIN, Phase.EVAL))
+    return findings(status, [each for each in troubles if each])
+
+
+def findings(status: RunStatus, troubles: Sequence[Failures] = ()) -> list[Finding]:
     """A check whose figures an older run lacks finds nothing."""
     steps = status["steps"]
-    found = [*_skipped(status), *_dropping(status)]
+    found = [*_failing(troubles), *_skipped(status), *_dropping(status)]
     if steps:
         of_weights = (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged)
         for check in (_nothing_to_add, _cut_off, _slow) if _is_prompt_alone(steps[-1]) else of_weights:
             found += check(steps)
     return found + list(_overfit(steps, status["evals"]))
-
-
-def comparable(evals: list[Evaluation]) -> list[Evaluation]:
-    """Those that were made under the conditions of the latest."""
-    return [each for each in evals if each.get("conditions") == evals[-1].get("conditions")]
 
 
 def _is_prompt_alone(step: Step) -> bool:
@@ -113,6 +138,26 @@ def _rose(rewards: list[float]) -> bool:
 def _during(steps: list[Step]) -> str:
     first, last = steps[0]["step"], steps[-1]["step"]
     return f"step {last}" if first == last else f"steps {first} to {last}"
+
+
+def _failing(troubles: Sequence[Failures]) -> Iterator[Finding]:
+    told = set()
+    for each in troubles:
+        if each.failed >= 0.25 * each.episodes and each.kind not in told:
+            told.add(each.kind)
+            (what, setting), whose = FAULTS[each.kind], "evaluated" if each.phase == Phase.EVAL else "training"
+            others = f", and {each.failed - each.count:,} went wrong in other ways" if each.failed > each.count else ""
+            yield Finding(
+                f"failing_{each.kind}",
+                f"{'All' if each.failed == each.episodes else 'Many'} {whose} episodes fail. {each.cause}",
+                f"Of the latest {each.episodes:,}, {each.count:,} {what}{others}. Episode {each.episode_id} is one.",
+                setting,
+                each.episode_id,
+            )
+
+
+def _mostly_failed(step: Step) -> bool:
+    return step.get("failed", 0) + step.get("timed_out", 0) > step["episodes"] / 2
 
 
 def _skipped(status: RunStatus) -> Iterator[Finding]:
@@ -157,11 +202,11 @@ def _diverged(steps: list[Step]) -> Iterator[Finding]:
 
 def _no_signal(steps: list[Step]) -> Iterator[Finding]:
     full_marks = max([1.0, *_values(steps, "reward")])
-    # Outages and skipped calls take the signal away too, and have findings of their own. Guidance needs none.
+    # Failures, outages and skipped calls take the signal away too, and have their own findings. Guidance needs none.
     steps = [
         step
         for step in steps[-WINDOW:]
-        if not (step.get("outages") or step.get("guided"))
+        if not (step.get("outages") or step.get("guided") or _mostly_failed(step))
         and (step["calls"]["trainable"] or Skip.NOT_SELECTED in step["calls"]["skipped"])
     ]
     groups, signal, low, high = (_total(steps, key) for key in ("groups", "groups_with_signal", "all_low", "all_high"))
@@ -185,7 +230,7 @@ def _no_signal(steps: list[Step]) -> Iterator[Finding]:
 
 def _nothing_to_add(steps: list[Step]) -> Iterator[Finding]:
     changes = [step["prompt"] for step in steps if "prompt" in step]
-    if not any(each["new_examples"] or each["has_new_instructions"] for each in changes):
+    if not (_mostly_failed(steps[-1]) or any(each["new_examples"] or each["has_new_instructions"] for each in changes)):
         yield Finding(
             "nothing_to_add",
             "The prompt is as it was, because no episode has given an example or a lesson.",

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 from lightning_rl.hooks import Method
-from lightning_rl.observe.diagnosis import findings
+from lightning_rl.observe.diagnosis import diagnose
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.system.logs import log
@@ -41,7 +41,7 @@ class Observer:
 
     def diagnose(self) -> None:
         """Shows each finding when it first appears."""
-        found = findings(self._store.status(recent=1000))
+        found = diagnose(self._store)
         for finding in (finding for finding in found if finding.name not in self._shown):
             log.warning(f"  {finding}")
         self._shown = {finding.name for finding in found}

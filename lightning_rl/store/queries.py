@@ -1,127 +1,100 @@
-"""What a person who looks into a run asks of the store: searches, conversations and comparisons.
-
-Steps and tasks have indexes. The rest is searched in slices, because an index on text or agents would slow every
-stored call and keep words of deleted episodes.
-"""
+"""What a person who looks into a run asks of the store: conversations, evaluations, groups and the latest episodes."""
 
 import re
-import time
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 import orjson
 
-from lightning_rl.records import Call, Episode, Json
+from lightning_rl.records import Call, Episode, Json, Phase
+from lightning_rl.store.connection import Row
 from lightning_rl.store.store import Store, decode_call
-from lightning_rl.text import message_text
 
-SLICE = 1000
+RAN_ELSEWHERE = (Phase.LIVE, Phase.IMPORTED)
+"""These are often rated reply by reply, so the rewards of their calls count in their score."""
 
-_SCORE = "SELECT sum(rewards.value * $weight) FROM rewards WHERE episode_id = episodes.id AND response_id = ''"
-"""`Episode.score`, for a row of `episodes`."""
+SCORE = """SELECT sum(rewards.value * $weight) FROM rewards
+    WHERE episode_id = episodes.id AND (response_id = '' OR phase IN ('live', 'imported'))"""
+"""`Episode.score`, for a row of `episodes`, by the weights that it was scored with."""
 
 _DIALECTS = {
     "sqlite": {
-        "weight": "coalesce((SELECT value FROM json_each(:weights) WHERE key = rewards.name), 1)",
+        "weight": "coalesce((SELECT value FROM json_each(coalesce(weights, :weights)) WHERE key = rewards.name), 1)",
         "agent": "json_extract(CAST(detail AS TEXT), '$.agent')",
         "like": "LIKE",
-        # A quick look at the stored JSON first. Then a true one, at its strings and not at its keys.
-        "says": """CAST({0} AS TEXT) LIKE :quoted ESCAPE '^' AND EXISTS (
-            SELECT 1 FROM json_tree(CAST({0} AS TEXT), '{1}')
-            WHERE atom LIKE :text ESCAPE '^' AND key NOT IN ('role', 'type'))""",
+        "text": "CAST({0} AS TEXT)",
     },
     "postgres": {
-        "weight": "coalesce(CAST(CAST(:weights AS jsonb) ->> rewards.name AS float8), 1)",
+        "weight": "coalesce(CAST(CAST(coalesce(weights, :weights) AS jsonb) ->> rewards.name AS float8), 1)",
         "agent": "parsed(detail) ->> 'agent'",
         "like": "ILIKE",
-        "says": """convert_from({0}, 'UTF8') ILIKE :quoted ESCAPE '^' AND EXISTS (
-            SELECT 1 FROM jsonb_path_query(parsed({0}), 'strict {1}.**', '{{}}', true) AS part,
-                jsonb_each(CASE jsonb_typeof(part) WHEN 'object' THEN part END)
-            WHERE jsonb_typeof(value) = 'string' AND value #>> '{{}}' ILIKE :text ESCAPE '^'
-                AND key NOT IN ('role', 'type'))""",
+        "text": "convert_from({0}, 'UTF8')",
     },
 }
-"""Where the two databases differ. A statement names these as `$weight` or `$says(column, path)`."""
+"""Where the two databases differ. A statement names these as `$weight` or `$text(column)`."""
 
-_IN_SLICE, _CALLS = "seq >= :low AND seq < :high", "FROM calls WHERE episode_id = episodes.id"
-_FILTERS = {
-    "step": f"""seq IN (SELECT seq FROM episodes WHERE trained_step = :step AND {_IN_SLICE} UNION ALL
-        SELECT seq FROM episodes WHERE phase = 'eval' AND policy_version = :evaluated AND {_IN_SLICE})""",
-    "task": "task_id = :task",
-    "phase": "+phase = :phase",  # the plus keeps SQLite from an index that is not in our order
-    "status": "+status = :status",
-    "min": f"({_SCORE}) >= :min",
-    "max": f"({_SCORE}) <= :max",
-    "skipped": f"EXISTS (SELECT 1 {_CALLS} AND skipped = :skipped)",
-    "agent": f"EXISTS (SELECT 1 {_CALLS} AND $agent = :agent)",
-    "text": f"""({" OR ".join(f"{name} $like :text ESCAPE '^'" for name in ("id", "answer", "error", "stderr"))}
-        OR EXISTS (SELECT 1 {_CALLS} AND $says(detail, $.response))
-        OR EXISTS (WITH RECURSIVE chain (node) AS (
-                SELECT messages {_CALLS} UNION SELECT parent FROM nodes JOIN chain ON nodes.id = node)
-            SELECT 1 FROM chain JOIN nodes ON nodes.id = node WHERE $says(data, $)))""",
-}
+OF_EVALUATION = "group_id LIKE :evaluation ESCAPE '^'"
+"""It takes what `groups_of` gives."""
+_HAS_ENDED = "status NOT IN ('running', 'interrupted')"
 
 
-class Matches(msgspec.Struct):
-    """What a search found before its time was up, newest first."""
-
-    episodes: list[Json]  # a row of a list for each
-    before: int | None  # where to go on from, or None at the oldest episode
-    searched: float  # the share of the run that lies behind it
-
-
-def _select(store: Store, statement: str, **values: Any) -> list[Json]:
-    """The rows of a statement with named parameters. Each is of an episode, and gains that one's `prompt`."""
-    values["weights"] = orjson.dumps(store.state.reward_weights).decode()
+def select(store: Store, statement: str, **values: Any) -> list[Row]:
+    """The rows of a statement with named parameters."""
     own = _DIALECTS[store.db.dialect]
-    statement = re.sub(r"\$(\w+)(?:\((\w+), (\S+?)\))?", lambda m: own[m[1]].format(m[2], m[3]), statement)
+    statement = re.sub(r"\$(\w+)(?:\((\w+)\))?", lambda match: own[match[1]].format(match[2]), statement)
     names = list(dict.fromkeys(re.findall(r":(\w+)", statement)))
+    if "weights" in names:
+        values["weights"] = orjson.dumps(store.state.reward_weights).decode()
     numbered = re.sub(r":(\w+)", lambda match: f"?{names.index(match[1]) + 1}", statement)
-    rows = store.query(numbered, *(values[name] for name in names))
-    return [dict(row, prompt=_prompt(store, row["id"])) for row in rows]
+    return store.query(numbered, *(values[name] for name in names))
 
 
-def _prompt(store: Store, episode_id: str) -> str:
-    """The start of the last message in the episode's first call, which is usually its task."""
+# One episode
+
+
+class Notes(msgspec.Struct):
+    """What is kept with an episode for those who read it."""
+
+    recorded: int  # its calls
+    thumb: int | None  # 1 for up, and 0 for down
+    expected: str | None
+    weights: dict[str, float]  # of its rewards
+
+
+def notes(store: Store, episode_id: str) -> Notes | None:
+    rows = store.query("SELECT recorded, thumb, expected, weights FROM episodes WHERE id = ?", episode_id)
+    for recorded, thumb, expected, weights in rows:
+        return Notes(recorded, thumb, expected, orjson.loads(weights) if weights else store.state.reward_weights)
+    return None
+
+
+def opening(store: Store, episode_id: str) -> Json:
+    """The last message of its first call, which is usually its task."""
     first = "SELECT data FROM calls JOIN nodes ON nodes.id = messages WHERE episode_id = ? AND place = 0"
-    return "".join(message_text(orjson.loads(data))[:200] for (data,) in store.query(first, episode_id))
+    return next((orjson.loads(data) for (data,) in store.query(first, episode_id)), {})
 
 
-def _containing(text: str) -> str:
-    return "%" + re.sub(r"([%_^])", r"^\1", text) + "%"
-
-
-def search(store: Store, filters: Json, before: float, limit: int, seconds: float) -> Matches:
-    """Episodes that pass each of `filters` that is named in `_FILTERS`. `min` and `max` bound the reward."""
-    text, deadline = filters.get("text", ""), time.monotonic() + seconds
-    evaluated = {entry["step"]: entry["policy_version"] for entry in store.state.evaluations.read()}
-    values = filters | {"text": _containing(text), "quoted": _containing(orjson.dumps(text).decode()[1:-1])}
-    values["evaluated"] = evaluated.get(filters.get("step", -1))
-    statement = f"""SELECT seq, id, task_id, phase, status, fault, trained_step, policy_version, parent_id, guide,
-            started, ended, recorded AS calls, substr(coalesce(answer, error), 1, 200) AS answer, ({_SCORE}) AS reward
-        FROM episodes WHERE {" AND ".join([_IN_SLICE, *(_FILTERS[name] for name in _FILTERS if name in filters)])}
-        ORDER BY seq DESC LIMIT :limit"""
-
-    ((oldest, newest),) = store.query("SELECT (SELECT min(seq) FROM episodes), (SELECT max(seq) FROM episodes)")
-    oldest, end = oldest or 1, (newest or 0) + 1
-    high, found = max(oldest, int(min(before, end))), list[Json]()
-    while high > oldest and len(found) < limit:
-        found += _select(store, statement, **values | {"low": high - SLICE, "high": high, "limit": limit - len(found)})
-        high = found[-1]["seq"] if len(found) == limit else max(oldest, high - SLICE)
-        if time.monotonic() > deadline:
-            break
-    return Matches(found, high if high > oldest else None, (end - high) / max(end - oldest, 1))
+def last_call(store: Store, episode_id: str) -> Call | None:
+    """Without its prompt."""
+    rows = store.query("SELECT * FROM calls WHERE episode_id = ? ORDER BY place DESC LIMIT 1", episode_id)
+    return next((decode_call(row, False, messages=[]) for row in rows), None)
 
 
 def conversation(
     store: Store, episode_id: str, first: int, limit: int, with_tokens: bool
 ) -> Iterator[tuple[Call, int]]:
-    """Some calls, each with just the messages that none before it had, and with the number of those left out.
+    """Some calls, each with just the messages that no earlier call had, and with the number of those left out.
 
     So the work is linear in the conversation. They come without their tools and their prompt's ids.
     """
     depths: dict[int | None, int] = {None: 0}  # of the messages so far
+    before_first = """WITH RECURSIVE chain (id, parent) AS (
+            SELECT id, parent FROM nodes WHERE id IN (SELECT messages FROM calls WHERE episode_id = ? AND place < ?)
+            UNION SELECT nodes.id, nodes.parent FROM nodes JOIN chain ON nodes.id = chain.parent)
+        SELECT id, parent FROM chain ORDER BY id"""
+    for node, parent in store.query(before_first, episode_id, first) if first else []:
+        depths[node] = depths[parent] + 1
     rows = "SELECT * FROM calls WHERE episode_id = ? AND place >= ? ORDER BY place LIMIT ?"
     for row in store.query(rows, episode_id, first, limit):
         node, new = row["messages"], {}
@@ -132,40 +105,99 @@ def conversation(
         yield decode_call(row, with_tokens, messages=list(new.values())[::-1]), earlier
 
 
-def count_calls(store: Store, episode_id: str) -> int:
-    return store.query("SELECT count(*) FROM calls WHERE episode_id = ?", episode_id)[0][0]
-
-
 def advantages(store: Store, episode_id: str, limit: int) -> list[float | None]:
     rows = store.query("SELECT advantage FROM calls WHERE episode_id = ? ORDER BY place LIMIT ?", episode_id, limit)
     return [value for (value,) in rows]
 
 
-def nearest_in_group(store: Store, episode: Episode, limit: int) -> list[Episode]:
+# Episodes that belong together
+
+
+def nearest_in_group(store: Store, episode: Episode, limit: int) -> tuple[list[Episode], int]:
+    """With the size of the whole group."""
     nearest = """SELECT seq FROM episodes WHERE group_id = ?
         ORDER BY abs(seq - (SELECT seq FROM episodes WHERE id = ?)) LIMIT ?"""
-    return list(store.episodes_where(f"seq IN ({nearest})", episode.group_id, episode.id, limit))
+    ((size,),) = store.query("SELECT count(*) FROM episodes WHERE group_id = ?", episode.group_id)
+    return list(store.episodes_where(f"seq IN ({nearest})", episode.group_id, episode.id, limit)), size
 
 
-def first_and_latest(store: Store, task_id: str, phase: str, limit: int) -> list[Episode]:
-    """A task's newest finished episodes, without branches, under the first version that ran it and under the latest."""
-    own = "FROM episodes WHERE task_id = ? AND +phase = ? AND status != 'running'"
-    (ends,) = store.query(f"SELECT min(policy_version), max(policy_version) {own}", task_id, phase)
-    newest = f"seq IN (SELECT seq {own} AND +policy_version = ? AND parent_id IS NULL ORDER BY seq DESC LIMIT ?)"
-    by_version = (store.episodes_where(newest, task_id, phase, version, limit) for version in sorted({*ends} - {None}))
-    return [episode for episodes in by_version for episode in reversed([*episodes])]
+def first_and_latest(store: Store, task_id: str, phase: str, since: float) -> list[list[Row]]:
+    """The `id` and `reward` of the policy's own attempts at a task, under its first version and under its latest."""
+    own = f"""FROM episodes WHERE task_id = :task AND +phase = :phase AND started >= :since
+        AND {_HAS_ENDED} AND parent_id IS NULL AND guide IS NULL"""
+    values = {"task": task_id, "phase": phase, "since": since}
+    (ends,) = select(store, f"SELECT min(policy_version), max(policy_version) {own}", **values)
+    attempts = f"SELECT id, ({SCORE}) AS reward {own} AND +policy_version = :version ORDER BY seq"
+    return [select(store, attempts, **values, version=version) for version in sorted({*ends} - {None})]
 
 
-def task_changes(store: Store, first: int, last: int, conditions: str, limit: int) -> list[Json]:
-    """Each held-out task's mean reward under two versions, as `before` and `after`: the worst change first.
+def evaluation_of(episode: Episode) -> str | None:
+    """The name of the evaluation that it is a part of."""
+    return episode.group_id.split("/")[1] if episode.group_id.startswith("eval/") else None
 
-    Thumbs are left out, since they came after the evaluation.
+
+def groups_of(evaluation: str, ending: str = "/") -> str:
+    """A pattern for the ids of an evaluation's groups."""
+    return "eval/" + re.sub(r"([%_^])", r"^\1", evaluation) + ending + "%"
+
+
+def latest_evaluation(store: Store, version: int, name_begins: str) -> str | None:
+    of_version = f"SELECT max(seq) FROM episodes WHERE phase = 'eval' AND policy_version = :version AND {OF_EVALUATION}"
+    ((seq,),) = select(store, of_version, version=version, evaluation=groups_of(name_begins, ending=""))
+    return next(map(evaluation_of, store.episodes_where("seq = ?", seq or 0)), None)
+
+
+def _last_attempts(condition: str) -> str:
+    """An episode that was interrupted or lost is run again in its place, and only the last one counts."""
+    last = f"SELECT max(seq) FROM episodes WHERE {condition} GROUP BY group_id, member"
+    return f"""SELECT id, task_id, policy_version, ({SCORE}) AS reward FROM episodes
+        WHERE seq IN ({last}) AND {_HAS_ENDED} ORDER BY seq"""
+
+
+def results(store: Store, evaluation: str, version: int) -> list[Row]:
+    """The `id`, `task_id`, `policy_version` and `reward` of each of an evaluation's episodes."""
+    statement = _last_attempts(f"phase = 'eval' AND policy_version = :version AND {OF_EVALUATION}")
+    return select(store, statement, version=version, evaluation=groups_of(evaluation))
+
+
+def task_results(store: Store, evaluation: str, task_id: str) -> list[Row]:
+    """The same, for one task."""
+    return select(store, _last_attempts("group_id = :group"), group=f"eval/{evaluation}/{task_id}")
+
+
+# The latest episodes. None of these reads more as the run grows.
+
+
+def latest_endings(store: Store, phase: Phase, since: float, limit: int) -> list[Row]:
+    """How the policy's latest episodes ended, newest first: `id`, `group_id`, `member`, `fault` and `has_error`."""
+    newest = f"""SELECT id, group_id, member, fault, error IS NOT NULL AS has_error
+        FROM episodes INDEXED BY episodes_by_time WHERE phase = ? AND started >= ? AND {_HAS_ENDED} AND guide IS NULL
+        ORDER BY started DESC LIMIT ?"""
+    return store.query(newest, phase, since, limit)
+
+
+def latest_news(store: Store) -> list[Any]:
+    """It changes when an episode begins or ends, and when a live one is rewarded."""
+    (row,) = store.query(
+        """SELECT (SELECT max(seq) FROM episodes), (SELECT max(due) FROM episodes WHERE due IS NOT NULL),
+            (SELECT count(*) FROM episodes INDEXED BY episodes_running
+                WHERE status = 'running' AND phase IN ('train', 'eval'))"""
+    )
+    return list(row)
+
+
+def live_rewards(store: Store, stretches: int, length: int) -> tuple[list[Row], bool]:
+    """The `seq`, `started` and `reward` of scored live episodes, and whether those are only a sample.
+
+    A long run is cut into stretches, and the last `length` episodes of each are read.
     """
-    statement = f"""SELECT * FROM (SELECT task_id, min(id) AS id,
-            avg(reward) FILTER (WHERE policy_version = :first) AS before,
-            avg(reward) FILTER (WHERE policy_version = :last) AS after
-        FROM (SELECT id, task_id, policy_version, ({_SCORE} AND name != 'thumbs') AS reward FROM episodes
-            WHERE phase = 'eval' AND policy_version IN (:first, :last) AND group_id LIKE :conditions) AS scored
-        GROUP BY task_id) AS tasks
-        ORDER BY after - before = 0 NULLS FIRST, after - before, after, task_id LIMIT :limit"""
-    return _select(store, statement, first=first, last=last, conditions=f"%{conditions}%", limit=limit)
+    end = "SELECT seq FROM episodes INDEXED BY episodes_by_time WHERE phase = 'live' ORDER BY started {} LIMIT 1"
+    if not (ends := sorted(seq for order in ("ASC", "DESC") for (seq,) in store.query(end.format(order)))):
+        return [], False
+    # An episode is stored when its first call ends, so its place can be a little off its time.
+    first, last = max(0, ends[0] - length), min(ends[-1] + length, latest_news(store)[0])
+    stride = max(length, -((first - last) // stretches))
+    stretch = f"""SELECT seq, started, ({SCORE}) AS reward FROM episodes
+        WHERE seq > :low AND seq <= :high AND +phase = 'live'"""
+    rows = [row for high in range(last, first, -stride) for row in select(store, stretch, low=high - length, high=high)]
+    return sorted((row for row in rows if row["reward"] is not None), key=lambda row: row["started"]), stride > length

@@ -1,12 +1,13 @@
 """All that a run stores about itself, apart from its episodes: one record with typed fields."""
 
+import zlib
 from typing import Any, Generic, TypeVar
 
 import msgspec
 
 from lightning_rl.records import Json, Plan, PolicyVersion, Release, Serving
 from lightning_rl.store.connection import Connection
-from lightning_rl.store.history import BestVersion, Decision, Evaluation, Step
+from lightning_rl.store.history import BestVersion, Decision, Evaluation, Setup, Step
 
 T = TypeVar("T")
 
@@ -35,6 +36,20 @@ class Conditions(msgspec.Struct):
 
     name: str = ""
     since: float = 0.0
+    setup: Setup | None = None
+
+
+class Underway(msgspec.Struct):
+    """How far an evaluation has come. One that was stopped stays until the next begins."""
+
+    name: str
+    process: str  # the id of the one that runs it
+    policy_version: int
+    tasks: int
+    episodes: int
+    ended: int = 0
+    scored: int = 0
+    reward_sum: float = 0.0
 
 
 class SharedGateway(msgspec.Struct):
@@ -92,6 +107,19 @@ class History(Generic[T]):
         )
         return [msgspec.json.decode(body, type=self._read_as) for (body,) in reversed(rows)]
 
+    def after(self, place: str) -> tuple[list[T], bool, str]:
+        """The entries that came after a place, whether those are all of them, and the place at their end.
+
+        A place has its entry's checksum, since a history may have been cleared and begun afresh.
+        """
+        seq = int(number) if (number := place.partition("-")[0][:18]).isdecimal() else 0
+        since = "SELECT seq, body FROM history WHERE kind = ? AND seq >= ? ORDER BY seq"
+        rows = self._db.execute(since, (self._kind, seq))
+        if place and not (rows and _place(*rows[0]) == place):
+            return self.after("")
+        entries = [msgspec.json.decode(body, type=self._read_as) for _, body in rows[bool(place) :]]
+        return entries, not place, _place(*rows[-1]) if rows else ""
+
     def latest(self) -> T | None:
         return next(iter(self.read(1)), None)
 
@@ -100,6 +128,10 @@ class History(Generic[T]):
 
     def clear(self) -> None:
         self._db.execute("DELETE FROM history WHERE kind = ?", (self._kind,))
+
+
+def _place(seq: int, body: bytes) -> str:
+    return f"{seq}-{zlib.crc32(body):x}"
 
 
 class RunState:
@@ -119,6 +151,8 @@ class RunState:
     learnt_live = Field[bool](False)
     learning_failures = Field[int](0)
     dropping = Field[dict[str, int] | None](None)  # why a long row of live episodes could not be used
+    evaluating = Field[Underway | None](None)
+    watched = Field[float](0.0)  # when a page last showed an evaluation's progress
 
     # Its versions
     release = Field[Release](Release())
@@ -141,6 +175,7 @@ class RunState:
         self.versions = History[PolicyVersion](db, "version", PolicyVersion)
         self.steps = History[Step](db, "step")
         self.evaluations = History[Evaluation](db, "eval")
+        self.other_evaluations = History[Evaluation](db, "other eval")  # by `eval`, once the run had begun to learn
         self.decisions = History[Decision](db, "decision")
 
     @property

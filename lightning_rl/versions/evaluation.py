@@ -1,6 +1,8 @@
 """Runs a version on tasks for its scores, and counts what became of the episodes."""
 
+import os
 import secrets
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,7 +15,7 @@ from lightning_rl.episodes.successes import pass_mark
 from lightning_rl.records import Call, Episode, Phase, Status, Task
 from lightning_rl.store import Store
 from lightning_rl.store.history import Evaluation, Expense, Outcomes
-from lightning_rl.store.state import Progress, Scores
+from lightning_rl.store.state import Conditions, Progress, RunState, Scores, Underway
 from lightning_rl.system.concurrency import for_each
 from lightning_rl.versions import intervals
 from lightning_rl.versions.deployment import Deployment
@@ -107,12 +109,51 @@ def added_expense(before: Evaluation, after: Evaluation) -> str:
     )
 
 
-async def play_tasks(runner: Runner, tasks: list[Task], name: str, size: int, version: int, tally: Tally) -> None:
+class Record:
+    """Keeps an evaluation's progress in the store while it runs, and then makes its entry."""
+
+    def __init__(self, state: RunState, name: str, version: int, tasks: int, size: int) -> None:
+        self._state, self._began = state, time.monotonic()
+        state.evaluating = self._underway = Underway(name, str(os.getpid()), version, tasks, tasks * size)
+
+    def note(self, group: list[Episode]) -> None:
+        rewards, underway = [episode.reward for episode in group if episode.reward is not None], self._underway
+        underway.ended += len(group)
+        underway.scored += len(rewards)
+        underway.reward_sum += sum(rewards)
+        self._state.evaluating = underway
+
+    def finish(self, tally: Tally, step: int, conditions: Conditions) -> Evaluation:
+        """Call it in the transaction that keeps the entry."""
+        self._state.evaluating, underway = None, self._underway
+        return {
+            "step": step,
+            "policy_version": underway.policy_version,
+            **tally.summary(),
+            "conditions": conditions.name,
+            "per_episode": tally.per_episode(),
+            "name": underway.name,
+            "tasks": tally.episodes * underway.tasks // max(underway.episodes, 1),
+            "seconds": time.monotonic() - self._began,
+            "setup": conditions.setup,
+        }
+
+
+async def play_tasks(
+    runner: Runner,
+    tasks: list[Task],
+    name: str,
+    size: int,
+    version: int,
+    tally: Tally,
+    note_group: Callable[[list[Episode]], None] = lambda _: None,
+) -> None:
     """Adds `size` episodes of each task to the tally, holding only those that are running."""
     undecided: list[list[Episode]] = []
 
     async def play(task: Task) -> None:
         group = await runner.group(task, f"eval/{name}/{task.id}", Phase.EVAL, size, version)
+        note_group(group)
         if any(episode.has_hung_reward for episode in group):
             undecided.append(group)
         else:
@@ -156,17 +197,11 @@ class Evaluator:
         If it is `resumable`, episodes that this version has already played are not played again.
         """
         tally, name = Tally(), f"{self.conditions}-" + (f"v{version}" if resumable else secrets.token_hex(4))
+        record = Record(state := self.store.state, name, version, len(self.tasks), 1)
         async with self.deployment.holding(version):
-            await play_tasks(self.runner, self.tasks, name, 1, version, tally)
-        entry: Evaluation = {
-            "step": step,
-            "policy_version": version,
-            **tally.summary(),
-            "conditions": self.conditions,
-            "per_episode": tally.per_episode(),
-        }
-        state = self.store.state
+            await play_tasks(self.runner, self.tasks, name, 1, version, tally, record.note)
         with self.store.transaction():
+            entry = record.finish(tally, step, Conditions(self.conditions, setup=state.conditions.setup))
             rivals = {*state.release.promoted, best["policy_version"] if (best := state.best_version) else None}
             kept = {number: scores for number, scores in self.known_scores().items() if number in rivals}
             state.held_out_scores = {self.conditions: kept | {version: tally.scores}}

@@ -4,6 +4,7 @@ import pytest
 
 from support import require
 
+OURS = ("http://127.0.0.1:", "data:")
 QUIET = [
     *("--disable-gpu", "--disable-quic", "--no-first-run"),
     *("--disable-background-networking", "--disable-component-update", "--disable-sync"),
@@ -11,12 +12,18 @@ QUIET = [
 
 
 @pytest.fixture(scope="module")
-def browser():
-    from playwright.sync_api import sync_playwright
-
+def chromium():
+    """Its program and arguments."""
     program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     require(program, "Chromium on PATH")
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=program, args=QUIET) as launched:
+    return program, QUIET
+
+
+@pytest.fixture(scope="module")
+def browser(chromium):
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver, driver.chromium.launch(executable_path=chromium[0], args=chromium[1]) as launched:
         yield launched
 
 
@@ -31,6 +38,6 @@ def page(browser):
         opened.on("pageerror", faults.append)
         opened.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
         opened.on("console", lambda line: "Failed to load resource" in line.text or faults.append(line.text))
-        opened.on("request", lambda request: request.url.startswith("http://127.0.0.1:") or faults.append(request.url))
+        opened.on("request", lambda request: request.url.startswith(OURS) or faults.append(request.url))
         yield opened
     assert faults == []

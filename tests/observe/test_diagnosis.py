@@ -2,8 +2,8 @@
 
 import pytest
 
-from lightning_rl.observe.diagnosis import SKIPS, findings
-from lightning_rl.records import Skip
+from lightning_rl.observe.diagnosis import FAULTS, SKIPS, findings
+from lightning_rl.records import Fault, Skip
 from support import loaded_by
 
 
@@ -119,8 +119,12 @@ def test_a_run_without_steps_is_judged_by_all_its_calls():
     assert "Of 128 calls, 98 were trainable. Skipped: 30 engine_error." in str(finding)
 
 
-def test_every_reason_to_skip_is_explained():
-    assert set(SKIPS) == set(Skip)
+def test_episodes_that_crash_are_not_taken_for_hard_tasks():
+    assert findings(history(groups_with_signal=0, all_low=8, all_high=0, failed=40, timed_out=24)) == []
+
+
+def test_every_reason_to_skip_and_every_fault_is_explained():
+    assert set(SKIPS) == set(Skip) and set(FAULTS) > set(Fault)
 
 
 def test_the_diagnosis_loads_no_web_server():

@@ -12,8 +12,9 @@ import pytest
 from playwright.sync_api import expect
 
 from lightning_rl.store import Store
-from support.command import Project, Served, eventually, http
+from support.command import Project, http
 from support.gateway import stored
+from support.pages import chart, figure, listed, printed_link, ui
 from support.scripted import Say
 
 HOSTILE = """<img src=x onerror=alert(1)></div><script>alert(2)</script>"'&amp;"""
@@ -35,16 +36,6 @@ def low_ids(episode):
 """
 
 
-@contextlib.contextmanager
-def ui(project, *runs, **options):
-    process = project.start("ui", *runs, "--port", 0, **options)
-    url = process.stdout.readline().strip().removesuffix("/")
-    assert url, process.log.read_text()
-    yield Served(url, process)
-    process.terminate()
-    assert "Traceback" not in project.finish(process).stderr
-
-
 @pytest.fixture(scope="module")
 def trained(browser, tmp_path_factory, tiny_model):
     """Six steps of the tiny model with branches, shown beside a run of the first format."""
@@ -58,9 +49,8 @@ def trained(browser, tmp_path_factory, tiny_model):
         *("--steps", 6, "--batch-size", 2, "--group-size", 2, "--branches", 2, "--credit", "branch"),
         *("--max-tokens", 24, "--set", "sinks=tensorboard", "--json", *project.agent(AGENT)),
     )
-    link = eventually(lambda: re.search(r"dashboard: (\S+)\n", training.log.read_text()) or training.poll(), 300)[1]
     with browser.new_page() as watching:
-        watching.goto(link)
+        watching.goto(printed_link(training))
         watched = watching.locator("h1").inner_text(), watching.url, http(watching.url).status
     project.write("watched", "")
     result = project.finish(training)
@@ -73,19 +63,6 @@ def trained(browser, tmp_path_factory, tiny_model):
             url=served.url, project=project, result=result, episodes=episodes, branch=branch, watched=watched
         )
     project.close()
-
-
-def figure(value):
-    return f"{value:.3g}"
-
-
-def chart(page, title):
-    return page.locator(".chart", has=page.get_by_role("heading", name=re.compile(f"^{title}")))
-
-
-def listed(page):
-    page.locator("h1").wait_for()
-    return {link.get_attribute("href").rpartition("/")[2] for link in page.locator("tbody a.stop").all()}
 
 
 def test_while_training_the_printed_link_opens_the_page_and_nothing_else_does(trained):
@@ -109,7 +86,7 @@ def test_the_overview_reads_out_steps_by_keyboard_and_overlays_runs(trained, pag
     expect(page.locator(".tile").first).to_contain_text(f"{figure(evals[0]['reward'])} → {figure(evals[-1]['reward'])}")
     expect(page.locator(".chart .plot")).to_have_count(7)
     expect(chart(page, "Reward").locator(".legend")).to_contain_text("old training 1.9")
-    page.get_by_role("button", name="old").click()
+    page.get_by_role("button", name="old in the charts").click()
     expect(chart(page, "Reward").locator("path.line")).to_have_count(1)
 
     chart(page, "Entropy").locator(".plot").focus()
@@ -151,7 +128,7 @@ def test_an_episode_shows_each_message_once_with_advantages_tokens_and_stderr(tr
     page.goto(f"{trained.url}/episodes/{episode.id}")
     expect(page.locator(".role")).to_have_text(["user", "model", "user", "model"])
     expect(page.locator("#call-1")).to_contain_text(f"advantage {second.advantage:+.3g}")
-    expect(page.locator("#call-1")).to_contain_text("after 2 messages from above")
+    expect(page.locator("#call-1")).to_contain_text("after 2 earlier messages")
     expect(page.locator("aside")).to_contain_text(f"thinking about {first.messages[0]['content']}")
     expect(page.locator(".span .clip")).to_have_text([re.compile(name) for name in ("episode", "call 0", "call 1")])
 
@@ -193,11 +170,11 @@ def test_an_old_run_shows_ids_for_want_of_a_tokenizer_and_takes_thumbs(trained, 
     page.goto(f"{trained.url}/episodes/1c02fdc1e059dddf?run=1")
     expect(page.locator("main")).to_contain_text("Tokens are shown by id")
     expect(page.locator("#call-0 .tokens")).to_have_text("211 38 222")
-    for name, value in (("Thumbs up", 1), ("Thumbs down", 0)):
+    for name in ("Thumbs up", "Thumbs down"):
         page.get_by_role("button", name=name).press("Enter")
         expect(page.get_by_role("button", name=name, pressed=True)).to_be_focused()
-        with contextlib.closing(Store(trained.project.folder / "old")) as store:
-            assert {each.name: each.value for each in store.rewards("1c02fdc1e059dddf")}["thumbs"] == value
+    page.get_by_role("link", name="Compare").click()  # its evaluations were stored without their names
+    expect(page.locator("tbody .figure")).to_have_text(["2.04", "1.34", "-0.7"])
 
 
 def test_every_page_fits_a_phone_and_follows_the_theme(trained, page):
@@ -236,7 +213,7 @@ def test_the_gateway_shows_live_calls_behind_the_key_and_hostile_text_stays_text
         assert gateway.chat(HOSTILE, headers=named).status == 200
         assert gateway.post("/v1/traces", {"resourceSpans": [{"scopeSpans": [{"spans": [span]}]}]}, named).status == 200
         assert gateway.post("/v1/rewards", {"episode_id": HOSTILE, "name": HOSTILE, "value": 2}, owner).status == 200
-        stays_text("tbody a.stop", "tbody .short")
+        stays_text("tbody a.stop", "tbody .short", "tbody small")
         expect(page.get_by_label("Task")).to_have_value("half typed")
         expect(page.get_by_label("Task")).to_be_focused()
 
@@ -305,6 +282,8 @@ def test_ui_keeps_the_gateways_rules_of_access_and_names_bad_input(project):
     assert "Set LIGHTNING_RL_API_KEY" in project.run("ui", "run", "--host", "0.0.0.0", code=2).stderr
     owner, reward = {"x-api-key": "the-users-own-key"}, {"episode_id": "1c02fdc1e059dddf", "value": 1}
     with ui(project, "run", env=KEY) as served:
+        assert served.post("/api/thumb?id=1c02fdc1e059dddf&thumb=up", {}).status == 401
+        assert served.post("/api/thumb?id=1c02fdc1e059dddf&thumb=left", {}, owner).status == 400
         refused = http(served.url + "/static/style.css")
         assert (refused.status, refused.headers["WWW-Authenticate"][:5]) == (401, "Basic")
         assert "default-src 'none'" in http(served.url, headers=owner).headers["Content-Security-Policy"]

@@ -1,12 +1,11 @@
 """The dashboard's routes: one page, its files, and the JSON that it shows."""
 
 import asyncio
+import hashlib
 import os
-import re
-import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -15,18 +14,18 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lightning_rl.errors import InputError
-from lightning_rl.observe import diagnosis
-from lightning_rl.observe.dashboard import views
+from lightning_rl.observe.dashboard import comparisons, overview, views
+from lightning_rl.observe.dashboard.asking import Missing, Query
+from lightning_rl.observe.differences import differing_settings
 from lightning_rl.records import Json
 from lightning_rl.store import Store, StoreError
 from lightning_rl.text import well_formed
 
-_HISTORIES = ("steps", "evals", "decisions")
 _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # Trusted Types make the browser itself refuse to parse a string as markup.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
@@ -34,10 +33,10 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 
-View = Callable[[Store, Mapping[str, str]], Json]
+View = Callable[[Store, Query], Json]
 
 
-def chosen_run(runs: list[Path], query: Mapping[str, str]) -> Path:
+def chosen_run(runs: list[Path], query: Query) -> Path:
     places = {str(place): run for place, run in enumerate(runs)}
     if (place := query.get("run") or "0") not in places:
         raise InputError(f"There is no run {place!r} here. Give a number from 0 to {len(runs) - 1}.")
@@ -49,7 +48,7 @@ def _respond(body: bytes, content_type: str, status: int = 200) -> web.Response:
 
 
 class Site:
-    """The pages for some run directories. Each request reads their stores afresh."""
+    """The pages for some run directories. Each request reads a store afresh, so one that has gone harms no other."""
 
     def __init__(self, runs: list[Path]) -> None:
         self._runs = [run.resolve() for run in runs]
@@ -58,65 +57,54 @@ class Site:
         # Threads of its own, and few: however many pages are open, the gateway's loop and its executor stay free.
         self._threads = ThreadPoolExecutor(2, "dashboard")
 
-    def routes(self) -> list[tuple[str, Handler]]:
-        """All are for GET, and belong behind the access check. The caller serves `/v1/rewards?run=N` for the thumbs."""
+    def routes(self) -> list[tuple[str, str, Handler]]:
+        """Methods, paths and handlers. All belong behind the access check."""
         files = {f"/static/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
         files |= dict.fromkeys(("/", "/episodes", "/episodes/{id:.+}", "/compare", "/prompt"), _STATIC / "index.html")
         api: dict[str, View] = {
-            "overview": self._overview,
+            "overview": lambda store, query: overview.overview(store, query, chosen_run(self._runs, query)),
             "episodes": views.episodes,
             "episode": views.episode,
-            "compare": views.compare,
+            "compare": comparisons.compare,
             "prompt": views.prompt,
         }
         return [
-            *((path, partial(self._file, file.read_bytes(), _TYPES[file.suffix])) for path, file in files.items()),
-            *((f"/api/{name}", partial(self._data, view)) for name, view in api.items()),
+            *(("GET", path, partial(self._file, own.read_bytes(), _TYPES[own.suffix])) for path, own in files.items()),
+            *(("GET", f"/api/{name}", partial(self._data, partial(self._of_run, view))) for name, view in api.items()),
+            ("GET", "/api/runs", partial(self._data, self._differences)),
+            ("POST", "/api/thumb", partial(self._data, partial(self._of_run, views.thumb))),
         ]
 
     async def _file(self, body: bytes, content_type: str, request: web.Request) -> web.Response:
         return _respond(body, content_type)
 
-    async def _data(self, view: View, request: web.Request) -> web.Response:
+    async def _data(self, answer: Callable[[Query], Json], request: web.Request) -> web.Response:
+        """A page that already holds this very reply is only told so."""
         query = {name: well_formed(value) for name, value in request.query.items() if value}
-        body, status = await asyncio.get_running_loop().run_in_executor(self._threads, self._read, view, query)
-        return _respond(body, "application/json", status)
+        body, status, tag = await asyncio.get_running_loop().run_in_executor(self._threads, self._read, answer, query)
+        if status == 200 and request.headers.get("If-None-Match") == tag:
+            body, status = b"", 304
+        response = _respond(body, "application/json", status)
+        response.headers["ETag"] = tag
+        return response
 
-    def _read(self, view: View, query: Mapping[str, str]) -> tuple[bytes, int]:
+    def _read(self, answer: Callable[[Query], Json], query: Query) -> tuple[bytes, int, str]:
         try:
-            with closing(Store(chosen_run(self._runs, query))) as store:
-                body, status = view(store, query), 200
+            shown, status = answer(query), 200
         except (InputError, StoreError) as error:
-            body = {"error": {"message": str(error)}}
-            status = 404 if isinstance(error, views.Missing) else 503 if isinstance(error, StoreError) else 400
-        return msgspec.json.encode(body | {"names": self._names}), status
+            shown = {"error": {"message": str(error)}}
+            status = 404 if isinstance(error, Missing) else 503 if isinstance(error, StoreError) else 400
+        body = msgspec.json.encode(shown | {"names": self._names})
+        return body, status, f'"{hashlib.sha256(body).hexdigest()[:16]}"'
 
-    def _overview(self, _: Store, query: Mapping[str, str]) -> Json:
-        """`held` is the `cursor` of an earlier reply. What that reply had of each history is then left out."""
-        runs, cursor, held = [], list[str](), query.get("held", "").split(",")
-        for run in self._runs:
-            with closing(Store(run)) as store:
-                status, settings = store.status(), store.state.settings
-            about = {name: settings.get(name) for name in ("model", "credit", "steps", "learn", "improve")}
-            shown: Json = status | {"settings": about, "findings": diagnosis.findings(status), "kept": {}}
-            for name in _HISTORIES:
-                entries, theirs = shown[name], "".join(held[len(cursor) : len(cursor) + 1])
-                kept = _held_count(theirs, entries)
-                shown[name], shown["kept"][name] = entries[kept:], kept
-                cursor.append(_place(entries, len(entries)))
-            runs.append(shown)
-        return {
-            "runs": runs,
-            "cursor": ",".join(cursor),
-            "skips": {str(reason): why for reason, (why, _) in diagnosis.SKIPS.items()},
-        }
+    def _of_run(self, view: View, query: Query) -> Json:
+        with closing(Store(chosen_run(self._runs, query))) as store:
+            return view(store, query)
 
-
-def _place(entries: list[Json], count: int) -> str:
-    """Names a history's first entries. With the last one's checksum, since a run may have been started afresh."""
-    return f"{count}-{zlib.crc32(msgspec.json.encode(entries[:count][-1:]))}"
-
-
-def _held_count(place: str, entries: list[Json]) -> int:
-    count = int(found[0]) if (found := re.match(r"[0-9]{1,9}", place)) else 0
-    return count if count <= len(entries) and place == _place(entries, count) else 0
+    def _differences(self, _: Query) -> Json:
+        """Among the runs that can be read. The others' own overviews say why not."""
+        settings = {}
+        for name, run in zip(self._names, self._runs, strict=True) if len(self._runs) > 1 else []:
+            with suppress(InputError, StoreError), closing(Store(run)) as store:
+                settings[name] = store.state.settings
+        return {"differences": differing_settings({name: own for name, own in settings.items() if own})}

@@ -1,4 +1,5 @@
-// Chooses the page by its address, and keeps it up to date. A page is `load(show)`, then `view(data)`.
+// Chooses the page by its address, and keeps it up to date. A page is `load(show)`, then `view(data)`, and once
+// `opened(data)`.
 
 import * as compare from "./compare.js";
 import { empty, h, patch, run, url } from "./dom.js";
@@ -41,16 +42,21 @@ function draw() {
 function show(fresh) {
   const text = JSON.stringify(fresh);
   if (text === shown) return;
+  const isFirst = !data;
   [data, shown] = [fresh, text];
   draw();
+  if (isFirst && !data.failure) page.opened?.(data);
 }
 
 async function refresh() {
   try {
     show(await page.load(data ? () => {} : show));
     notice.textContent = "";
+    root.classList.remove("stale");
   } catch (error) {
+    root.classList.add("stale");
     if ([400, 404].includes(error.status)) show({ failure: error.message, names: error.names });
+    else if (error.status === 401) location.reload(); // which asks for the key
     else notice.textContent = `Not updating: ${error.message.replace(/\.$/, "")}. The run may have ended, and ` +
       "`lightning-rl ui RUN_DIR` shows it again.";
   }

@@ -1,13 +1,13 @@
-// Comparisons: a group with its branches, one task before and after training, and the held-out tasks that changed.
+// Episodes side by side: a group with its branches, or one task before and after training.
 
 import { call, prompt } from "./conversation.js";
 import {
-  api, card, chip, count, empty, episodeUrl, h, number, params, signed, statusChip, sum, table, tile, tone, url,
+  api, beforeAndAfter, card, count, empty, episodeUrl, h, number, params, short, signed, statusChip, taskOf, tone, url,
 } from "./dom.js";
+import * as tasks from "./tasks.js";
 
 export const load = () => api("/api/compare", Object.fromEntries(params));
 
-const short = (id) => (/^[0-9a-f]{16,}$/.test(id) ? id.slice(0, 8) : id);
 const label = (episode) => `${episode.parent_id ? "Branch" : "Episode"} ${short(episode.id)}`;
 
 // The opening messages that every episode has are shown once.
@@ -31,7 +31,8 @@ function columns(episodes, shared) {
       own.map((each) =>
         call(each, { brief: true, named, messages: each.messages.slice(each.place ? 0 : shared.length) })),
       more > 0 && h("p", h("a", { href: episodeUrl(episode.id) }, `and ${count(more, "more call")}`)),
-      episode.answer && h("div.message", h("span.role", "answer"), h("div.text.mono", episode.answer)));
+      [["answer", episode.answer], ["expected", episode.expected], ["error", episode.cause]].map(([role, text]) =>
+        text && h("div.message", h("span.role", role), h("div.text.mono", text))));
   }));
 }
 
@@ -62,49 +63,26 @@ function group(episodes, shared) {
   return [drawn, columns(order, shared)];
 }
 
-function versions(episodes, shared) {
-  const sides = [...Map.groupBy(episodes, (each) => each.policy_version)];
-  return [sides.length < 2 && empty("Only one version has run this task so far."),
-    h("div.sides", sides.map(([version, some], place) => {
-      const scores = some.map((each) => each.reward).filter((reward) => reward != null);
-      const mean = scores.length > 1 ? `, mean reward ${number(sum(scores) / scores.length)}` : "";
-      return h("div", h("h2", sides.length > 1 ? ["Before", "After"][place] : "So far",
-        h("small", `version ${version}${mean}`)), columns(some, shared));
-    }))];
-}
-
-function heldOut({ tasks, evals }) {
-  if (!tasks.length)
-    return [h("h1", "Compare"), empty("Held-out tasks appear here after two evaluations. Until then, open one of the ",
-      h("a", { href: url("/episodes") }, "episodes"), " and choose “Its group”.")];
-  const change = ({ before, after }) => (before == null || after == null ? null : after - before);
-  const amount = (sign) => tasks.filter((task) => change(task) !== null && Math.sign(change(task)) === sign).length;
-  return [
-    h("h1", "Held-out tasks",
-      h("small", `step ${evals[0].step} against step ${evals[1].step}, with those that got worse first`)),
-    h("dl.tiles", [["Better", 1], ["Worse", -1], ["The same", 0]]
-      .map(([name, sign]) => tile(name, amount(sign), `of ${count(tasks.length, "task")}`))),
-    h("section.card.list", table([
-      ["Task", (task) => h("a.stop.clip", { href: url("/compare", { task: task.task_id }) },
-        task.prompt || task.task_id), "wide"],
-      ["Id", (task) => h("span.clip.short.muted", task.task_id), "extra"],
-      ["Before", (task) => number(task.before), "figure"],
-      ["After", (task) => number(task.after), "figure"],
-      ["Change", (task) => chip(signed(change(task)), tone(change(task))), "figure"],
-    ], tasks)),
-  ];
+function sides(both, shared) {
+  return [both.length < 2 && empty("No earlier version has run this task under the same conditions."),
+    h("div.sides", both.map(({ episodes, reward, size }, place) => h("div",
+      h("h2", both.length > 1 ? ["Before", "After"][place] : "So far", h("small",
+        `version ${episodes[0].policy_version}`, size > 1 && `, mean reward ${number(reward)} over ${size} episodes`,
+        size > episodes.length && `, of which the last ${episodes.length} are shown`)),
+      columns(episodes, shared))))];
 }
 
 export function view(data) {
-  if (data.tasks) return heldOut(data);
-  const { episodes } = data;
-  const [shared, byGroup, [{ task_id: task, phase }]] = [opening(episodes), params.has("episode"), episodes];
+  if (data.tasks) return tasks.view(data);
+  const episodes = data.episodes ?? data.sides.flatMap((side) => side.episodes);
+  const [shared, last] = [opening(episodes), episodes.at(-1)];
+  const part = episodes.length < data.size ? `${episodes.length} of the ` : "";
   return [
-    h("div.row.title", h("h1", `Task ${task}`,
-      h("small", byGroup ? `${count(episodes.length, "episode")} of one group` : "before and after training")),
-      h("span.gap"), byGroup && h("a.button", { href: url("/compare", { task, phase }) }, "Before and after"),
-      h("a.button", { href: url("/episodes", { task, phase }) }, "All its episodes")),
+    h("div.row.title", h("h1", `Task ${short(last.task_id)}`,
+      h("small", data.sides ? "before and after" : `${part}${count(data.size, "episode")} of one group`)),
+      h("span.gap"), !data.sides && h("a.button", { href: beforeAndAfter(last) }, "Before and after"),
+      h("a.button", { href: url("/episodes", taskOf(last)) }, "Its episodes")),
     shared.length > 0 && card("Every episode begins with", prompt(shared)),
-    (byGroup ? group : versions)(episodes, shared),
+    data.sides ? sides(data.sides, shared) : group(episodes, shared),
   ];
 }

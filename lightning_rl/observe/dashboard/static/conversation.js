@@ -1,6 +1,6 @@
 // Messages and calls, as both the episode's page and the comparisons show them.
 
-import { chip, count, h, number, seconds, signed, tone, words } from "./dom.js";
+import { chip, count, excerpt, h, number, seconds, signed, tone, words } from "./dom.js";
 
 const LONG = 700;
 
@@ -17,23 +17,28 @@ function indented(json) {
 }
 
 const folded = (summary, text) => h("details", h("summary", summary), h("div.text", text));
+const found = (hit) => hit && h("div.hit", excerpt(hit, 60));
+const attachment = ({ picture, kind, address }) => picture
+  ? h("img.picture", { src: picture, alt: "An image in the message", loading: "lazy" })
+  : h("div", chip(words(kind)), address && h("small", ` ${address} (not loaded)`));
 
 function body({ text, reasoning, tool_calls, attachments }, fold) {
   return [
     reasoning && folded("Reasoning", reasoning),
     text && (fold && text.length > LONG ? folded(h("span.preview", text.slice(0, LONG / 3), "…"), text)
       : h("div.text", text)),
-    attachments.map((kind) => chip(words(kind))),
+    attachments.map(attachment),
     tool_calls.map(([name, values]) => h("div.tool-call.mono", h("b", "→ ", name), h("div.text", indented(values)))),
   ];
 }
 
-const message = (each) =>
-  h("div.message", { "data-role": each.role }, h("span.role", each.role), h("div", body(each, true)));
+const message = (each) => h("div.message", { "data-role": each.role }, h("span.role", each.role),
+  h("div", each.name && h("b.mono", each.role === "tool" && "← ", each.name), found(each.hit), body(each, true)));
 
 // A long prompt, such as one with worked examples, shows its two ends.
 export const prompt = (all) => all.length < 6 ? all.map(message) : [message(all[0]),
-  h("details.earlier", h("summary", `${all.length - 2} more messages`), all.slice(1, -1).map(message)),
+  h("details.earlier", { open: all.slice(1, -1).some((each) => each.hit) },
+    h("summary", `${all.length - 2} more messages`), all.slice(1, -1).map(message)),
   message(all.at(-1))];
 
 function tinted(tokens) {
@@ -43,6 +48,10 @@ function tinted(tokens) {
       text.replaceAll("\n", "↵\n"));
   }));
 }
+
+// An agent that rewrites its first message, or drops it, shares no beginning with its earlier calls.
+const origin = ({ earlier, messages }) => earlier ? `after ${count(earlier, "earlier message")}`
+  : messages.some(({ role }) => role === "assistant") ? "with a history of its own" : "a new conversation";
 
 export function call(each, { tint = false, messages = each.messages, brief = false, named = true } = {}) {
   const { reply } = each;
@@ -56,8 +65,7 @@ export function call(each, { tint = false, messages = each.messages, brief = fal
       each.choice > 0 && chip(`choice ${each.choice}`),
       !brief && h("small", `${number(each.input_tokens)} + ${count(each.output_tokens, "token")} · `,
         seconds(Math.max(0, each.ended - each.started)),
-        each.place > 0 && (each.earlier ? ` · after ${count(each.earlier, "message")} from above`
-          : " · a new conversation")),
+        each.place > 0 && ` · ${origin(each)}`),
       h("span.gap"),
       each.finish_reason === "length" && chip("cut off", "bad"),
       each.guided && chip("guided"),
@@ -66,6 +74,6 @@ export function call(each, { tint = false, messages = each.messages, brief = fal
       each.advantage != null && chip(`advantage ${signed(each.advantage)}`, tone(each.advantage))),
     prompt(messages),
     (reply || tokens) && h("div.message.reply", h("span.role", "model"),
-      h("div", reply && !spelt && body(reply), tokens && tinted(tokens))),
+      h("div", found(reply?.hit), reply && !spelt && body(reply), tokens && tinted(tokens))),
     each.error && h("div.message.failure", h("span.role", "error"), h("div.text", each.error)));
 }

@@ -47,10 +47,21 @@ export function url(path, query = {}) {
 export const episodeUrl = (id, query) =>
   /^\.+$/.test(id) ? url("/episodes/-", { id, ...query }) : url(`/episodes/${encodeURIComponent(id)}`, query);
 
-export async function api(path, query, options) {
-  const reply = await fetch(new URL(url(path, query), location.origin), options);
+// An evaluated task is known by its evaluation too, since ids repeat from file to file.
+export const taskOf = ({ task_id, phase, evaluation }) => ({ task: task_id, phase, evaluation });
+export const beforeAndAfter = ({ task_id, phase, evaluation }) =>
+  url("/compare", { task: task_id, phase, after: evaluation });
+
+const replies = {}; // each route's last one, which the server does not send again
+
+export async function api(path, query, method = "GET") {
+  const held = replies[path];
+  const headers = held && method === "GET" ? { "If-None-Match": held.tag } : {};
+  const reply = await fetch(new URL(url(path, query), location.origin), { method, headers });
+  if (reply.status === 304) return held.body;
   const body = await reply.json();
   if (!reply.ok) throw Object.assign(new Error(body.error.message), { status: reply.status, names: body.names });
+  replies[path] = { tag: reply.headers.get("ETag"), body };
   return body;
 }
 
@@ -64,15 +75,30 @@ export const signed = (value) => (value > 0 ? "+" : "") + number(value);
 export const tone = (value) => (value > 0 ? "good" : value < 0 ? "bad" : "");
 export const percent = (value) => `${Math.round(100 * value)}%`;
 export const seconds = (value) => (value < 1 && value > 0 ? `${number(1000 * value)} ms` : `${number(value)} s`);
+export function duration(value) {
+  const minutes = Math.round(value / 60);
+  if (value < 100) return seconds(value);
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
 export const count = (amount, noun) => `${number(amount)} ${noun}${amount === 1 ? "" : "s"}`;
-export const when = (time) =>
-  new Date(1000 * time).toLocaleString("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit" });
+export const when = (time, more) => new Date(1000 * time)
+  .toLocaleString("en-GB", { day: "numeric", month: "short", hour: "2-digit", minute: "2-digit", ...more });
+export const short = (id) => (/^[0-9a-f]{16,}$/.test(id) ? id.slice(0, 8) : id);
+export const setting = (value) => (value == null ? "–" : typeof value === "string" ? value : JSON.stringify(value));
+export const weighted = ({ name, value }, weights) =>
+  number(value) + (Object.hasOwn(weights, name) ? ` × ${number(weights[name])}` : "");
 export const words = (name) => String(name).replaceAll("_", " ");
 export const sum = (values) => values.reduce((total, value) => total + (value ?? 0), 0);
 
 export const chip = (text, kind = "") => h(`span.chip.${kind}`, text);
 export const statusChip = ({ status, fault }) =>
   chip(words(fault ?? status), { completed: "", running: "busy" }[status] ?? "bad");
+export const thumbIcon = (value) =>
+  h("svg.thumb", { viewBox: "0 0 24 24", style: value ? "" : "rotate:180deg", role: "img",
+    "aria-label": value ? "Thumbs up" : "Thumbs down" },
+  h("path", { d: "M3 10h4v11H3zM7 11l4-8c2 0 3 1 3 3l-1 3h6c1 0 2 1 2 2l-2 8c0 1-1 2-2 2H7" }));
+export const excerpt = ([before, hit, after], room = 20) =>
+  [before.length > room && "…", before.slice(-room), h("mark", hit), after];
 export const card = (title, ...children) => h("section.card", h("h2", title), children);
 export const empty = (...text) => h("p.empty", text);
 export const tile = (label, value, note) => h("div.tile", h("dt", label), h("dd", h("b", value), h("small", note)));

@@ -2,42 +2,69 @@
 
 import { call } from "./conversation.js";
 import {
-  api, card, chip, count, empty, episodeUrl, h, number, params, redraw, seconds, statusChip, sum, tile, url, when,
+  api, beforeAndAfter, card, chip, count, empty, episodeUrl, excerpt, h, number, params, redraw, seconds, short,
+  statusChip, sum, taskOf, thumbIcon, tile, url, weighted, when,
 } from "./dom.js";
 
-const first = Number(params.get("first") ?? 0);
+const text = params.get("text");
 let tint = true, refusal = "";
 
 const named = () => params.get("id") ?? decodeURIComponent(location.pathname.slice("/episodes/".length));
-export const load = () => api("/api/episode", { id: named(), first });
+const callUrl = (place) => episodeUrl(named(), { text, call: place });
+export const load = () =>
+  api("/api/episode", { id: named(), text, call: location.hash.match(/^#call-(\d+)$/)?.[1] ?? params.get("call") });
 
-function thumbs(episode) {
-  const given = episode.rewards.find((each) => each.name === "thumbs" && !each.response_id && !each.agent)?.value;
-  const post = (value) => async () => {
-    const body = JSON.stringify({ episode_id: episode.id, name: "thumbs", value });
-    refusal = await api("/v1/rewards", {}, { method: "POST", headers: { "Content-Type": "application/json" }, body })
-      .then(() => "", (error) => `The reward was not stored: ${error.message}`);
-    dispatchEvent(new Event(refusal ? "redraw" : "refresh"));
-  };
-  const icon = (value) => h("svg.thumb", { viewBox: "0 0 24 24", style: value ? "" : "rotate:180deg" },
-    h("path", { d: "M3 10h4v11H3zM7 11l4-8c2 0 3 1 3 3l-1 3h6c1 0 2 1 2 2l-2 8c0 1-1 2-2 2H7" }));
-  return [h("div.row", [["Thumbs up", 1], ["Thumbs down", 0]].map(([label, value]) =>
-    h("button", { "aria-pressed": String(given === value), onclick: post(value) }, icon(value), label))),
-  h("p.bad", { role: "alert" }, refusal)];
+export function opened({ chosen }) {
+  const target = document.getElementById(`call-${chosen}`);
+  target?.focus({ preventScroll: true });
+  (target?.querySelector(".hit") ?? target)?.scrollIntoView();
 }
 
-function rewards(episode) {
-  const target = ({ response_id, agent }) => {
-    const place = episode.calls.find((each) => each.response_id === response_id)?.place;
-    return [response_id && (place == null ? "one call" : `call ${place}`), agent].filter(Boolean).join(", ");
+function thumbs({ id, thumb }, teaches) {
+  const press = (name) => async () => {
+    refusal = await api("/api/thumb", { id, thumb: name }, "POST")
+      .then(() => "", (error) => `The thumb was not stored: ${error.message}`);
+    dispatchEvent(new Event(refusal ? "redraw" : "refresh"));
   };
-  return card("Rewards", h("div", episode.rewards.map((each) => h("div.reward",
+  return card("Your mark",
+    h("div.row", [["up", 1], ["down", 0]].map(([name, value]) => h("button",
+      { "aria-label": `Thumbs ${name}`, "aria-pressed": String(thumb === value),
+        onclick: press(thumb === value ? null : name) },
+      thumbIcon(value), `Thumbs ${name}`))),
+    h("small", teaches ? "Until a step has used this episode, it also counts as a reward of 1 or 0. "
+      : "It changes no reward. ", thumb !== null && "Press it again to take it back."),
+    h("p.bad", { role: "alert" }, refusal));
+}
+
+function rewards({ rewards, weights, calls, phase }) {
+  const target = ({ response_id, agent }) => {
+    const place = calls.find((each) => each.response_id === response_id)?.place;
+    const apart = response_id && !["live", "imported"].includes(phase) && "not in the episode's sum";
+    return [response_id && (place == null ? "one call" : `call ${place}`), agent && `for ${agent}`, apart]
+      .filter(Boolean).join(", ");
+  };
+  return rewards.length > 0 && card("Rewards", h("div", rewards.map((each) => h("div.reward",
     h("div.row", h("span", each.name), h("small", target(each)), each.judge && chip(`model-labelled by ${each.judge}`),
-      h("span.gap"), h("b", number(each.value))),
+      h("span.gap"), h("b", weighted(each, weights))),
     each.reason && h("p.text.muted", each.reason),
     each.comment && h("p.text", h("span.muted", "Comment: "), each.comment),
     each.correction && h("p.text", h("span.muted", "Correction: "),
-      typeof each.correction === "string" ? each.correction : JSON.stringify(each.correction))))), thumbs(episode));
+      typeof each.correction === "string" ? each.correction : JSON.stringify(each.correction))))));
+}
+
+// It stays in sight, to go to any call or to the next hit.
+function toolbar({ recorded, calls }, hits) {
+  const go = (event) => (event.preventDefault(), location.assign(callUrl(new FormData(event.target).get("call"))));
+  const sampled = calls.some((each) => each.tokens.length);
+  const inCalls = hits.filter((hit) => hit.call !== null);
+  return h("div.row.toolbar", h("h2", "Conversation"),
+    recorded > 5 && h("form", { onsubmit: go }, h("input", { name: "call", type: "number", min: 0, max: recorded - 1,
+      required: true, "aria-label": "Go to call", placeholder: `Go to call 0–${recorded - 1}` })),
+    h("span.gap"),
+    sampled && tint && h("small.scale.extra", "likely", h("i"), "unlikely"),
+    sampled && h("button", { "aria-pressed": String(tint), onclick: () => ((tint = !tint), redraw()) }, "Tokens"),
+    inCalls.length > 0 && h("small.hits", `“${text}” is in ${count(inCalls.length, "call")}: `,
+      inCalls.map(({ call }) => [h("a", { href: callUrl(call) }, call), " "])));
 }
 
 function additions({ calls }) {
@@ -76,20 +103,19 @@ function waterfall(episode, spans, more) {
     more > 0 && h("small", `${count(more, "later span")} left out.`));
 }
 
-export function view({ episode, spans, more_spans, has_tokenizer, page }) {
+export function view({ episode, thumb_teaches, hits, first, spans, more_spans, has_tokenizer, page }) {
   const { calls, id } = episode;
-  const task = { task: episode.task_id, phase: episode.phase };
-  const sampled = calls.some((each) => each.tokens.length);
-  const turn = (first, label) => h("a.button", { href: episodeUrl(id, { first }) }, label);
+  const turn = (place, label) => h("a.button", { href: callUrl(place) }, label);
   const printed = (title, text) => text && card(title, h("div.scroll.text.mono", { tabindex: 0 }, text));
+  const isRetold = episode.cause?.toLowerCase().endsWith(episode.error?.toLowerCase());
   return [
     h("div.row.title", h("h1", "Episode ", h("span.mono", id)), statusChip(episode), h("span.gap"),
       h("a.button", { href: url("/compare", { episode: id }) }, "Its group"),
-      h("a.button", { href: url("/compare", task) }, "Before and after")),
+      h("a.button", { href: beforeAndAfter(episode) }, "Before and after")),
     h("dl.tiles",
       tile("Reward", number(episode.reward), episode.reward == null ? "unscored"
         : episode.trained_step ? `trained in step ${episode.trained_step}` : "not trained"),
-      tile("Task", h("a.clip", { href: url("/episodes", task) }, episode.task_id),
+      tile("Task", h("a.clip", { href: url("/episodes", taskOf(episode)) }, short(episode.task_id)),
         `${episode.phase}, version ${episode.policy_version}`),
       tile("Calls", number(episode.recorded),
         calls.length === episode.recorded && `${count(sum(calls.map((each) => each.output_tokens)), "token")} sampled`),
@@ -98,20 +124,17 @@ export function view({ episode, spans, more_spans, has_tokenizer, page }) {
         h("a", { href: episodeUrl(episode.parent_id) }, `at call ${episode.branch_point}`),
         episode.diverged ? "it left the record too early" : episode.by_surprise ? "where the reply was unlikely"
           : "earlier calls were replayed")),
-    episode.error && h("section.finding", h("h2", "What went wrong"), h("p.text", episode.error)),
+    episode.error && h("section.finding", h("h2", episode.cause), !isRetold && h("p.text", episode.error)),
+    hits.filter((hit) => hit.call === null).map((hit) => h("p.hit", excerpt(hit.excerpt, 60))),
     h("div.split",
-      h("section.card",
-        h("div.row", h("h2", "Conversation"), h("span.gap"),
-          sampled && tint && h("small.scale", "likely", h("i"), "unlikely"),
-          sampled && h("button", { "aria-pressed": String(tint), onclick: () => ((tint = !tint), redraw()) },
-            "Tokens")),
-        sampled && tint && !has_tokenizer &&
+      h("section.card", toolbar(episode, hits),
+        tint && !has_tokenizer && calls.some((each) => each.tokens.length) &&
           h("p.muted", "Tokens are shown by id, because the model's tokenizer.json is not on this machine."),
-        calls.length ? calls.map((each) => call(each, { tint })) : empty("This episode has no model call to show."),
-        h("div.row.pages",
-          first > 0 && turn(Math.max(0, first - page), "← Earlier calls"),
-          first + page < episode.recorded && turn(first + page, "Later calls →"))),
-      h("aside", printed("Answer", episode.answer), rewards(episode), additions(episode),
-        waterfall(episode, spans, more_spans), printed("The agent's stderr", episode.stderr))),
+        first > 0 && h("div.row.pages", turn(first - 1, "← Earlier calls")),
+        calls.length ? calls.map((each) => call(each, { tint })) : empty("There is no model call to show."),
+        first + page < episode.recorded && h("div.row.pages", turn(first + page, "Later calls →"))),
+      h("aside", printed("Answer", episode.answer), printed("Expected", episode.expected), rewards(episode),
+        thumbs(episode, thumb_teaches), additions(episode), waterfall(episode, spans, more_spans),
+        printed("The agent's stderr", episode.stderr))),
   ];
 }
