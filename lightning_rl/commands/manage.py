@@ -8,6 +8,7 @@ from contextlib import closing
 from pathlib import Path
 
 from lightning_rl.errors import InputError, RunError
+from lightning_rl.observe.evaluations import comparable
 from lightning_rl.records import Phase, Status
 from lightning_rl.store import Store, directory, erase
 from lightning_rl.system.logs import figure
@@ -21,7 +22,7 @@ PATIENCE_SECONDS = 120
 def versions(arguments: Namespace) -> int:
     with closing(Store(arguments.run_dir)) as store:
         status, release, kept = store.status(), store.state.release, Versions(store, arguments.run_dir).on_disk()
-    held_out = {entry["policy_version"]: entry["reward"] for entry in status["evals"]}
+    held_out = {entry["policy_version"]: entry["reward"] for entry in comparable(status["evals"])}
     roles: dict[str, Sequence[int | None]] = {
         "served": [status["served_version"]],
         "promoted": release.promoted[:-1],
