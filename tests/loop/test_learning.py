@@ -1,15 +1,24 @@
 """Real engines, real models and the real command."""
 
 import json
+import re
 import shlex
 import shutil
+from contextlib import closing
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from lightning_rl.observe.dashboard import views
+from lightning_rl.store import Store
 from support.engines import VLLM_ENV, vllm_flags
 from support.reference import row_logprobs
+
+
+def letters(text):
+    """A random model also samples special tokens and parts of characters, which a reply leaves out or replaces."""
+    return re.sub(r"<\|\w+\|>|[^a-zA-Z0-9]", "", text)
 
 
 def gap(model, line):
@@ -54,6 +63,14 @@ def test_updates_reach_the_engine_and_the_gap_stays_near_zero(project, tiny_mode
     assert (project.run_dir / "reward.png").read_bytes().startswith(b"\x89PNG")
     assert not project.processes()
     assert ("seed" in project.export()[0]["sampling"]) == (engine_kind == "embedded")
+
+    # The dashboard's tokens are those that the engine sampled, with their text and their probabilities.
+    with closing(Store(project.run_dir)) as store:
+        for line in [line for line in project.export() if line["phase"] == "train"][:50]:
+            shown = views.episode(store, {"id": line["episode_id"]})
+            texts, logprobs = zip(*shown["episode"]["calls"][0]["tokens"], strict=True)
+            assert shown["has_tokenizer"] and sum(logprobs) == pytest.approx(sum(line["logprobs"]))
+            assert letters(line["response"]["content"] or "") in letters("".join(texts))
 
     # What is exported is the model that the engine last answered with, and that is no longer the base model.
     last = project.export()[-1]
