@@ -29,6 +29,7 @@ _PAGE = """<!doctype html>
   <h1>Sign in to lightning-rl</h1>
   <p role="alert">{problem}</p>
   <p>{advice}</p>
+  <input name="user" autocomplete="username" value="lightning-rl" hidden>
   <label>Key <input name="key" type="password" autocomplete="current-password" required autofocus></label>
   <input name="next" type="hidden" value="{next}">
   <button>Sign in</button>

@@ -13,6 +13,13 @@ while sys.argv[1] == "q2" and not os.path.exists("watched"):
     time.sleep(0.05)
 print(ask(sys.argv[1]))
 """
+RULES = """
+from lightning_rl import PromptChange, hookimpl
+
+@hookimpl(specname="prompt")
+def rules(instructions):
+    return PromptChange({"": instructions.get("", "Try") + " harder"})
+"""
 
 
 def tile(page, label):
@@ -51,15 +58,16 @@ def test_eval_shows_its_progress_and_score_and_is_compared_only_with_its_like(pr
 
 
 def test_a_trained_run_shows_later_evaluations_its_promoted_version_and_a_resume(project, engine, page):
-    def by_examples(body):
+    def by_instructions(body):
         is_cut_short = body.get("max_completion_tokens", body.get("max_tokens")) == 1
         return "42" if len(body["messages"]) > 1 and not is_cut_short else "4"
 
-    engine.script = by_examples
+    engine.script = by_instructions
     project.tasks([{"question": f"Question number {i}", "answer": "42"} for i in range(8)])
     project.tasks([{"question": f"Question held {i}", "answer": "42"} for i in range(4)], "held_out.jsonl")
+    project.write("rules.py", RULES)
     command = [
-        *("train", "--improve", "prompt", "--engine", engine.url, "--reward", "exact", "--reference", "answer"),
+        *("train", "--improve", "prompt", "--engine", engine.url, "--reward", "exact", "--set=prompt.methods=rules.py"),
         *("--tasks", "tasks.jsonl", "--eval-tasks", "held_out.jsonl", "--batch-size", 2, "--group-size", 1, "--json"),
     ]
     trained = project.run(*command, "--steps", 2, *project.agent()).json
