@@ -94,8 +94,8 @@ class Finding(Struct, frozen=True):
 def diagnose(store: Store) -> list[Finding]:
     """The run's findings. The work is bounded, however long the run."""
     status = store.status(recent=TREND)
-    starts = [step["time"] - step["seconds"] for step in status["steps"][-WINDOW:] if "time" in step]
-    since = max([store.state.conditions.since, *starts[:1]])  # a mended agent starts with a clean slate
+    before_window = _values(status["steps"][:-WINDOW][-1:], "time")
+    since = max([store.state.conditions.since, *before_window])  # a mended agent starts with a clean slate
     troubles = (failures.latest(store, phase, since) for phase in (Phase.TRAIN, Phase.EVAL))
     return findings(status, [each for each in troubles if each])
 

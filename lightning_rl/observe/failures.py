@@ -35,6 +35,7 @@ def cause_of(episode: Episode) -> str | None:
     elif episode.error:
         subject = "the agent " if episode.fault and not episode.has_hung_reward else ""
         first, _, rest = (subject + episode.error).partition("\n")
+        first = first.partition(". ")[0] if subject else first  # advice follows
         lines = [first[:1].upper() + first[1:], *_EXCEPTION.findall(rest)]
     return printable(lines[-1].strip()[:300]) if lines else None
 

@@ -77,7 +77,7 @@ def test_a_trained_run_shows_later_evaluations_its_promoted_version_and_a_resume
         expect(page.locator("main")).to_contain_text("Version 1 is served, and has not been evaluated")
         expect(page.locator("main")).to_contain_text("“Best” scored highest on one half of the held-out tasks, with 1")
         project.run("eval")
-        expect(tile(page, "Held-out reward")).to_contain_text("0 → 1version 1, on 4 tasks")
+        expect(tile(page, "Held-out reward")).to_contain_text("0 → 1version 0 → 1, on 4 tasks")
         expect(page.locator("tr", has_text="by eval").locator(".chip")).to_have_text(["served", "by eval"])
         status = project.status()
         assert status["evals"] == trained["evals"]
@@ -90,6 +90,7 @@ def test_a_trained_run_shows_later_evaluations_its_promoted_version_and_a_resume
         project.run(*command, "--steps", 3, "--max-tokens", 1, *project.agent())
         page.goto(served.url)
         expect(tile(page, "Held-out reward").locator("b")).to_have_text("0 → 0")
+        expect(page.locator(".chart h2").first).to_contain_text("the conditions changed after step 2")
         expect(page.get_by_text("max_tokens: 1024")).to_have_count(3)
         page.get_by_role("link", name="Compare").click()
         expect(tile(page, "Still failing").locator("b")).to_have_text("4")
@@ -114,6 +115,6 @@ def test_episodes_that_all_crash_or_time_out_are_a_finding_with_the_cause(projec
         told = project.run(*training, *flags, *project.agent("import time; ask(sys.argv[1]); time.sleep(600)")).stderr
         page.goto(served.url)
         expect(page.locator(".finding")).to_have_text(
-            [re.compile("All training .* still running after 2 s.*--timeout")]
+            [re.compile("All training .* after 2 sOf the latest 2, 2 time out.*--timeout")]
         )
     assert "All training episodes fail" in told

@@ -88,7 +88,7 @@ def test_a_chosen_step_shows_its_own_values_or_none_and_a_poll_brings_only_new_o
 
     with page.expect_response(re.compile("overview.run=1&held")) as idle:
         pass
-    assert len(idle.value.body()) < 1000
+    assert int(idle.value.headers.get("content-length", 0)) < 1000
     with contextlib.closing(Store(runs.folder / "seven")) as store:
         store.state.steps.append(step(21, reward=0.123))
     chart(page, "Entropy").locator(".plot").blur()

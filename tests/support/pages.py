@@ -31,7 +31,8 @@ def chart(page, title):
 
 def listed(page):
     page.locator("h1").wait_for()
-    return {link.get_attribute("href").rpartition("/")[2] for link in page.locator("tbody a.stop").all()}
+    links = page.locator("tbody a.stop").all()
+    return {link.get_attribute("href").rpartition("/")[2].partition("?")[0] for link in links}
 
 
 def fits_a_phone(page):

@@ -35,12 +35,14 @@ export function steps(shown, own, isAlone) {
     points: own.steps.map((step) =>
       ({ at: step.step, value: value(step), base: sum(parts.slice(0, place).map(([, below]) => below(step))) })),
   })), { axis: byStep(own.steps.at(-1)?.step), note: !isAlone && own.name, ...options });
+  const restart = own?.evals.length > 0 && heldOut(own)[0] !== own.evals[0] && heldOut(own)[0];
+  const change = restart && h("span.warm", `; the conditions changed after step ${restart.step}`);
   const has = (value) => shown.some((status) => status.steps.some(value));
   const trainsWeights = shown.some(({ settings }) => settings.improve !== "prompt");
   return shown.length > 0 && h("div.charts",
     chart("Reward",
       [...series("training", (status) => status.steps, reward), ...series("held-out", heldOut, reward, "marks")],
-      { note: "by step, with 95% intervals", range: [], axis }),
+      { note: ["by step, with 95% intervals", change], range: [], axis }),
     has((step) => step.prompt?.examples) &&
       simple("Solved examples", "that a call's are chosen from", (step) => step.prompt?.examples),
     trainsWeights &&

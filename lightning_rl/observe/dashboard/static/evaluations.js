@@ -32,12 +32,14 @@ export function progress({ evaluating, activity }) {
 
 export function results({ gain: { before, after }, other_evals, planned_steps, steps }) {
   const extra = other_evals.at(-1);
-  const about = (entry) => `version ${entry.policy_version}, on ${size(entry)}`;
+  const about = (entry, first) =>
+    `version ${first ? `${first.policy_version} → ` : ""}${entry.policy_version}, on ${size(entry)}`;
   return [
     after && tile(planned_steps != null || steps.length ? "Held-out reward" : "Evaluated reward",
-      [before && h("span.muted", `${number(before.reward)} → `), number(after.reward)], about(after)),
+      [before && h("span.muted", `${number(before.reward)} → `), number(after.reward)], about(after, before)),
     extra && extra.name !== after.name &&
-      tile(`Evaluated${extra.task_file ? ` on ${extra.task_file}` : ""}`, number(extra.reward), about(extra)),
+      tile(`Evaluated${extra.task_file ? ` on ${extra.task_file}` : ""}`, number(extra.reward),
+        [about(extra), !isAlike(extra, after) && h("span.warm", ", under other conditions")]),
   ];
 }
 
@@ -59,11 +61,11 @@ export function all({ evals, other_evals, gain: { after }, best, served_version,
     (entry.name ? h("a", { href: url(path, { [name]: entry.name }) }, text) : text);
   return card("Evaluations", table([
     ["Version", (entry) => h("div.row", entry.policy_version, marks(entry)), "prose"],
-    ["Step", (entry) => entry.step, "figure"],
-    ["On", (entry) => [link(entry, "/episodes", "evaluation", size(entry)),
-      entry.task_file && h("small.clip.short", entry.task_file)]],
+    ["Step", (entry) => entry.step, "figure.extra"],
     ["Reward", (entry) => link(entry, "/compare", "after", h("b", number(entry.reward))), "figure"],
     ["95% interval", bounds, "figure.extra"],
+    ["On", (entry) => [link(entry, "/episodes", "evaluation", size(entry)),
+      entry.task_file && h("small.clip.short", entry.task_file)], "prose"],
   ], entries),
   entries.some((entry) => differences(entry, after).length) &&
     h("small", "Orange marks say what was different. Those evaluations are left out of the curve and the gain."),

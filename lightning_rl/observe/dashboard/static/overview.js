@@ -54,7 +54,8 @@ function tiles(status) {
   const [flat, packed] = [sum(learnt.map((step) => step.unpacked)), sum(learnt.map((step) => step.tokens_packed))];
   return h("dl.tiles",
     evaluations.results(status),
-    after?.per_episode?.with_additions > 0 && before?.per_episode && added(before.per_episode, after.per_episode),
+    after?.per_episode?.with_additions > 0 && before?.per_episode?.with_additions === 0 &&
+      added(before.per_episode, after.per_episode),
     latest && tile("Training reward", number(latest.reward), `over ${count(latest.episodes, "episode")}`),
     latest && tile("Steps",
       [number(latest.step), planned_steps >= latest.step && h("span.muted", ` of ${number(planned_steps)}`)],
@@ -96,9 +97,9 @@ function picker(runs, differences) {
       h(`i.marks.${hidden.has(place) ? "off" : ""}`, { style: `color:${colour}` }))],
     ["Run", ({ name, place }) =>
       h("a", { href: url("/", { run: place || null }), "aria-current": place === run && "true" }, name), "prose"],
-    ["State", state],
+    ["State", state, "extra"],
     ["Held out", result, "prose"],
-    ["Time", (status) => status.steps.length > 0 && duration(totalSeconds(status)), "figure"],
+    ["Time", (status) => status.steps.length > 0 && duration(totalSeconds(status)), "figure.extra"],
     ...Object.entries(differences).map(([name, values]) => [name, (status) =>
       h("span.clip.value.mono", { title: setting(values[status.name]) }, setting(values[status.name]))]),
   ], readable),

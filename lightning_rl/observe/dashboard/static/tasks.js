@@ -44,7 +44,7 @@ export function view(data) {
         name === "failing" && h("small", `reward of ${number(pass_mark)} or less`)))),
     tasks.length ? h("section.card.list", table([
       ["Task", (task) => [h("a.stop.clip", { href: url("/compare", { task: task.task_id, ...pair }) },
-        task.prompt || task.task_id), h("small.clip", task.task_id), h("div.narrow", answer(task))], "wide"],
+        task.prompt || task.task_id), h("small.clip", `task ${task.task_id}`), h("div.narrow", answer(task))], "wide"],
       ["Answer", answer, "wide.extra.answer"],
       before && ["Before", (task) => number(task.before), "figure.extra"],
       [before ? "After" : "Reward", (task) => h("b", number(task.after)), "figure"],
