@@ -129,7 +129,7 @@ class Guard:
 
         return handler
 
-    def _refuse(self, request: web.Request, failure: Exception, shape: type[Protocol]) -> web.Response:
+    def _refuse(self, request: web.Request, failure: Exception, shape: type[Protocol] = Protocol) -> web.Response:
         """An agent that a failing store or a full gateway turns away must not be blamed for what it does next."""
         error = failure if isinstance(failure, ApiError) else ApiError(400, str(failure))
         if isinstance(failure, StoreError):
@@ -159,7 +159,7 @@ class Guard:
         try:
             return self._access.let_in(request, key, next_path)
         except ApiError as refusal:
-            return self._refuse(request, refusal, Protocol)
+            return self._refuse(request, refusal)
 
     def _for_browsers(self, page: Handler) -> Handler:
         guarded, is_users_key = self.for_owner(page), self._access.private
