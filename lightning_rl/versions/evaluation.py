@@ -126,7 +126,7 @@ class Record:
     def finish(self, tally: Tally, step: int, conditions: Conditions) -> Evaluation:
         """Call it in the transaction that keeps the entry."""
         self._state.evaluating, underway = None, self._underway
-        return {
+        entry = {
             "step": step,
             "policy_version": underway.policy_version,
             **tally.summary(),
@@ -137,6 +137,7 @@ class Record:
             "seconds": time.monotonic() - self._began,
             "setup": conditions.setup,
         }
+        return cast(Evaluation, entry)
 
 
 async def play_tasks(
