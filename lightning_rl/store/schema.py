@@ -122,6 +122,12 @@ MIGRATIONS = [
             PRIMARY KEY (node, place)) WITHOUT ROWID""",
         "CREATE INDEX image_uses_by_image ON image_uses (image)",
     ],
+    [
+        # For people who read an episode: their mark, what its task wanted, and the weights that it was scored with
+        "ALTER TABLE episodes ADD thumb INTEGER",
+        "ALTER TABLE episodes ADD expected TEXT",
+        "ALTER TABLE episodes ADD weights TEXT",
+    ],
 ]
 
 _COUNT = """INSERT INTO tallies VALUES (coalesce(new.skipped, ''), 1, {}) ON CONFLICT (reason) DO UPDATE SET
