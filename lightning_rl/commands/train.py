@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import aclosing
+from typing import NamedTuple
 
 from lightning_rl.commands import from_logs, guidance, improvers, parts
 from lightning_rl.commands.conclusion import conclude
@@ -32,9 +33,23 @@ from lightning_rl.versions.evaluation import Evaluator
 from lightning_rl.versions.start import with_rank_of_start
 
 
-async def train(settings: Settings) -> Json:
-    if not (settings.tasks or settings.improves_weights) and from_logs.has_imports(settings):
-        return await from_logs.train_on_logs(settings)
+class Training(NamedTuple):
+    """All of a run that is known before any process starts. `plan` and a sweep begin with it too."""
+
+    settings: Settings  # with the run's length filled in
+    command: Command
+    scorer: Scorer
+    credit: Credit
+    tasks: list[Task]
+    held_out: list[Task]
+    sources: GuidanceSources
+    teacher: guidance.Teacher | None
+    length: RunLength
+    prompters: list[Method]
+
+
+def prepared(settings: Settings) -> Training:
+    """Refuses what cannot work, and leaves the run directory as it is."""
     command, scorer = Command(settings), Scorer(settings)
     tasks, held_out = training_and_held_out(settings, command, scorer)
     credit = parts.credit(settings, tasks)
@@ -46,10 +61,17 @@ async def train(settings: Settings) -> Json:
     steps = _steps(settings, length.default_steps + from_logs.imports_await(settings))
     filled_in = {"steps": steps, "teacher": settings.teacher if teaches else None}
     settings = settings.model_copy(update=filled_in)
-    teacher = guidance.chosen_teacher(settings)
+    teacher, settings = guidance.chosen_teacher(settings), with_rank_of_start(settings)
+    return Training(settings, command, scorer, credit, tasks, held_out, sources, teacher, length, prompters)
+
+
+async def train(settings: Settings) -> Json:
+    if not (settings.tasks or settings.improves_weights) and from_logs.has_imports(settings):
+        return await from_logs.train_on_logs(settings)
+    settings, command, scorer, credit, tasks, held_out, sources, teacher, length, prompters = prepared(settings)
     training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(conditions.identity(tasks))}
     training["improve"] = settings.improve
-    settings, learns = with_rank_of_start(settings), settings.improves_weights
+    learns = settings.improves_weights
 
     async with scorer.started(), opened(settings, runs_agents=True, learns=learns, training=training) as run:
         run.versions.begin(settings.learner.start_from, settings.roles)
