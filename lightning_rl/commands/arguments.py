@@ -95,6 +95,10 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     init = command("init", "init:init", "write a starter agent, tasks and settings that train as they are")
     init.add_argument("folder", nargs="?", type=Path, default=Path(), help="the current one by default")
     running = ("Model", "Episodes", "Gateway")
+    summary = "try a few tasks with train's flags; say whether and how it can learn, and at what cost"
+    command("plan", "handlers:plan", summary, *running, "Learning").add_argument(
+        "--seconds", type=float, default=25, help="about how long to spend on attempts (default: 25)"
+    )
     summary = "run the agent on tasks and learn; resumes a run directory"
     command("train", "handlers:train", summary, *running, "Learning").epilog = _EXAMPLE
     command("eval", "handlers:evaluate", "run the agent on tasks, record and score, learn nothing", *running)
@@ -136,6 +140,9 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         return added
 
     on_run("status", "inspect:status", "show how far a run has come, and what is wrong with it")
+    compare = command("compare", "compare:compare", "compare runs with the first, task by task")
+    compare.add_argument("run_dirs", nargs="+", metavar="run_dir", help="RUN_DIR@N takes its version N")
+    compare.add_argument("--json", action="store_true", help="print one JSON object")
     ui = command("ui", "ui:ui", "show the dashboard of one run or several")
     ui.add_argument("run_dirs", nargs="+", type=Path, metavar="run_dir")
     ui.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
@@ -159,7 +166,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
 
     export = command("export", "export:export", "write out a run's calls, its trained model or its prompt")
     export.add_argument("run_dir", type=Path)
-    formats = ["transitions", "episodes", "sft", "dpo", "otlp", "prompt", "adapter", "merged"]
+    formats = ["transitions", "episodes", "sft", "dpo", "otlp", "prompt", "adapter", "merged", "gguf"]
     export.add_argument("--format", required=True, choices=formats)
     export.add_argument("--min-reward", type=float, metavar="REWARD", help="of the episodes in the format sft")
     export.add_argument(
