@@ -1,4 +1,4 @@
-"""The commands that start processes: train, eval, serve and doctor."""
+"""The commands that start processes: plan, train, eval, serve and doctor."""
 
 import contextlib
 import json
@@ -10,29 +10,40 @@ import tomllib
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from lightning_rl import config
+from lightning_rl.commands import compare, settings_files, sweep
 from lightning_rl.commands import doctor as doctor_command
 from lightning_rl.commands import evaluate as evaluate_command
 from lightning_rl.commands import replay as replay_command
 from lightning_rl.commands import serve as serve_command
-from lightning_rl.commands import settings_files
 from lightning_rl.commands import train as train_command
 from lightning_rl.commands.arguments import FLAGS
+from lightning_rl.commands.planning import plan as plan_command
+from lightning_rl.commands.planning import report
 from lightning_rl.commands.settings import resolve
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import interruptible
+from lightning_rl.system.logs import log
 
 DEFAULT_FILE = Path("lightning-rl.toml")
 
 
 def settings_from(arguments: Namespace) -> config.Settings:
+    """Of a sweep, those of its first run."""
+    file, given = _written_settings(arguments)
+    if arguments.name in ("train", "plan"):
+        return next(iter(sweep.runs(file, given).values()), None) or resolve("train", file, given)
+    return resolve(arguments.name, file, given)
+
+
+def _written_settings(arguments: Namespace) -> tuple[Json, Json]:
+    """Those of the file, and those of the flags."""
     names = (name for group in FLAGS.values() for name in group)
     flags = settings_files.merged(
-        *(_nested(name, value) for name in names if (value := vars(arguments).get(name)) is not None)
+        *(settings_files.nested(name, value) for name in names if (value := vars(arguments).get(name)) is not None)
     )
     if "route" in flags:
         flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
@@ -44,7 +55,7 @@ def settings_from(arguments: Namespace) -> config.Settings:
         flags["command"] = arguments.command
     given = settings_files.anchored(settings_files.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
     file = arguments.config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
-    return resolve(arguments.name, settings_files.read_file(file) if file else {}, given)
+    return settings_files.read_file(file) if file else {}, given
 
 
 def _pair(flag: str, text: str, form: str) -> tuple[str, str]:
@@ -61,25 +72,35 @@ def _assignment(text: str) -> Json:
         value = tomllib.loads(f"value = {raw}")["value"]
     except tomllib.TOMLDecodeError:
         value = raw
-    return _nested(key, value)
-
-
-def _nested(key: str, value: Any) -> Json:
-    for part in reversed(key.split(".", 1 if key.startswith(("route.", "reward_weights.")) else -1)):
-        value = {part: value}
-    return value
+    return settings_files.nested(key, value)
 
 
 @contextlib.contextmanager
-def result_channel(wanted: bool) -> Iterator[Callable[[Json], None]]:
+def result_channel(as_json: bool, as_text: Callable[[Json], str] | None = None) -> Iterator[Callable[[Json], None]]:
     """Keeps stdout for the result alone: what a reward function prints goes to stderr."""
+    written = json.dumps if as_json else as_text
     sys.stdout.flush()
     with os.fdopen(os.dup(1), "w") as stdout:
         os.dup2(2, 1)
-        yield lambda result: print(json.dumps(result), file=stdout, flush=True) if wanted else None
+        yield lambda result: print(written(result), file=stdout, flush=True) if written else None
+
+
+def plan(arguments: Namespace) -> int:
+    if not arguments.seconds >= 0:
+        raise InputError(f"--seconds cannot be {arguments.seconds:g}. Give 0 or more.")
+    if runs := sweep.runs(*_written_settings(arguments)):
+        log.info(f"The sweep has {len(runs)} runs. This is the plan for the first, {next(iter(runs))}.")
+    settings = settings_from(arguments)
+    with result_channel(arguments.json, report.as_lines) as show:
+        show(interruptible(plan_command.plan(settings, min(arguments.seconds, 1e9))))
+    return 0
 
 
 def train(arguments: Namespace) -> int:
+    if runs := sweep.runs(*_written_settings(arguments)):
+        with result_channel(arguments.json, compare.as_lines) as show:
+            show(result := interruptible(sweep.train_all(runs), "The same command resumes the sweep."))
+        return 1 if result["failed"] else 0
     settings = settings_from(arguments)
     with result_channel(arguments.json) as show:
         show(interruptible(train_command.train(settings), "The same command resumes the run."))

@@ -33,8 +33,14 @@ _ABOUT_THE_EPISODES = (
 )
 
 
+def usual_run_dir(command: str) -> Path:
+    name = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
+    return Path.cwd() / "runs" / name
+
+
 def resolve(command: str, file: Json, given: Json) -> config.Settings:
     """`given` holds the flags. Paths in both it and `file` are already absolute."""
+    file = {name: value for name, value in file.items() if name != settings_files.SWEEP}
     if command == "eval":
         # A file written for training: its groups and its training tasks are not what an evaluation wants.
         replaced = {"group_size", "tasks"} if "eval_tasks" in file | given else {"group_size"}
@@ -43,8 +49,7 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     if isinstance(values.get("store"), str):
         values["store"], password = without_password(values["store"])
         os.environ.update({PASSWORD_VARIABLE: password} if password else {})
-    usual = f"eval-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}" if command == "eval" else command
-    run_dir = values.setdefault("run_dir", str(Path.cwd() / "runs" / usual))
+    run_dir = values.setdefault("run_dir", str(usual_run_dir(command)))
 
     stored, training = remembered(Path(str(run_dir)))
     if command == "eval" and "tasks" not in given and training:

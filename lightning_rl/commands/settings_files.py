@@ -11,6 +11,9 @@ from lightning_rl.errors import InputError
 from lightning_rl.records import Json
 from lightning_rl.text import read_text
 
+SWEEP = "sweep"
+"""The table whose lists make several runs of one `train`."""
+
 
 def read_file(path: Path) -> Json:
     """The settings in a TOML file, whose paths are relative to the file."""
@@ -55,16 +58,24 @@ def anchored(values: Json, folder: Path) -> Json:
         **dict.fromkeys(["python", "vllm.command"], place_program),
     }
 
-    def walk(table: Json, prefix: str) -> Json:
-        return {
-            key: walk(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else rules.get(prefix + key, lambda same: same)(value)
-            for key, value in table.items()
-        }
+    def walk(name: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: walk(f"{name}.{key}".removeprefix("."), each) for key, each in value.items()}
+        if name.startswith(f"{SWEEP}.") and isinstance(value, list):
+            return [walk(name.removeprefix(f"{SWEEP}."), each) for each in value]
+        return rules.get(name, lambda same: same)(value)
 
-    names_agent = values.get("command") or values.get("agent")
-    return walk({"directory": ".", **values} if names_agent else values, "")
+    tables = (values, swept if isinstance(swept := values.get(SWEEP), dict) else {})
+    names_agent = any(table.get("command") or table.get("agent") for table in tables)
+    return walk("", {"directory": ".", **values} if names_agent else values)
+
+
+def nested(name: str, value: Any) -> Json:
+    """A setting with a dotted name, as tables. The name of a route or of a reward may itself hold dots."""
+    has_free_name = re.match(rf"({SWEEP}\.)?(route|reward_weights)\.", name)
+    for part in reversed(name.split(".", has_free_name[0].count(".") if has_free_name else -1)):
+        value = {part: value}
+    return value
 
 
 def merged(*layers: Json) -> Json:

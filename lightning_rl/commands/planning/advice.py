@@ -1,0 +1,130 @@
+"""Says whether a run can learn, as far as a trial can tell, and which flags would help."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from lightning_rl.commands.planning.findings import Findings
+from lightning_rl.commands.planning.trial import MOST_ROUNDS, NONSENSE, WEAK_SIGNAL
+from lightning_rl.config import Settings
+from lightning_rl.engines.memory import Estimate
+
+MANY = 0.25
+"""The share of replies or episodes at which a limit that stops them is worth raising."""
+
+
+class Verdict(NamedTuple):
+    """`will_learn` is None where the trial cannot tell."""
+
+    will_learn: bool | None
+    sentence: str
+
+
+class Recommendation(NamedTuple):
+    """Flags to add to the command, and why."""
+
+    flags: list[str]
+    reason: str
+
+
+def tells_answers_apart(found: Findings) -> bool | None:
+    """None if every answer scored alike and low, since a right one may not have been among them."""
+    guided = found.guided.episodes if found.guided else []
+    episodes = found.attempts + found.nonsense + found.by_reference + guided
+    if _accepts_nonsense(found):
+        return False
+    return len({found.score(each) for each in episodes if each.reward is not None and not each.fault}) > 1 or None
+
+
+def _accepts_nonsense(found: Findings) -> bool:
+    return found.passed(found.nonsense) == len(found.nonsense) and found.pass_rate == 1
+
+
+def verdict(found: Findings, settings: Settings) -> Verdict:
+    tried, passed = len(found.attempts), found.passed(found.attempts)
+    if all(each.reward is None for each in found.attempts):
+        return Verdict(False, f"This run will not learn: the reward scored none of {tried} attempts.")
+    if _accepts_nonsense(found) and not found.has_signal:
+        return Verdict(False, f"This run will not learn: the reward passes anything, even the reply {NONSENSE!r}")
+    if found.guided and found.imitation and found.imitation.has_changed and passed < tried:
+        source = " and ".join(sorted({f"the {each.guide}" for each in found.guided.episodes}))
+        how = f"{source} solved {len(found.guided.groups)} of {found.guided_tasks} tasks"
+        return Verdict(True, f"This run will learn: {how}, and the policy passed {passed} of {tried} attempts.")
+    if settings.improves_weights and found.has_signal:
+        return _with_signal(found)
+    if passed == tried:
+        return Verdict(False, f"There is nothing to learn here: all {tried} attempts passed. Use harder tasks.")
+    if settings.improves_prompt:
+        if found.update and "prompt" in found.update.record and found.update.has_changed:
+            return Verdict(True, f"The prompt will learn: {passed} of {tried} attempts passed, and a step added to it.")
+        if not settings.improves_weights:
+            outcome = f"{passed} of {tried} attempts passed, and a step found nothing to add"
+            return Verdict(None if passed else False, f"The prompt {'may' if passed else 'will'} not learn: {outcome}.")
+    return _without_signal(found, settings)
+
+
+def _with_signal(found: Findings) -> Verdict:
+    groups, with_signal = sum(len(each.groups) for each in found.sampled), sum(e.with_signal for e in found.sampled)
+    pace = ", but slowly" if found.signal_share < WEAK_SIGNAL else ""
+    return Verdict(True, f"Plain RL will learn{pace}: {with_signal} of {groups} groups had better and worse episodes.")
+
+
+def _without_signal(found: Findings, settings: Settings) -> Verdict:
+    tried, passed = len(found.attempts), found.passed(found.attempts)
+    skipped = Counter(call.skipped for episode in found.samples for call in episode.calls)
+    if None not in skipped:
+        reasons = ", ".join(f"{count} {reason}" for reason, count in skipped.items())
+        return Verdict(False, f"Plain RL will not learn: no call could be trained on. Skipped: {reasons}.")
+    if settings.group_size == 1:
+        return Verdict(False, "Plain RL will not learn: a group of one has nothing to be compared with.")
+    longer = " --seconds 300 tries more." if len(found.sampled) < MOST_ROUNDS else ""
+    if passed:
+        return Verdict(
+            None, f"Plain RL may not learn: {passed} of {tried} attempts passed, but no group was mixed.{longer}"
+        )
+    guidance = f" Its guidance solved none of {found.guided_tasks} tasks either." if found.guided else ""
+    return Verdict(
+        False,
+        f"Plain RL will not learn: none of {tried} attempts passed, and no group had a better answer to prefer."
+        f"{guidance} So few attempts can miss a rare success.{longer}",
+    )
+
+
+def recommendations(found: Findings, settings: Settings, memory: Estimate | None) -> list[Recommendation]:
+    """The most useful first."""
+    advice, is_stuck = list[Recommendation](), not verdict(found, settings).will_learn and found.pass_rate < 1
+    if found.reference:
+        tried = f"{found.passed(found.by_reference)} of {len(found.by_reference)} tasks"
+        reason = f"Given as the model's reply, that field passed the reward on {tried}."
+        advice.append(Recommendation(["--reference", found.reference], reason))
+    elif is_stuck and not settings.teacher and any(each.reward is not None for each in found.attempts):
+        reason = "No task field passed as the model's reply. A stronger model can guide, or a field that you add."
+        advice.append(Recommendation(["--teacher", "MODEL"], reason))
+    if settings.improve == "weights" and memory and not memory.fits:
+        advice.append(Recommendation(["--improve", "prompt"], "The learner may not fit, and a prompt needs none."))
+    elif settings.improve == "weights" and is_stuck and found.passed(found.attempts):
+        advice.append(Recommendation(["--improve", "prompt"], "It learns from single successes, as examples."))
+    if settings.group_size == 1 and settings.improves_weights and not found.has_signal:
+        advice.append(Recommendation(["--group-size", "8"], "A task's episodes are compared with each other."))
+    return advice + _higher_limits(found, settings)
+
+
+def _higher_limits(found: Findings, settings: Settings) -> list[Recommendation]:
+    episodes, advice = found.attempts, []
+    calls = [call for episode in episodes for call in episode.calls]
+    # A reply that stopped short of our cap was cut by the agent's own.
+    cut = sum(call.finish_reason == "length" and call.output_tokens >= (settings.max_tokens or 0) for call in calls)
+    faults = Counter(str(episode.fault) for episode in episodes)
+    limits = [
+        ("--max-tokens", settings.max_tokens, cut / len(calls), "of the replies were cut off"),
+        (
+            "--max-calls",
+            settings.max_calls,
+            faults["too_many_calls"] / len(episodes),
+            "of the episodes ran out of calls",
+        ),
+        ("--timeout", settings.timeout, faults["timeout"] / len(episodes), "of the episodes ran out of time"),
+    ]
+    for flag, limit, share, what in limits:
+        if limit and share >= MANY:
+            advice.append(Recommendation([flag, f"{2 * limit:g}"], f"{share:.0%} {what} at {limit:g}."))
+    return advice
