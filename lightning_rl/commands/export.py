@@ -4,6 +4,7 @@ import os
 import shlex
 import shutil
 import sys
+import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
@@ -11,6 +12,8 @@ from pathlib import Path
 
 import orjson
 
+from lightning_rl.commands.gguf.folder import find_converter, write_gguf
+from lightning_rl.commands.gguf.jinja import for_llama_cpp
 from lightning_rl.config import Settings
 from lightning_rl.engines.launch import lora_flags, model_flags
 from lightning_rl.engines.template import TEMPLATE_FILE
@@ -96,25 +99,49 @@ def _write_model(store: Store, settings: Settings, arguments: Namespace) -> None
             f"Name one of the trained agents with --agent. {suggest(arguments.agent or '', settings.train_agents)}"
         )
     adapter = run_dir / version.adapters[role] if version.adapters else None
-    template = (run_dir / TEMPLATE_FILE).read_text()
-    out = out.absolute()
-    if adapter and arguments.format == "adapter":
-        out.mkdir(parents=True, exist_ok=True)
-        for file in adapter.iterdir():
-            shutil.copyfile(file, out / file.name)  # without its mode
-        (out / TEMPLATE_FILE).write_text(template)
-        served = [str(settings.model), *lora_flags(settings.learner.lora_rank), "--lora-modules", f"policy={out}"]
+    weights = run_dir / version.weights if version.weights else None
+    template, out = (run_dir / TEMPLATE_FILE).read_text(), out.absolute()
+    if arguments.format == "gguf":
+        commands = _write_gguf(settings, weights, adapter, template, out)
     else:
-        from lightning_rl.learning.learner.merge import write_merged
-
-        weights = run_dir / version.weights if version.weights else None
-        write_merged(str(settings.model), weights, adapter, template, out)
-        for file in out.glob("*.safetensors"):  # their library makes them private, whatever the umask
-            shutil.copymode(out / TEMPLATE_FILE, file)
-        served = [str(out), "--served-model-name", "policy"]
-    command = ["vllm", "serve", *served, "--host", "127.0.0.1", *model_flags(settings, out / TEMPLATE_FILE)]
+        if adapter and arguments.format == "adapter":
+            served = _write_adapter(settings, adapter, template, out)
+        else:
+            served = _write_merged(settings, weights, adapter, template, out)
+        flags = ["--host", "127.0.0.1", *model_flags(settings, out / TEMPLATE_FILE)]
+        commands = [shlex.join(["vllm", "serve", *served, *flags])]
     print(
         f"Wrote version {version.number} to {out}. To serve it as the model `policy`, without lightning-rl:",
         file=sys.stderr,
     )
-    print(shlex.join(command))
+    print("\n".join(commands))
+
+
+def _write_adapter(settings: Settings, adapter: Path, template: str, out: Path) -> list[str]:
+    """Returns what vLLM is told to serve."""
+    out.mkdir(parents=True, exist_ok=True)
+    for file in adapter.iterdir():
+        shutil.copyfile(file, out / file.name)  # without its mode
+    (out / TEMPLATE_FILE).write_text(template)
+    return [str(settings.model), *lora_flags(settings.learner.lora_rank), "--lora-modules", f"policy={out}"]
+
+
+def _write_merged(
+    settings: Settings, weights: Path | None, adapter: Path | None, template: str, out: Path
+) -> list[str]:
+    """Returns what vLLM is told to serve."""
+    from lightning_rl.learning.learner.merge import write_merged
+
+    write_merged(str(settings.model), weights, adapter, template, out)
+    for file in out.glob("*.safetensors"):  # their library makes them private, whatever the umask
+        shutil.copymode(out / TEMPLATE_FILE, file)
+    return [str(out), "--served-model-name", "policy"]
+
+
+def _write_gguf(settings: Settings, weights: Path | None, adapter: Path | None, template: str, out: Path) -> list[str]:
+    """Returns the commands that serve it. The merged model is made inside `out`, whose disk is meant for a model."""
+    converter = find_converter()
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".merged-", dir=out) as merged:
+        _write_merged(settings, weights, adapter, for_llama_cpp(template), Path(merged))
+        return write_gguf(converter, Path(merged), settings, out)

@@ -60,7 +60,7 @@ def _naming(run: str) -> Iterator[None]:
 
 
 def runs(file: Json, given: Json) -> dict[str, Settings]:
-    """By name. Empty if nothing is swept. A flag wins over the file, so it takes its setting out of the file's sweep."""
+    """By name. Empty if nothing is swept. A flag wins over the file, and takes its setting out of the sweep."""
     flags = {name: value for name, value in given.items() if name != SWEEP}
     fixed = dict(_dotted(flags)).keys() | ({"command", "agent"} if flags.keys() & {"command", "agent"} else set())
     lists = {name: values for name, values in _lists(file.get(SWEEP, {})).items() if name not in fixed}

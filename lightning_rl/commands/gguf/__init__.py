@@ -1,0 +1,1 @@
+"""`export --format gguf`: a model for llama.cpp and Ollama."""

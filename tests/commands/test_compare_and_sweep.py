@@ -1,0 +1,113 @@
+"""Runs side by side: `compare`, and the sweep that ends in it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from lightning_rl.commands import sweep
+from lightning_rl.commands.arguments import parse
+from lightning_rl.commands.compare import compare
+from lightning_rl.commands.settings_files import anchored, nested
+from lightning_rl.errors import InputError
+from lightning_rl.versions import intervals
+from support.hosted import copy_nearest, fruit_project
+
+
+def compared(capsys, *arguments):
+    assert compare(parse(["compare", *map(str, arguments)])) == 0
+    printed = capsys.readouterr().out
+    return json.loads(printed) if "--json" in arguments else printed
+
+
+def test_runs_are_paired_by_task_and_other_tasks_or_rewards_are_named(project, engine, capsys, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    agent, rows = project.agent(), [{"question": str(n), "answer": "42"} for n in range(12)]
+    project.tasks(rows)
+    project.tasks([{"question": "99", "answer": "42"}, *rows[:5]], "shifted.jsonl")
+
+    def evaluate(name, solved, *flags):
+        engine.script = lambda body: "42" if int(body["messages"][0]["content"]) in solved else "no"
+        project.run("eval", "--run-dir", name, "--engine", engine.url, *flags, *agent)
+
+    evaluate("old", [0, 1], "--tasks", "tasks.jsonl", "--reward", "exact")
+    evaluate("new", range(1, 11), "--tasks", "tasks.jsonl", "--reward", "exact", "--seed", 1)
+    evaluate("other", [0, 1, 2, 99], "--tasks", "shifted.jsonl", "--reward", "contains")
+
+    result = compared(capsys, "old", "new", "--json")
+    mean, *bounds = intervals.of_difference([0] + [1] * 10 + [0], [1, 1] + [0] * 10, 0.025, paired=True)
+    paired = result["runs"][1]["difference"]
+    assert (paired["tasks"], paired["won"], paired["lost"]) == (12, list(map(str, range(2, 11))), ["0"])
+    assert [paired["mean"], *paired["interval"]] == pytest.approx([mean, *bounds])
+    assert result["settings"] == {"seed": {"old": 0, "new": 1}} and not result["warnings"]
+    assert result["runs"][1]["per_episode"]["tokens"] > 0
+
+    said = compared(capsys, "old", "new", "other")
+    assert "new is better than old." in said and "other cannot be told apart from old.\n  Tasks won: 3\n" in said
+    assert "other and old were evaluated on different tasks" in said and "different rewards (reward)" in said
+    with pytest.raises(InputError, match=r"Version 3 of new has not been evaluated\. These have: 0"):
+        compared(capsys, "old", "new@3")
+
+
+def test_one_run_of_the_first_release_is_compared_with_its_start(tmp_path, capsys):
+    run_dir = shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", tmp_path / "run")
+    start, end = compared(capsys, run_dir, "--json")["runs"]
+    assert start["policy_version"] == 0 < end["policy_version"]
+    assert end["difference"]["mean"] == pytest.approx(end["reward"] - start["reward"])
+
+
+def test_a_sweep_checks_every_run_first_then_trains_resumes_and_compares(project, engine):
+    engine.script = copy_nearest
+    flags = ["--engine", engine.url, "--improve", "prompt", "--batch-size", 2, *fruit_project(project)]
+    project.write("lightning-rl.toml", 'tasks = "tasks.jsonl"\nreference = "answer"\n[sweep]\nsteps = [0, 1]\n')
+
+    refused = project.run("train", "--set", 'sweep.reference=["answer", "anser"]', *flags, code=2).stderr
+    assert "reference=anser,steps=0" in refused and "Did you mean 'answer'?" in refused
+    assert not project.run_dir.exists()
+
+    result = project.run("train", "--json", *flags).json
+    assert [(run["name"], run["reward"]) for run in result["runs"]] == [("steps=0", 0), ("steps=1", 1)]
+    assert len(result["runs"][1]["difference"]["won"]) == 4 and list(result["settings"]) == ["steps"]
+
+    asked, _ = len(engine.requests), shutil.rmtree(project.run_dir / "steps=0")
+    (project.run_dir / "steps=2").write_text("in the way")
+    again = project.run("train", "--set", "sweep.steps=[2, 0, 1]", *flags, code=1).stdout
+    assert "steps=1 is better than steps=0." in again and "steps=2 failed, and is left out" in again
+    assert len(engine.requests) == asked + 1 * 4  # only the evaluation of the run that was removed
+
+
+def swept(folder, table, **flags):
+    return sweep.runs(anchored({"run_dir": "runs", "sweep": table}, folder), flags)
+
+
+def test_a_sweeps_runs_are_named_by_their_values_wherever_the_project_is(tmp_path):
+    table = {"learner": {"learning_rate": [1e-4, 3e-4]}, "agent": ["a/agent.py:run", "b/agent.py:run"]}
+    runs = swept(tmp_path, table)
+    assert len(runs) == 4 and runs.keys() == swept(tmp_path / "moved", table).keys()
+    name, last = list(runs.items())[-1]
+    assert name.startswith("agent=agent.py_run-") and name.endswith(",learner.learning_rate=0.0003")
+    assert (last.agent, last.directory) == (f"{tmp_path}/b/agent.py:run", tmp_path)
+    assert (last.learner.learning_rate, last.run_dir) == (3e-4, tmp_path / "runs" / name)
+    assert len(swept(tmp_path, table, learner={"learning_rate": 1.0})) == 2  # a flag wins
+    (routed,) = swept(tmp_path, nested("sweep.route.gpt-4.1", ["openai/gpt-4o"])["sweep"]).values()
+    assert routed.route == {"gpt-4.1": "openai/gpt-4o"}
+
+
+@pytest.mark.parametrize(
+    ("table", "words"),
+    [
+        ([1], "must be a table"),
+        ({"seed": 1}, "must be a list"),
+        ({"seed": []}, "must be a list"),
+        ({"seed": [1, 1]}, "twice"),
+        ({"seed": [1, "1"]}, "twice"),
+        ({"sed": [1]}, "Did you mean 'seed'"),
+        ({"seed": [1, -1]}, "run seed=-1: The setting seed cannot be -1"),
+        ({"run_dir": ["a"]}, "names its runs itself"),
+        ({"seed": [1, 2], "store": ["postgresql://127.0.0.1/db"]}, "cannot share `store`"),
+    ],
+)
+def test_a_wrong_sweep_is_refused(tmp_path, table, words):
+    with pytest.raises(InputError, match=words):
+        swept(tmp_path, table)

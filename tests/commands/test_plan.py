@@ -1,0 +1,127 @@
+"""What `plan` says of agents whose model is scripted, and the arithmetic of its forecast."""
+
+import itertools
+
+import pytest
+
+from lightning_rl.commands.planning import advice, report
+from lightning_rl.commands.planning.findings import Findings, Round, Update
+from lightning_rl.commands.planning.forecast import Forecast
+from lightning_rl.config import Settings
+from lightning_rl.loop.run_length import RunLength
+from lightning_rl.records import Call, Episode, Phase, Reward, Status
+from support.hosted import HostedModel, fruit_project
+
+
+def plan(project, training, *more):
+    return project.run("plan", *training[1:], "--run-dir", "run", "--seconds", 1e6, *more)
+
+
+def test_with_no_success_it_says_no_and_finds_the_field_that_would_guide(project, engine, scripted_training):
+    engine.script = lambda _: "no idea"
+    project.tasks([{"question": f"q{n}", "answer": n, "topic": "sums", "said": f"So: {n}"} for n in range(10)])
+    agent, before = project.agent("print(ask(sys.argv[1]).partition(': ')[2])"), set(project.folder.iterdir())
+    said = plan(project, scripted_training, *agent).stdout
+    assert "Plain RL will not learn: none of 29 attempts passed" in said and "can miss a rare success" in said
+    assert "Add --reference said." in said and "The reward    tells answers apart" in said
+    assert {path.name for path in set(project.folder.iterdir()) - before} == {"stderr-0.log"}
+
+
+def test_with_mixed_groups_it_says_yes_and_times_the_learner(project, engine, scripted_training):
+    replies = itertools.cycle(["42", "7", "7"])
+    engine.script = lambda _: next(replies)
+    project.tasks(20)
+    project.write("run/notes.txt", "mine")
+    result = plan(project, scripted_training, "--steps", 12, "--json", *project.agent()).json
+    assert result["will_learn"] and not result["recommended"] and result["trial"]["groups_with_signal"]
+    assert result["trial"]["group_size"] == 4 and result["per_episode"]["calls"] == 1
+    run = result["run"]
+    assert (run["steps"], run["evaluations"], run["cost"]) == (12, 3, 0) and run["memory_gib"]["learner"] > 1
+    assert {name for name, seconds in run["seconds_by_part"].items() if not seconds} == {"guidance"}
+    assert [path.name for path in project.run_dir.iterdir()] == ["notes.txt"]
+
+
+def test_for_a_hosted_models_prompt_the_money_is_near_what_the_run_then_spends(project):
+    flags = ["--improve", "prompt", "--route", "*=openai/gpt-4o", "--tasks", "tasks.jsonl", "--reference", "answer"]
+    flags += ["--json", *fruit_project(project, ("ripe", "small", "big"), ("fresh", "old"))]
+    with HostedModel() as model:
+        planned = project.run("plan", "--batch-size", 4, "--seconds", 0, *flags, env=model.env).json
+        spent = project.run("train", "--batch-size", 4, *flags, env=model.env).json
+    assert planned["will_learn"] and "the reference solved 12 of 12" in planned["verdict"]
+    assert (planned["run"]["steps"], planned["run"]["evaluations"]) == (spent["step"], len(spent["evals"]))
+    assert planned["run"]["cost"] == pytest.approx(spent["usage"]["cost"], rel=0.25)
+    assert "Money         about $0.0" in report.as_lines(planned)
+
+
+def test_an_agent_that_calls_no_model_stops_the_trial_and_its_logs_stay(project, engine):
+    project.tasks(5)
+    flags = ["--improve", "prompt", "--engine", engine.url, "--tasks", "tasks.jsonl", "--reward", "exact"]
+    result = project.run("plan", *flags, *project.agent("print(42)"), env={"TMPDIR": str(project.folder)}, code=1)
+    (kept,) = project.folder.glob("lightning-rl-plan-*")
+    assert "made no model call" in result.stderr and str(kept) in result.stderr
+
+
+def episode(reward, reply="long reply", tokens=10, finish="stop"):
+    """Alone it takes 2 s, all in its one call."""
+    call = Call(episode_id="", response_id="", messages=[], response={"content": reply}, started=0, ended=2)
+    call.output_tokens, call.finish_reason = tokens, finish
+    made = Episode(task_id="", phase=Phase.TRAIN, status=Status.COMPLETED, calls=[call], started=0, ended=2)
+    made.reward, made.rewards = reward, [] if reward is None else [Reward(reward)]
+    return made
+
+
+def trial(pairs, nonsense=0, **more):
+    """Eight pairs, which take 2 s together and half a second each."""
+    groups = [[episode(reward, **more) for reward in pair] for pair in itertools.islice(itertools.cycle(pairs), 8)]
+    played = Round(groups, 10, 0, sum(len({each.reward for each in group}) > 1 for group in groups))
+    return Findings(30, groups[0][0], {}, sampled=[played], nonsense=[episode(nonsense)])
+
+
+@pytest.mark.parametrize(
+    ("found", "will_learn", "words", "flags"),
+    [
+        (trial([(0, 0)]), False, "--seconds 300", ["--teacher MODEL"]),
+        (trial([(0, 0), (1, 1)]), None, "may not learn", ["--teacher MODEL", "--improve prompt"]),
+        (trial([(1, 1)]), False, "harder tasks", []),
+        (trial([(1, 1)], nonsense=1), False, "passes anything", []),
+        (trial([(None, None)]), False, "scored none", []),
+        (trial([(0.1, 0.3)]), True, "Plain RL will learn:", []),
+        (trial([(0, 1), *[(0, 0)] * 7]), True, "slowly", []),
+        (trial([(0, 1)], finish="length"), True, "will learn", []),
+        (trial([(0, 1)], finish="length", tokens=64), True, "will learn", ["--max-tokens 128"]),
+    ],
+)
+def test_the_verdict_and_the_flags_follow_the_trial(found, will_learn, words, flags):
+    settings = Settings(group_size=8, max_tokens=64)
+    verdict = advice.verdict(found, settings)
+    assert verdict.will_learn is will_learn and words in verdict.sentence
+    assert [" ".join(each.flags) for each in advice.recommendations(found, settings, None)] == flags
+
+
+def seconds(found, guided=0, **settings):
+    forecast = Forecast(found, Settings(group_size=8, **settings), RunLength(96, guided, 50, 8), 64, at_once=64)
+    return {name: pytest.approx(part.seconds) for name, part in forecast.parts().items()}
+
+
+def test_the_forecast_scales_the_work_and_not_the_wait():
+    found = trial([(0, 1)])
+    found.update = Update({"learner_seconds": 4}, seconds=5, cost=0, has_changed=True)
+    step = 2 + 64 * 0.5
+    assert seconds(found, steps=20) == {
+        "start": 30,
+        "evaluations": 3 * step,
+        "attempts": 20 * step,
+        "guidance": 0,
+        "learning": 20 * (1 + 4 * 4),
+    }
+    assert seconds(trial([(0, 0)]), steps=20)["evaluations"] == step  # its one version is evaluated once
+
+
+def test_a_guided_run_plays_each_reference_once_and_then_replies_as_briefly():
+    found = trial([(0, 0)])
+    found.guided, found.guided_tasks = Round([[episode(1, "short", tokens=0)]] * 12, 1.2, 0), 12
+    found.imitation = Update({"learner_seconds": 3}, seconds=3, cost=0, has_changed=True)
+    parts = seconds(found, guided=96, steps=6)  # one of attempts, and five of imitation
+    assert parts["guidance"] == 96 * 0.1
+    assert parts["learning"] == (8 + 5 * 96) * 3 / 12
+    assert parts["evaluations"] == (2 + 64 * 0.5) + (1 + 64 * 0.3)
