@@ -35,16 +35,17 @@ LESSONS = [
     ({"messages": [{"role": "user", "content": "Hello"}]}, "Good morning to you."),
     ({"messages": ASKED, "tools": TOOLS}, '<tool_call>\n{"name": "add", "arguments": {"a": 2, "b": 3}}\n</tool_call>'),
     ({"messages": ANSWERED, "tools": TOOLS}, "The sum is 5."),
+    *(({"messages": [{"role": "user", "content": "Toss"}]}, side) for side in ("left", "right")),
 ]
 AGENT = f"""
-for request in {[request for request, _ in LESSONS]!r}:
+for request in {[request for request, _ in LESSONS[:3]]!r}:
     ask(**request)
-print(ask(sys.argv[1], max_tokens=3))
+print(ask("Toss"))
 """
 
 
 def write_taught_model(folder):
-    """A tiny one that knows the lessons by heart."""
+    """A tiny one that knows the lessons by heart, and leaves the last to chance."""
     import torch
     import transformers
 
@@ -81,12 +82,11 @@ def exported(tmp_path_factory):
     """The project, the commands that `export` printed, and our engine's greedy calls under each version."""
     require(shutil.which(CONVERTER) and find_spec("gguf"), "llama.cpp's converter, and the gguf extra")
     with contextlib.closing(Project(tmp_path_factory.mktemp("gguf"))) as project:
-        project.tasks(3)
-        project.write("reward.py", "def reward(episode):\n    return episode.member\n")
+        project.tasks([{"question": n, "answer": "left"} for n in range(3)])
         project.run(
             *("train", "--model", write_taught_model(project.folder / "model"), "--dtype", "float32"),
-            *("--tasks", "tasks.jsonl", "--reward", "reward.py:reward", "--max-tokens", 40, "--set", "preflight=false"),
-            *("--steps", 1, "--batch-size", 1, "--group-size", 2, *project.agent(AGENT)),
+            *("--tasks", "tasks.jsonl", "--reward", "exact", "--max-tokens", 40, "--set", "preflight=false"),
+            *("--steps", 1, "--batch-size", 1, "--set", "learner.learning_rate=2e-3", *project.agent(AGENT)),
         )
         printed = project.run("export", "run", "--format", "gguf", "--out", "gguf").stdout
         calls = [line for line in project.export() if line["phase"] == "eval"]
@@ -137,7 +137,7 @@ def test_llama_cpp_gives_the_prompts_and_replies_of_our_engine(exported):
             assert said(ask_again(url, line)["choices"][0]["message"]) == said(line["response"])
         theirs = ask_again(url, trained[3], logprobs=True)["choices"][0]["logprobs"]["content"][0]["logprob"]
     to_trained, to_untrained = (abs(theirs - lines[3]["logprobs"][0]) for lines in (trained, untrained))
-    assert to_trained < min(0.01, to_untrained / 5)
+    assert to_trained < 0.01 < to_untrained / 3
 
 
 def test_ollama_gives_the_prompts_and_replies_of_our_engine(exported):
