@@ -19,7 +19,7 @@ from lightning_rl.system.logs import brief, duration, figure
 from lightning_rl.text import as_text, printable
 from lightning_rl.versions import intervals
 
-LISTED_TASKS = 8
+LISTED_TASKS, WIDEST_SETTING = 8, 40
 _OF_THE_REWARD = ("reward", "answer", "expected_field", "reward_weights", "failure_reward", "shaping")
 
 
@@ -151,8 +151,8 @@ def _warnings(side: _Side, base: _Side) -> Iterator[str]:
     changed = {key for key in side.deciding | base.deciding if side.deciding.get(key) != base.deciding.get(key)}
     rewards_own = {Path(each).stem for key in ("reward", "shaping") for each in side.deciding.get(key, [])}
     causes = sorted(changed & {*_OF_THE_REWARD, *rewards_own})
-    if causes := causes or ["its source"] * (side.checksum("reward") != base.checksum("reward")):
-        yield f"{both} have different rewards ({', '.join(causes)}), so their scores may not mean the same."
+    if causes := causes or ["the reward's file"] * (side.checksum("reward") != base.checksum("reward")):
+        yield f"{both} have different rewards, so their scores may not mean the same. See: {', '.join(causes)}."
     elif others := sorted(changed) + ["the agent"] * (side.checksum("agent") != base.checksum("agent")):
         yield f"The evaluations of {both} also differ in: {', '.join(others)}."
 
@@ -217,12 +217,16 @@ def as_lines(result: Json) -> str:
         costs = [["run", "steps", "their time", "spent", "tokens an episode", "1,000 episodes"]]
         paragraphs += [_table(scores), _table(costs + [[run["name"], *_cost_cells(run)] for run in runs])]
     if settings := result["settings"]:
-        rows = [[name, *map(_setting, by_run.values())] for name, by_run in settings.items()]
-        paragraphs.append(_table([["setting", *(run["name"] for run in runs)], *rows]))
+        rows = [["", *(run["name"] for run in runs)]]
+        rows += [[name, *map(_setting, by_run.values())] for name, by_run in settings.items()]
+        paragraphs.append(_table(rows if len(settings) > len(runs) else list(map(list, zip(*rows, strict=True)))))
     paragraphs.append("\n".join(_conclusion(run, runs[0]["name"]) for run in runs[1:]))
     paragraphs.append("\n".join(f"Warning: {warning}" for warning in result["warnings"]))
     return printable("\n\n".join(filter(None, paragraphs)))
 
 
 def _setting(value: Any) -> str:
-    return "-" if value is None else brief(as_text(value), 48)
+    """A long path is told from another by its end."""
+    if isinstance(value, str) and value.startswith("/") and len(value) > WIDEST_SETTING:
+        return f"...{value[3 - WIDEST_SETTING :]}"
+    return "-" if value is None else brief(as_text(value), WIDEST_SETTING)

@@ -55,4 +55,4 @@ def _why_unchanged(settings: Settings) -> str:
         advice = "--reference or --teacher can give it right answers." if not settings.guides else "See the warnings."
         return f"Nothing was found to add, so the prompt is as it was. {advice}"
     advice = "No guided call could be imitated." if settings.guides else "--reference or --teacher can guide it."
-    return f"No step had any signal, so the model is as it was. {advice}"
+    return f"No step had any signal, so the model is as it was. {advice} `lightning-rl plan` tries what would help."

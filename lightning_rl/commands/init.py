@@ -40,5 +40,6 @@ def init(arguments: Namespace) -> int:
     for name, text in files.items():
         (folder / name).write_text(text)
     move = "" if folder == Path() else f"cd {shlex.quote(str(folder))} && "
-    print(f"Wrote {', '.join(files)}. Train the agent with:\n  {move}lightning-rl train")
+    print(f"Wrote {', '.join(files)}. To see whether the agent can learn, and how long that takes:")
+    print(f"  {move}lightning-rl plan\nThen train it with:\n  lightning-rl train")
     return 0

@@ -45,7 +45,7 @@ def test_runs_are_paired_by_task_and_other_tasks_or_rewards_are_named(project, e
 
     said = compared(capsys, "old", "new", "other")
     assert "new is better than old." in said and "other cannot be told apart from old.\n  Tasks won: 3\n" in said
-    assert "other and old were evaluated on different tasks" in said and "different rewards (reward)" in said
+    assert "other and old were evaluated on different tasks" in said and "mean the same. See: reward." in said
     with pytest.raises(InputError, match=r"Version 3 of new has not been evaluated\. These have: 0"):
         compared(capsys, "old", "new@3")
 

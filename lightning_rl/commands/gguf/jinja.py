@@ -7,15 +7,15 @@ from contextlib import suppress
 MOST_KEYS = 8
 """Of a message, a call or a tool."""
 _FILTERS = {
-    "| select | join(": "| select('string') | reject('eq', '') | join(",
-    "| reject('sameas', call)": "| reject('eq', call)",
+    r"\[([\w.]+), ([\w.]+)\] \| select \|": r"(([\1] if \1 else []) + ([\2] if \2 else [])) |",
+    r"\| reject\('sameas', call\)": "| rejectattr('id', 'eq', call.id)",
 }
 
 
 def for_llama_cpp(template: str) -> str:
     """Two filters are spelt otherwise, and each `dict(other, key=value)` becomes a literal."""
     for ours, theirs in _FILTERS.items():
-        template = template.replace(ours, theirs)
+        template = re.sub(ours, theirs, template)
     for opening in reversed(list(re.finditer(r"(?<![\w.])dict\(", template))):
         before, rest = template[: opening.start()], template[opening.start() :]
         for closing in re.finditer(r"\)", rest.partition("\n")[0]):

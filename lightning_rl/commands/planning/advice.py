@@ -97,7 +97,7 @@ def recommendations(found: Findings, settings: Settings, memory: Estimate | None
         reason = f"Given as the model's reply, that field passed the reward on {tried}."
         advice.append(Recommendation(["--reference", found.reference], reason))
     elif is_stuck and not settings.teacher and any(each.reward is not None for each in found.attempts):
-        reason = "No task field passed as the model's reply. A stronger model can guide, or a field that you add."
+        reason = "A stronger model can show it successes. So can --reference, if you give tasks their right replies."
         advice.append(Recommendation(["--teacher", "MODEL"], reason))
     if settings.improve == "weights" and memory and not memory.fits:
         advice.append(Recommendation(["--improve", "prompt"], "The learner may not fit, and a prompt needs none."))

@@ -152,7 +152,7 @@ class Forecast:
         found, size = self._found, self._found.largest[0].group_size
         trained = sum(played.with_signal * len(played.groups[0]) for played in found.sampled)
         if not (trained and self._settings.improves_weights):
-            return _learning(found.update, self._step_episodes / len(found.samples))
+            return _learning(found.update, 1)
         share = found.signal_share or trained / len(found.samples)
         share = 1 - (1 - share) ** max(1, ((self._settings.group_size or 1) - 1) / max(size - 1, 1))
         return _learning(found.update, share * self._step_episodes / trained)

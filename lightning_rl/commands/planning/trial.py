@@ -156,7 +156,9 @@ class Trial:
                 continue
             offers = ((task, next(sources.offers(task, None))[1]) for task in sources.guided_from_outside)
             episodes = await gather_all(self._guided_by(*offer) for offer in offers)
-            if found.passed(episodes) > len(episodes) / 2:
+            passed, was_alone = found.passed(episodes), all(call.guided for each in episodes for call in each.calls)
+            # In further calls, the policy may by chance mend a reply that is no right one.
+            if passed > (len(episodes) / 2 if was_alone else max(len(episodes) - 1, 0)):
                 found.reference, found.by_reference = name, episodes
                 return
 
