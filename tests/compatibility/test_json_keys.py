@@ -23,12 +23,13 @@ def outputs(project, model):
     project.write("chats.jsonl", '{"prompt": "Hi", "completion": "Hello"}\n')
     episodes = ["--tasks", "tasks.jsonl", "--reward", "reward.py:reward", "--max-tokens", 8, "--json"]
     sizes, agent = ["--steps", 1, "--batch-size", 2, "--group-size", 4], project.agent()
+    yield "plan", project.run("plan", "--model", model, "--seconds", 0, *episodes, *sizes, *agent).json
     yield "train", project.run("train", "--model", model, *episodes, *sizes, *agent).json
     yield "eval", project.run("eval", "--json").json
     for form in ("transitions", "sft", "dpo", "episodes"):
         yield f"export {form}", (rows := project.export(form))
     yield "replay", project.run("replay", "run", rows[0]["episode_id"], "--json").json
-    for command in ("promote", "rollback", "versions", "status"):
+    for command in ("compare", "promote", "rollback", "versions", "status"):
         yield command, project.run(command, "run", "--json").json
     yield "delete", project.run("delete", "run", rows[0]["episode_id"], "--json").json
     yield "plugins", project.run("plugins", "--json").json["credit"]["discounted"]
