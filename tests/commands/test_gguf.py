@@ -148,6 +148,8 @@ def test_ollama_gives_the_prompts_and_replies_of_our_engine(exported):
     url, tokenizer = f"http://127.0.0.1:{free_port()}", AutoTokenizer.from_pretrained(project.folder / "model")
     env = {"OLLAMA_HOST": url, "OLLAMA_NO_CLOUD": "1", "HOME": str(project.folder)}
     with serving(["ollama", "serve"], f"{url}/api/version", env):
+        with (project.folder / "gguf/Modelfile").open("a") as file:
+            file.write("PARAMETER num_thread 1\n")  # other tests share the cores
         subprocess.run(create, env=os.environ | env, check=True)
         for line in trained:
             rendered = ask_again(url, line, _debug_render_only=True)["_debug_info"]["rendered_template"]
@@ -155,6 +157,8 @@ def test_ollama_gives_the_prompts_and_replies_of_our_engine(exported):
             reply = ask_again(url, line)
             assert said(reply["choices"][0]["message"]) == said(line["response"])
             assert reply["usage"]["prompt_tokens"] == len(line["prompt_ids"])
+        unknown = http(f"{url}/v1/chat/completions", {"model": "policy", "messages": ANSWERED[-1:]})
+        assert unknown.status == 500 and "for messages in this order" in unknown.text
 
 
 SHOWS_ALL = (

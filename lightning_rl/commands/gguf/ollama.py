@@ -19,25 +19,19 @@ Render = Callable[[list[Json], list[Json] | None], str]
 Between = dict[str, str]
 """Text, by the kinds of the parts before and after it, as in "user assistant"."""
 
-_PLAIN = [
-    "user",
-    "user assistant user assistant user",
-    "opening user",
-    "opening user assistant user assistant user",
-    "opening",
-    "opening assistant user",
-    "assistant user",
-    "user system assistant system user",
-    "user assistant system",
-]
+_USUAL = ["user", "user assistant user assistant user", "opening user", "opening user assistant user assistant user"]
+_RARE = ["opening", "opening assistant user", "assistant user", "user system assistant system user", "user system"]
 _WITH_CALLS = [
     "user call tool",
     "opening user call tool call tool assistant user call tool",
-    "user calls tool tool user",
-    "user remark tool remark tool system call tool",
+    "user calls tool tool",
+    "user remark tool remark tool",
 ]
+_RARE_WITH_CALLS = ["user call tool user", "user call tool system call tool"]
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
 _FUNCTIONS = [{"name": f"zq{name}", "description": "Any", "parameters": _PARAMETERS} for name in "abc"]
+_REFUSAL = '{{ template "for messages in this order" . }}'
+"""Go cannot raise, but it fails with the name of a template that is not defined."""
 
 
 class OllamaTemplate(NamedTuple):
@@ -82,16 +76,23 @@ def _between(render: Render, conversations: list[str], tools: list[Json] | None)
         messages, parts = _conversation(turns)
         try:
             prompt = render(messages, tools)
-        except Exception:  # a template is a program. What it refuses was never trained
-            continue
+        except Exception:  # a template is a program, and may raise anything
+            raise _Irregular from None
         if not (gaps := re.fullmatch("(.*)".join(["", *(re.escape(text) for _, text in parts), ""]), prompt, re.S)):
             raise _Irregular
         for pair, gap in zip(pairwise(["start", *(kind for kind, _ in parts), "end"]), gaps.groups(), strict=True):
             if re.search(r"zq\d+qz|call\d{5}", gap) or found.setdefault(" ".join(pair), gap) != gap:
                 raise _Irregular
-    if "user end" not in found:
-        raise _Irregular
     return found
+
+
+def _with_regular(render: Render, conversations: list[str], rare: list[str], tools: list[Json] | None) -> list[str]:
+    """Those, and each rare one that fits in. Ollama refuses a conversation like one that does not."""
+    for turns in rare:
+        with suppress(_Irregular):
+            _between(render, [*conversations, turns], tools)
+            conversations = [*conversations, turns]
+    return conversations
 
 
 def _literal(text: str) -> str:
@@ -110,28 +111,38 @@ def _listing(text: str) -> str:
     return before + "{{ range $place, $tool := $.Tools }}" + each + "{{ end }}" + after
 
 
-def _with_tools(render: Render, plain: Between) -> tuple[Between, Between]:
-    """The text around calls and their results, and Go for each text that tools change."""
-    found = _between(render, _PLAIN + _WITH_CALLS, [{"type": "function", "function": each} for each in _FUNCTIONS])
-    changed = {pair: _listing(text) for pair, text in found.items() if plain.get(pair, text) != text}
-    if not changed or "name arguments" not in found:
+def _with_tools(render: Render, conversations: list[str], plain: Between) -> tuple[Between, Between]:
+    """The text around calls and their results too, and Go for each text that tools change."""
+    tools = [{"type": "function", "function": each} for each in _FUNCTIONS]
+    found = _between(render, _with_regular(render, conversations + _WITH_CALLS, _RARE_WITH_CALLS, tools), tools)
+    if not (changed := {pair: _listing(text) for pair, text in found.items() if plain.get(pair, text) != text}):
         raise _Irregular
     return found | plain, changed
 
 
+def _branches(cases: dict[str, str], otherwise: str) -> str:
+    """Go that runs the first case whose condition holds."""
+    tried = "".join("if " + condition + " }}" + go + "\n    {{- else " for condition, go in cases.items())
+    return "\n    {{- " + tried + "}}" + otherwise + "{{ end }}" if cases else otherwise
+
+
 def ollama_template(render: Render, has_tagged_calls: bool) -> OllamaTemplate | None:
     """None if it cannot be rewritten. `has_tagged_calls` says that the model writes JSON inside <tool_call>."""
+    conversations = _with_regular(render, _USUAL, _RARE, None)
     try:
-        between, changed = _between(render, _PLAIN, None), Between()
+        between, changed = _between(render, conversations, None), Between()
     except _Irregular:
         return None
     with suppress(_Irregular):
         if has_tagged_calls:
-            between, changed = _with_tools(render, between)
-    usual = "".join(f'\n  {{{{- if eq . "{pair}" }}}}{_literal(text)}{{{{ end }}}}' for pair, text in between.items())
-    cases = [f'if and $.Tools (eq $pair "{pair}") }}}}{go}' for pair, go in changed.items()]
-    choice = "\n    {{- else ".join([*cases, '}}{{ template "between" $pair }}{{ end }}'])
-    pieces = {"BETWEEN": usual, "WITH_TOOLS": "\n    {{- " + (choice if cases else 'template "between" $pair }}')}
+            between, changed = _with_tools(render, conversations, between)
+    between["assistant end"] = ""  # the model goes on from there
+    usual = {f'eq . "{pair}"': _literal(text) for pair, text in between.items()}
+    with_tools = {f'and $.Tools (eq $pair "{pair}")': go for pair, go in changed.items()}
+    pieces = {
+        "BETWEEN": _branches(usual, _REFUSAL),
+        "WITH_TOOLS": _branches(with_tools, '{{ template "between" $pair }}'),
+    }
     frame = Path(__file__).with_name("ollama.gotmpl").read_text().strip()
     return OllamaTemplate(re.sub("@([A-Z_]+)@", lambda found: pieces[found[1]], frame), bool(changed))
 
