@@ -1,6 +1,7 @@
 """What `plan` says of agents whose model is scripted, and the arithmetic of its forecast."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -23,6 +24,7 @@ def test_with_no_success_it_says_no_and_finds_the_field_that_would_guide(project
     agent, before = project.agent("print(ask(sys.argv[1]).partition(': ')[2])"), set(project.folder.iterdir())
     said = plan(project, scripted_training, *agent).stdout
     assert "Plain RL will not learn: none of 29 attempts passed" in said and "can miss a rare success" in said
+    assert "once in over a billion attempts" in said  # six tokens, of a random model
     assert "Add --reference said." in said and "The reward    tells answers apart" in said
     assert {path.name for path in set(project.folder.iterdir()) - before} == {"stderr-0.log"}
 
@@ -81,6 +83,8 @@ def trial(pairs, nonsense=0, **more):
     ("found", "will_learn", "words", "flags"),
     [
         (trial([(0, 0)]), False, "--seconds 300", ["--teacher MODEL"]),
+        (replace(trial([(0, 0)]), chance=0.002), None, "once in 500 attempts", ["--teacher MODEL"]),
+        (replace(trial([(0, 0)]), chance=1e-6), False, "once in 1,000,000 attempts", ["--teacher MODEL"]),
         (trial([(0, 0), (1, 1)]), None, "may not learn", ["--teacher MODEL", "--improve prompt"]),
         (trial([(1, 1)]), False, "harder tasks", []),
         (trial([(1, 1)], nonsense=1), False, "passes anything", []),

@@ -10,6 +10,8 @@ from lightning_rl.engines.memory import Estimate
 
 MANY = 0.25
 """The share of replies or episodes at which a limit that stops them is worth raising."""
+WORTH_A_TRY = 0.1
+"""The successes to be expected of a whole run. It is low, since the few tasks that show them may be the harder ones."""
 
 
 class Verdict(NamedTuple):
@@ -81,11 +83,17 @@ def _without_signal(found: Findings, settings: Settings) -> Verdict:
         return Verdict(
             None, f"Plain RL may not learn: {passed} of {tried} attempts passed, but no group was mixed.{longer}"
         )
+    odds = ""
+    if found.chance is not None:  # other replies may be right too, so the true rate is no lower
+        one_in = f"{1 / found.chance:,.0f}" if found.chance > 1e-9 else "over a billion"
+        odds = f" The model gives the known right reply once in {one_in} attempts."
+        if found.chance * settings.steps * settings.batch_size * (settings.group_size or 1) >= WORTH_A_TRY:
+            return Verdict(None, f"Plain RL may learn, after a slow start: none of {tried} attempts passed.{odds}")
     guidance = f" Its guidance solved none of {found.guided_tasks} tasks either." if found.guided else ""
     return Verdict(
         False,
         f"Plain RL will not learn: none of {tried} attempts passed, and no group had a better answer to prefer."
-        f"{guidance} So few attempts can miss a rare success.{longer}",
+        f"{odds}{guidance} So few attempts can miss a rare success.{longer}",
     )
 
 

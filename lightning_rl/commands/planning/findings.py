@@ -51,6 +51,7 @@ class Findings:
     nonsense: list[Episode] = field(default_factory=list)  # in which every reply was the same useless one
     reference: str | None = None  # a task field that the reward accepts as the model's reply
     by_reference: list[Episode] = field(default_factory=list)  # that show it
+    chance: float | None = None  # that an attempt says such a reference word for word
     update: Update | None = None  # on the sampled episodes
     imitation: Update | None = None  # on the guided ones
     prompted: Round | None = None  # like `greedy`, with what those updates added to the prompt

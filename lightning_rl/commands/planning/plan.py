@@ -44,7 +44,7 @@ async def plan(settings: Settings, seconds: float) -> Json:
             )
             if teacher:
                 await guidance.start_teacher(run, teacher)
-            found = await run.supervised(Trial(run, training, runner, improver).findings(began, seconds))
+            found = await run.supervised(Trial(run, training, runner, improver, weights).findings(began, seconds))
             forecast = Forecast(found, settings, training.length, len(training.held_out), runner.concurrency)
             return report.as_json(found, forecast, settings, run.memory, (await run.gateways.load()).cost)
 

@@ -36,6 +36,7 @@ def as_json(found: Findings, forecast: Forecast, settings: Settings, memory: Est
             "pass_rate": found.pass_rate,
             "interval": intervals.of_mean(list(map(fmean, by_task.values())), [0.0, 1.0]),
             "greedy_pass_rate": found.greedy and found.passed(found.greedy.episodes) / len(found.greedy.episodes),
+            "reference_chance": found.chance,
             "group_size": found.largest[0].group_size,
             "groups": sum(len(played.groups) for played in found.largest),
             "groups_with_signal": sum(played.with_signal for played in found.largest),

@@ -8,6 +8,7 @@ from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import count, cycle, islice
 from random import Random
+from statistics import fmean
 from typing import TypeVar
 
 from lightning_rl.commands import guidance
@@ -21,6 +22,7 @@ from lightning_rl.episodes.tasks import outer_names
 from lightning_rl.errors import InputError
 from lightning_rl.learning.improver import Groups, Improver
 from lightning_rl.learning.learner.imitation import SMALLEST_BATCH
+from lightning_rl.learning.weights import WeightsImprover
 from lightning_rl.loop import figures
 from lightning_rl.loop.loop import Loop
 from lightning_rl.loop.task_source import TaskSource
@@ -72,7 +74,11 @@ class _PlayedBatch:
 class Trial:
     """It plays training tasks only, so that nothing is chosen by the held-out ones."""
 
-    def __init__(self, run: Run, training: Training, runner: Runner, improver: Improver) -> None:
+    def __init__(
+        self, run: Run, training: Training, runner: Runner, improver: Improver, weights: WeightsImprover | None
+    ) -> None:
+        """`weights` is the improver, or the part of it that trains weights."""
+        self._weights = weights
         self._run, self._training, self._runner, self._improver = run, training, runner, improver
         self._settings, self._random = run.settings, Random(f"plan {run.settings.seed}")
         self._order = cycle(self._shuffled(training.tasks))
@@ -87,6 +93,8 @@ class Trial:
             found.nonsense = await self._with_nonsense(most_calls=max(len(each.calls) for each in found.attempts))
             if not self._training.length.guided and found.signal_share < WEAK_SIGNAL and found.pass_rate < 0.5:
                 await self._look_for_reference(found)
+        if self._weights and not found.has_signal and (chances := await self._weights.chances(found.by_reference)):
+            found.chance = fmean(chances)
         await self._improve(found)
         return found
 
