@@ -88,14 +88,6 @@ class WeightsImprover:
         version = self._head if self._learner.version is before else made_from(self._head, self._learner.version)
         return Improvement(version, groups, advantages, credited.skips | skips, state, figures)
 
-    async def chances(self, guided: list[Episode]) -> list[float]:
-        """That the present weights, at temperature 1, would give each episode's replies word for word."""
-        losses: dict[int, float] = {}
-        for sample in (await self._to_imitate(guided)).values():
-            per_token = await self._learner.call(LearnerCalls.imitation_loss, [sample])
-            losses[sample.episode] = losses.get(sample.episode, 0.0) + per_token * len(sample.response_ids)
-        return [math.exp(-loss) for loss in losses.values()]
-
     def _corrected(self, groups: Groups) -> list[Episode]:
         """With only their corrected calls. A group's equal corrections of one prompt count once."""
         episodes, seen = [], set[str]()
@@ -145,6 +137,14 @@ class WeightsImprover:
             elif sample.response_ids:
                 samples[call.id] = sample
         return samples
+
+    async def chances(self, guided: list[Episode]) -> list[float]:
+        """That the present weights, at temperature 1, would give each episode's replies word for word."""
+        losses: dict[int, float] = {}
+        for sample in (await self._to_imitate(guided)).values():
+            per_token = await self._learner.call(LearnerCalls.imitation_loss, [sample])
+            losses[sample.episode] = losses.get(sample.episode, 0.0) + per_token * len(sample.response_ids)
+        return [math.exp(-loss) for loss in losses.values()]
 
     async def _distil(self, samples: list[Sample]) -> None:
         """Each token gains the amount by which the teacher finds it likelier than the policy did."""
