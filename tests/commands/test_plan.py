@@ -84,7 +84,7 @@ def trial(pairs, nonsense=0, **more):
     [
         (trial([(0, 0)]), False, "--seconds 300", ["--teacher MODEL"]),
         (replace(trial([(0, 0)]), chance=0.002), None, "once in 500 attempts", ["--teacher MODEL"]),
-        (replace(trial([(0, 0)]), chance=1e-6), False, "once in 1,000,000 attempts", ["--teacher MODEL"]),
+        (replace(trial([(0, 0)]), chance=1e-8), False, "once in 100,000,000 attempts", ["--teacher MODEL"]),
         (trial([(0, 0), (1, 1)]), None, "may not learn", ["--teacher MODEL", "--improve prompt"]),
         (trial([(1, 1)]), False, "harder tasks", []),
         (trial([(1, 1)], nonsense=1), False, "passes anything", []),

@@ -37,7 +37,7 @@ def write_gguf(converter: str, merged: Path, settings: PolicySettings, out: Path
     """`merged` is an ordinary model folder. Returns the commands that serve the result."""
     if vocabulary := model_file(str(settings.model), "tokenizer.model"):  # transformers no longer saves it
         shutil.copyfile(vocabulary, merged / vocabulary.name)
-    command = [sys.executable, converter, merged, "--outtype", "f32", "--outfile", merged / WEIGHTS_FILE]
+    command = [sys.executable, converter, str(merged), "--outtype", "f32", "--outfile", str(merged / WEIGHTS_FILE)]
     done = subprocess.run([*command, "--model-name", "policy"], capture_output=True, text=True, errors="replace")
     if done.returncode:
         ending = "\n".join(f"    {line}" for line in done.stderr.strip().splitlines()[-6:])

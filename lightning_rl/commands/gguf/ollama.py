@@ -29,7 +29,7 @@ _WITH_CALLS = [
 ]
 _RARE_WITH_CALLS = ["user call tool user", "user call tool system call tool"]
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
-_FUNCTIONS = [{"name": f"zq{name}", "description": "Any", "parameters": _PARAMETERS} for name in "abc"]
+_FUNCTIONS: list[Json] = [{"name": f"zq{name}", "description": "Any", "parameters": _PARAMETERS} for name in "abc"]
 _REFUSAL = '{{ template "for messages in this order" . }}'
 """Go cannot raise, but it fails with the name of a template that is not defined."""
 

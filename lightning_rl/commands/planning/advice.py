@@ -10,8 +10,8 @@ from lightning_rl.engines.memory import Estimate
 
 MANY = 0.25
 """The share of replies or episodes at which a limit that stops them is worth raising."""
-WORTH_A_TRY = 0.1
-"""The successes to be expected of a whole run. It is low, since the few tasks that show them may be the harder ones."""
+WORTH_A_TRY = 0.001
+"""Successes expected of a whole run. Tasks' chances span many powers of ten, so a few tasks seldom show the best."""
 
 
 class Verdict(NamedTuple):
@@ -86,7 +86,7 @@ def _without_signal(found: Findings, settings: Settings) -> Verdict:
     odds = ""
     if found.chance is not None:  # other replies may be right too, so the true rate is no lower
         one_in = f"{1 / found.chance:,.0f}" if found.chance > 1e-9 else "over a billion"
-        odds = f" The model gives the known right reply once in {one_in} attempts."
+        odds = f" On the tasks tried, the model would give the right reply once in {one_in} attempts."
         if found.chance * settings.steps * settings.batch_size * (settings.group_size or 1) >= WORTH_A_TRY:
             return Verdict(None, f"Plain RL may learn, after a slow start: none of {tried} attempts passed.{odds}")
     guidance = f" Its guidance solved none of {found.guided_tasks} tasks either." if found.guided else ""

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
+from lightning_rl.commands.planning.advice import verdict
 from lightning_rl.commands.planning.findings import Findings, Round, Update
 from lightning_rl.config import Settings
 from lightning_rl.loop.guided_source import BEGIN_BELOW
@@ -99,7 +100,8 @@ class Forecast:
     def evaluations(self) -> int:
         """A version is evaluated only once, so a run that changes nothing has one."""
         steps, every, found = self._settings.steps, self._settings.evaluation.every, self._found
-        may_change = found.passed(found.attempts) or any(u and u.has_changed for u in (found.update, found.imitation))
+        has_changed = any(update and update.has_changed for update in (found.update, found.imitation))
+        may_change = has_changed or verdict(found, self._settings).will_learn is not False
         later = (math.ceil(steps / every) if every else min(steps, 1)) if may_change else 0
         return 1 + later if self._held_out else 0
 

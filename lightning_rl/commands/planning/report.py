@@ -51,6 +51,7 @@ def as_json(found: Findings, forecast: Forecast, settings: Settings, memory: Est
         },
         "run": {
             "steps": settings.steps,
+            "group_size": settings.group_size,
             "imitation_steps": forecast.imitation_steps,
             "evaluations": forecast.evaluations,
             "seconds": whole.seconds,
@@ -96,7 +97,9 @@ def _of_run(plan: Json) -> Iterator[tuple[str, str]]:
     imitation = f", {run['imitation_steps']} of them guided" if run["imitation_steps"] else ""
     yield "The run", f"steps: {run['steps']}{imitation}; evaluations: {run['evaluations']}"
     parts = ", ".join(f"{name} {duration(value)}" for name, value in run["seconds_by_part"].items() if value >= 0.5)
-    yield "Time", f"about {duration(run['seconds'])}: {parts}"
+    size = plan["trial"]["group_size"]
+    caveat = f" (rough: scaled from groups of {size})" if size < run["group_size"] else ""
+    yield "Time", f"about {duration(run['seconds'])}{caveat}: {parts}"
     if memory := run["memory_gib"]:
         needs = ", ".join(f"{memory[part]:.1f} GiB for the {part}" for part in ("engine", "learner") if memory[part])
         yield "Memory", f"about {needs}, on a device of {memory['device']:.0f} GiB"
