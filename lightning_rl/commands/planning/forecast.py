@@ -99,10 +99,10 @@ class Forecast:
     @property
     def evaluations(self) -> int:
         """A version is evaluated only once, so a run that changes nothing has one."""
-        steps, every, found = self._settings.steps, self._settings.evaluation.every, self._found
+        steps, is_due, found = self._settings.steps, self._settings.evaluation.is_due, self._found
         has_changed = any(update and update.has_changed for update in (found.update, found.imitation))
         may_change = has_changed or verdict(found, self._settings).will_learn is not False
-        later = (math.ceil(steps / every) if every else min(steps, 1)) if may_change else 0
+        later = sum(is_due(step, last_step=steps) for step in range(1, steps + 1)) if may_change else 0
         return 1 + later if self._held_out else 0
 
     def parts(self) -> dict[str, Outlay]:
