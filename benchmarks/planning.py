@@ -29,7 +29,7 @@ def main() -> int:
     parser.add_argument("--seconds", help="for `plan`; all other flags are for both commands")
     arguments, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory(prefix="planning-") as scratch:
-        folder, flags = Path(arguments.folder), [*flags, "--run-dir", Path(scratch, "run")]
+        folder, flags = Path(arguments.folder), ["--run-dir", Path(scratch, "run"), *flags]
         if arguments.folder == "starter":
             subprocess.run([*LIGHTNING_RL, "init", folder := Path(scratch, "starter")], check=True)
         plan, planning = timed(folder, "plan", *flags, *(["--seconds", arguments.seconds] if arguments.seconds else []))

@@ -72,7 +72,7 @@ async def train_on_logs(settings: Settings) -> Json:
             log.warning("Nothing is evaluated. To measure the gain, give --eval-tasks, --reward and the agent.")
         improver, chooser = (
             improvers.combined(run, None, prompters),
-            Always(store.state, evaluator, every=1, last_step=0),
+            Always(store.state, evaluator),
         )
         await run.supervised(
             Loop(source, improver, chooser, deployment, store, versions, observer.report_progress).run()

@@ -31,6 +31,7 @@ _ABOUT_THE_POLICY = (
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer", "sandbox", "isolation", "environment"),
     *("reward", "expected_field", "success_above", "reference", "max_tokens", "max_calls", "route", "max_cost"),
+    *("timeout", "evaluation", "shaping", "failure_reward", "score_unfinished"),
 )
 
 
@@ -64,7 +65,8 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
             inherited += ["route"]  # there it names the policy
         tables = stored.get("methods", {})
         stored = {name: value for name, value in stored.items() if name in inherited}
-        named = [stored.get("redaction", []), stored.get("reward") or [], stored.get("prompt", {}).get("methods", [])]
+        named = [stored.get(name) or [] for name in ("redaction", "reward", "shaping")]
+        named.append(stored.get("prompt", {}).get("methods", []))
         plugins = {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
         stored["methods"] = {name: table for name, table in tables.items() if name in plugins}
         if "model" in values and stored.get("model") != values["model"]:

@@ -138,7 +138,7 @@ async def _run_loop(
     deployment = Deployment(run.fleet, store, versions, settings.learner.keep_versions, runner.versions_in_use)
     report = observer.report_progress
     evaluator = Evaluator(runner, held_out, scoring.name, settings.failure_reward, store, deployment, report)
-    chooser = Always(store.state, evaluator, settings.evaluation.every, settings.steps)
+    chooser = Always(store.state, evaluator, lambda step: settings.evaluation.is_due(step, settings.steps))
 
     async def first_episode_then_loop() -> None:
         async with aclosing(source):

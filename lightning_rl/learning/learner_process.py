@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from lightning_rl.engines.launch import Placement, gpu_environment
 from lightning_rl.engines.memory import Estimate
 from lightning_rl.engines.nodes.client import Node
+from lightning_rl.images import images_in
 from lightning_rl.learning.learner.calls import WITHOUT_THE_MODEL, Description, LearnerCalls, LearnerSpec
 from lightning_rl.learning.node_ranks import SERVICE, NodeRanks
 from lightning_rl.records import Json, PolicyVersion, Sample
@@ -90,7 +91,9 @@ class LearnerProcess:
         """A few at a time, since each repeats its whole conversation as text."""
         samples, remaining = list[Sample](), iter(examples)
         while part := list(islice(remaining, 16)):
-            samples += await self.call(LearnerCalls.encode, part)
+            needs_tower = any(images_in(example["prompt"]) for example, _ in part)
+            async with self._on_the_gpu() if needs_tower else nullcontext():
+                samples += await self._ask(LearnerCalls.encode, part)
         return samples
 
     async def hold(self, version: PolicyVersion) -> None:

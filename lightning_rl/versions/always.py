@@ -1,5 +1,6 @@
 """The chooser of `train`: each new version is served, and held-out tasks only say how the run is doing."""
 
+from collections.abc import Callable
 from statistics import fmean
 
 from lightning_rl.store.history import Evaluation
@@ -13,8 +14,11 @@ from lightning_rl.versions.evaluation import Evaluator, Tally, spread
 class Always:
     """Serves the latest version. It draws the held-out curve, and remembers which version did best on it."""
 
-    def __init__(self, state: RunState, evaluator: Evaluator | None, every: int, last_step: int) -> None:
-        self._state, self._evaluator, self._every, self._last_step = state, evaluator, every, last_step
+    def __init__(
+        self, state: RunState, evaluator: Evaluator | None, is_due: Callable[[int], bool] = lambda _: True
+    ) -> None:
+        """`is_due` says after which steps to evaluate, besides the first that it meets."""
+        self._state, self._evaluator, self._is_due = state, evaluator, is_due
 
     def choice(self) -> Choice:
         return Choice(served=(latest := self._state.latest_version), head=latest)
@@ -27,8 +31,7 @@ class Always:
             return
         step = (self._state.progress or Progress()).step
         measured = {entry["step"] for entry in self._evaluator.comparable_results()}
-        is_due = not measured or step >= self._last_step or (self._every and step % self._every == 0)
-        if is_due and step not in measured:
+        if (not measured or self._is_due(step)) and step not in measured:
             await self._evaluator.measure(self._state.latest_version, step, self._note_result, resumable=True)
 
     def _note_result(self, entry: Evaluation, tally: Tally) -> None:

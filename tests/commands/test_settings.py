@@ -9,6 +9,7 @@ from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import load_tasks
 from lightning_rl.learning.credit import Credit
+from lightning_rl.store import directory
 
 FOLDER = Path(__file__).parents[2] / "examples"
 TESTED_ELSEWHERE = ("coding", "geoquery", "live", "plugin")
@@ -43,6 +44,18 @@ def test_settings_from_windows_and_paths_beside_the_file(tmp_path, encoding):
     settings = resolve("train", settings_files.read_file(tmp_path / "s.toml"), {"learner": {"lora_alpha": "4"}})
     assert (settings.model, settings.tasks) == ("a/b", tmp_path / "tasks.jsonl")
     assert (settings.learner.lora_rank, settings.learner.lora_alpha) == (8, 4)
+
+
+def test_eval_of_a_run_keeps_all_that_decides_its_scores(tmp_path):
+    deciding = {"timeout": 7, "failure_reward": -1, "score_unfinished": True, "evaluation": {"temperature": 0.5}}
+    deciding |= {"shaping": ["overlong"], "max_tokens": 9, "max_calls": 3}
+    where = {"run_dir": str(tmp_path / "run")}
+    trained = resolve("train", {}, {"model": "a/b", "command": ["agent"], **deciding, **where})
+    with directory.opened(trained.run_dir) as store:
+        directory.remember(store, trained.run_dir, trained, training={})
+    again = resolve("eval", {}, where)
+    assert again.model_dump(include=set(deciding)) == trained.model_dump(include=set(deciding))
+    assert resolve("eval", {}, where | {"timeout": 8}).timeout == 8
 
 
 @pytest.mark.parametrize("line", ["model = “a/b”", 'tasks = "C:\\Users\\me"'])

@@ -188,7 +188,7 @@ class Trial:
         run, source, before = self._run, _PlayedBatch(groups), self._run.store.state.latest_version
         keep = self._settings.learner.keep_versions
         deployment = Deployment(run.fleet, run.store, run.versions, keep, self._runner.versions_in_use)
-        chooser = Always(run.store.state, None, every=0, last_step=0)
+        chooser = Always(run.store.state, None)
         loop = Loop(source, self._improver, chooser, deployment, run.store, run.versions, lambda *_: None)
         _, seconds, cost = await self._timed(loop.run())
         assert source.record

@@ -118,5 +118,5 @@ class LearnerCalls(Protocol):
         """The text of these tokens."""
 
 
-WITHOUT_THE_MODEL = (LearnerCalls.longest_call, LearnerCalls.encode, LearnerCalls.decode, LearnerCalls.checkpoint)
+WITHOUT_THE_MODEL = (LearnerCalls.longest_call, LearnerCalls.decode, LearnerCalls.checkpoint)
 """The requests that it can answer away from its GPU."""
