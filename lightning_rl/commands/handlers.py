@@ -22,7 +22,7 @@ from lightning_rl.commands.arguments import FLAGS
 from lightning_rl.commands.planning import plan as plan_command
 from lightning_rl.commands.planning import report
 from lightning_rl.commands.settings import resolve
-from lightning_rl.errors import InputError
+from lightning_rl.errors import RESUMES, InputError, RunError
 from lightning_rl.records import Json
 from lightning_rl.store import Store, exists
 from lightning_rl.system.concurrency import interruptible
@@ -103,7 +103,7 @@ def train(arguments: Namespace) -> int:
         return 1 if result["failed"] else 0
     settings = settings_from(arguments)
     with result_channel(arguments.json) as show:
-        show(interruptible(train_command.train(settings), "The same command resumes the run."))
+        show(interruptible(train_command.train(settings), RESUMES))
     return 0
 
 
@@ -149,6 +149,8 @@ def doctor(arguments: Namespace) -> int:
     except InputError:
         shutil.rmtree(folder)
         raise
+    except RunError as error:
+        raise RunError(str(error).replace(f" {RESUMES}", "")) from None
     if result["ok"] and not any(engine["tools"] for engine in result["engines"]):
         shutil.rmtree(folder)  # otherwise its logs and template are of use
     return 0 if result["ok"] else 1

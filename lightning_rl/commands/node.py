@@ -21,7 +21,7 @@ from lightning_rl.system.web_server import listen, url_of
 def node(arguments: Namespace) -> int:
     if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
         raise InputError(f"A node runs what a run tells it to. Set {KEY_VARIABLE} to a secret, here and for the run.")
-    with locked(folder := arguments.directory.absolute()), contextlib.suppress(KeyboardInterrupt):
+    with locked(folder := arguments.directory.absolute(), "--directory"), contextlib.suppress(KeyboardInterrupt):
         interruptible(_serve(folder, key, arguments.host, arguments.port))
     return 0
 

@@ -62,7 +62,7 @@ async def _train(settings: Settings, examples: list[Json], out: Path) -> Checkpo
         learner=LearnerSettings(**shared, learning_rate=settings.sft.learning_rate),
     )
     chat_template = template.run_template(str(settings.model), settings.chat_template)
-    with locked(folder := out.with_name(f"{out.name}.unfinished")):
+    with locked(folder := out.with_name(f"{out.name}.unfinished"), "--out"):
         (folder / template.TEMPLATE_FILE).write_text(chat_template)
         async with AsyncExitStack() as stack:
             nodes = await taken_nodes(settings, await stack.enter_async_context(aiohttp.ClientSession()), stack)

@@ -12,6 +12,7 @@ from lightning_rl.engines.adaptation import _compiled, adapted, prelude
 from lightning_rl.records import Json
 
 _SIGN = "set image_mark ="
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>|\[\w+\]")
 _BEFORE, _AFTER = ({"type": "text", "text": word} for word in ("zq0qz", "zq1qz"))
 
 
@@ -25,8 +26,16 @@ def adapted_for_images(template: str) -> str:
         return adapted(template)
     needs_parts = "zq0qz" not in _rendered(template, "zq0qz")
 
+    tokens = dict.fromkeys(_SPECIAL_TOKEN.findall(mark) or [mark])  # text that spells one gets a zero-width space
+    escapes = (f"replace({json.dumps(token)}, {json.dumps(token[0] + chr(0x200B) + token[1:])})" for token in tokens)
+    values = {
+        "ONLY_PARTS": json.dumps(needs_parts),
+        "IMAGE_MARK": json.dumps(mark),
+        "WITHOUT_MARKS": " | ".join(escapes),
+    }
+
     def filled(name: str) -> str:
-        return prelude(name).replace("ONLY_PARTS", json.dumps(needs_parts)).replace("IMAGE_MARK", json.dumps(mark))
+        return re.sub("|".join(values), lambda found: values[found[0]], prelude(name))
 
     return filled("images_as_text") + adapted(filled("images_as_parts") + template)
 
@@ -37,7 +46,7 @@ def _image_mark(template: str) -> str:
     if between := re.search(r"zq0qz\s*(\S.*?)\s*zq1qz", with_image, re.S):
         return "" if "'type'" in between[1] or between[0] in without else between[1]
     # Some put a message's images before all its text.
-    added = set(re.findall(r"<[^<>\s]+>|\[\w+\]", with_image)) - set(re.findall(r"<[^<>\s]+>|\[\w+\]", without))
+    added = set(_SPECIAL_TOKEN.findall(with_image)) - set(_SPECIAL_TOKEN.findall(without))
     return added.pop() if len(added) == 1 else ""
 
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from lightning_rl.errors import InputError, RunError, StoreError
+from lightning_rl.errors import RESUMES, InputError, RunError, StoreError
 from lightning_rl.gateway.pool import CostReached
 from lightning_rl.learning.improver import Improvement, Improver, own_attempts
 from lightning_rl.loop import figures
@@ -117,7 +117,7 @@ class Loop:
     async def _wait_after(self, error: Exception, seconds: float) -> None:
         log.debug("The failure's traceback:", exc_info=error)
         cause = str(error) if isinstance(error, RunError | InputError) else f"{type(error).__name__}: {error}"
-        cause = cause.replace(" The same command resumes the run.", "")
+        cause = cause.replace(f" {RESUMES}", "")
         log.warning(f"Learning failed, and is tried again in {duration(seconds)}. Serving goes on. {cause}")
         with suppress(StoreError):
             self.store.state.learning_failures += 1

@@ -38,7 +38,7 @@ def _is_held(lock: TextIO, kind: int) -> bool:
 
 
 @contextmanager
-def locked(run_dir: Path) -> Iterator[None]:
+def locked(run_dir: Path, flag: str = "--run-dir") -> Iterator[None]:
     try:
         run_dir.mkdir(parents=True, exist_ok=True)
         lock = (run_dir / "lock").open("a+")
@@ -49,7 +49,7 @@ def locked(run_dir: Path) -> Iterator[None]:
             time.sleep(0.2)  # it may be a dashboard, which holds it for a moment to ask who the owner is
         if _is_held(lock, fcntl.LOCK_EX):
             owner = (run_dir / "lock").read_text()
-            raise InputError(f"{run_dir} is in use by process {owner}. Stop it, or choose another --run-dir.")
+            raise InputError(f"{run_dir} is in use by process {owner}. Stop it, or choose another {flag}.")
         lock.truncate(0)
         os.write(lock.fileno(), str(os.getpid()).encode())
         yield

@@ -14,7 +14,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, get
 
 import msgspec
 
-from lightning_rl.errors import InputError, RunError
+from lightning_rl.errors import RESUMES, InputError, RunError
 from lightning_rl.system import torchrun
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
@@ -75,7 +75,7 @@ class Child:
             lines = [line[:300] for line in file.read().decode(errors="replace").splitlines()]
         causes = [line for line in lines[:-12] if re.search(r"\wError: ", line)]  # vLLM prints much after its own
         ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
-        advice = "The same command resumes the run."
+        advice = RESUMES
         if self.end == describe_exit(-signal.SIGKILL) and kills_for_memory() > self._kills_before:
             advice = f"The machine ran out of memory. Lower {USES_MEMORY.get(self.name, '--concurrency')}, and resume."
         return RunError(f"The {self.name} {self.end}. {advice} {self.log} ends with:\n{ending}")

@@ -18,6 +18,7 @@ from lightning_rl.engines import families, template
 from lightning_rl.engines.modeling.loading import load_model
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.requests import NEUTRAL, for_engine
+from lightning_rl.learning.learner import checkpoints
 from lightning_rl.learning.learner.attention import cpu
 from lightning_rl.learning.learner.learner import Learner
 from lightning_rl.learning.learner.merge import write_merged
@@ -199,6 +200,16 @@ def test_a_family_trains_in_bfloat16(name, weights, model_of, tmp_path):
     expected = packed(exact, branching_calls())[1]
     as_tree, as_rows = (relative_error(way(rough, branching_calls())[1], expected) for way in (packed, unpacked))
     assert as_tree < 1.5 * as_rows
+
+
+def test_weights_in_memory_keep_the_router_in_float32_and_a_pass_keeps_no_copies_of_weights(model_of, tmp_path):
+    policy = learner_for(model_of("glm4.5"), tmp_path, "bfloat16", weights="full").policy
+    version = checkpoints.put_in_memory(policy, tmp_path / "memory", 1)
+    tensors = load_file(tmp_path / "memory" / version.weights / "model.safetensors")
+    exact = {name.split(".mlp.")[-1] for name, tensor in tensors.items() if tensor.dtype == torch.float32}
+    assert exact == {"gate.weight", "gate.e_score_correction_bias"}
+    with policy.acting_as("policy"):
+        assert not torch.is_autocast_cache_enabled()
 
 
 def test_what_stops_a_family_is_said_with_the_way_out(model_of, tmp_path):

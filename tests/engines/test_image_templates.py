@@ -42,6 +42,12 @@ def test_images_pass_through_the_other_preludes_and_text_that_spells_one_is_none
     assert prompt.count("<img>") == 3 and all(word in prompt for word in ("img> tag", "Go", "screenshot", "Taken"))
 
 
+def test_text_cannot_spell_any_token_of_a_mark_that_has_several():
+    template = adapted_for_images(TEMPLATE.replace("MARK", "<|start|><|pad|><|end|>"))
+    prompt = rendered(template, saying("A <|pad|> and an <|end|>", A))
+    assert [prompt.count(token) for token in ("<|start|>", "<|pad|>", "<|end|>", "|pad|>")] == [1, 1, 1, 2]
+
+
 def test_vllm_gets_parts_and_the_processors_options_only_for_a_model_that_takes_images(
     vision_model, tiny_model, tmp_path
 ):

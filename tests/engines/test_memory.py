@@ -48,6 +48,29 @@ def test_the_longest_call_so_far_decides_the_plan():
     assert planned(QWEN3_8B, 100_000, max_context=4096).length == 4096
 
 
+def test_a_call_that_is_skipped_anyway_costs_the_others_nothing():
+    usual = planned(QWEN3_8B, 8000, {"0": 24})
+    assert planned(QWEN3_8B, 14_000, {"0": 24}, learner={"max_call_tokens": 8000}).token_budget == usual.token_budget
+    too_long = planned(QWEN3_8B, 130_000, {"0": 24})
+    assert (too_long.token_budget, too_long.is_hopeless) == (usual.token_budget, False)
+    assert planned(QWEN3_30B_A3B, gpus={"0": 24}).is_hopeless
+
+
+def test_sizes_that_gemma_3_leaves_out_and_latent_attention_are_known():
+    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
+    assert planned({"text_config": text}).parameters == pytest.approx(3.88e9, rel=0.01)
+    latent = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 192, "v_head_dim": 256}
+    shape = memory.Shape.of(QWEN3_8B | latent)
+    assert (shape.cached, shape.cached_by_vllm) == (36 * 32 * 512, 36 * 576)
+
+
+def test_an_engine_on_a_node_must_fit_too():
+    settings, gpus = with_vllm(learner={"ranks": 8, "parallel": "fsdp"}), dict.fromkeys("01234567", 40)
+    placement = launch.place(settings, True, list(gpus), [launch.Machine(["0"], True)])
+    found = memory.estimate(QWEN3_30B_A3B, settings, placement, gpus, True)
+    assert found.learner < found.learner_room and found.engine > found.engine_room
+
+
 def test_each_remedy_is_one_that_makes_it_fit():
     def remedies(config, **values):
         return memory.remedies(config, with_vllm(**values), True, planned(config, **values), H100)

@@ -102,7 +102,9 @@ def test_a_node_wants_its_key_and_a_run_names_one_that_it_cannot_use(project, ti
     project.tasks(1)
     command = ["eval", "--model", tiny_model(), "--tasks", "tasks.jsonl", "--nodes", url, *project.agent()]
     assert "Nodes need a key" in project.run(*command, code=2).stderr
-    assert "Start `lightning-rl node` there" in project.run(*command, env={"LIGHTNING_RL_API_KEY": KEY}, code=1).stderr
+    assert (
+        "needs an idle `lightning-rl node`" in project.run(*command, env={"LIGHTNING_RL_API_KEY": KEY}, code=1).stderr
+    )
 
     node = project.start("node", "--port", url.rpartition(":")[2], env={"LIGHTNING_RL_API_KEY": KEY})
     eventually(lambda: "waits at" in node.log.read_text())

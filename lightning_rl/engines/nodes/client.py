@@ -195,7 +195,9 @@ async def taken_nodes(settings: EngineSettings, session: aiohttp.ClientSession, 
     try:
         await gather_all(node.take() for node in nodes)
     except NodeLost as error:
-        raise RunError(f"{error} Start `lightning-rl node` there, or go without it: --set 'nodes=[...]'.") from None
+        raise RunError(
+            f"{error} It needs an idle `lightning-rl node`. To go without it: --set 'nodes=[...]'."
+        ) from None
     return nodes
 
 

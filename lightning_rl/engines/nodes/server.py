@@ -17,7 +17,7 @@ import aiohttp
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from lightning_rl.engines import launch
+from lightning_rl.engines import launch, template
 from lightning_rl.engines.hosts import EngineJob, ThisMachine
 from lightning_rl.engines.nodes.messages import HEARTBEAT_SECONDS, VERSION, Ended, RanksJob, Welcome
 from lightning_rl.errors import InputError, RunError
@@ -99,7 +99,7 @@ class NodeServer:
             async with asyncio.timeout(HANDOVER_SECONDS):
                 await self._taken.acquire()
         except TimeoutError:
-            await socket.send_str("Another run is using it.")
+            await socket.send_str("Another run is using it: wait for that one to end.")
             return socket
         await asyncio.shield(self._work_for(request, socket))  # a lost connection cancels the handler
         return socket
@@ -137,6 +137,10 @@ class NodeServer:
     async def put_file(self, request: web.Request) -> web.Response:
         (file := self._copy_of(request)).parent.mkdir(parents=True, exist_ok=True)
         file.unlink(missing_ok=True)  # a process may still have the old one mapped
+        if (request.content_length or 0) > shutil.disk_usage(file.parent).free:
+            is_memory = file.resolve().is_relative_to(SHARED_MEMORY.resolve())
+            advice = "Raise its --shm-size, or --set learner.checkpoint_minutes=0." if is_memory else "Free its disk."
+            raise RunError(f"There is no room for {file.resolve()}. {advice}")
         with file.open("wb") as out:
             async for block in request.content.iter_any():
                 await asyncio.to_thread(out.write, block)
@@ -149,6 +153,7 @@ class NodeServer:
     async def start_engine(self, request: web.Request) -> web.Response:
         lease, job = self._lease_of(request), decode(await request.content.read(), EngineJob)
         await self._stop(lease, job.name)
+        await asyncio.to_thread(template.model_file, str(job.settings.model), "config.json")  # it decides vLLM's flags
         child, url = await ThisMachine(lease.children, self._session).start_engine(job)
         lease.engines[job.name.replace(" ", "-")] = (url, job.key)
         return self._follow(lease, child)

@@ -244,5 +244,5 @@ def _part(unserved: list[ApiError], part: Json) -> Json:
             return {"type": "text", "text": part["refusal"]}
         case "input_image" if part.get("image_url"):
             return {"type": "image_url", "image_url": picked(part, "detail", url="image_url")}
-    unserved.append(unservable(f"Content of type {part['type']!r:.100}", "send text, or an image by its URL"))
+    unserved.append(unservable(f"Content of type {part['type']!r:.100}", "send text, or an image as a data: URL"))
     return {"type": part["type"]}

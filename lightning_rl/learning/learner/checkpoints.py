@@ -51,7 +51,10 @@ def save(policy: Policy, optimisers: list[Optimizer], run_dir: Path, number: int
 
 def put_in_memory(policy: Policy, folder: Path, number: int) -> PolicyVersion:
     """Full weights for the engines, in the dtype that they compute in. Those of the version before are dropped."""
-    weights, place = ranks.assembled(policy.model.state_dict(), policy.dtype), f"versions/{number}/weights"
+    state, place = policy.model.state_dict(), f"versions/{number}/weights"
+    never_rounded = policy.model._keep_in_fp32_modules_strict or ()  # such as GLM's router
+    exact = {name: state.pop(name) for name in list(state) if any(part in name for part in never_rounded)}
+    weights = ranks.assembled(state, policy.dtype) | ranks.assembled(exact)
     if ranks.index() == 0:
         shutil.rmtree(folder / "versions", ignore_errors=True)
         policy.model.save_pretrained(folder / place, state_dict=weights)

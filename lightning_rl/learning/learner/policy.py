@@ -139,7 +139,8 @@ class Policy:
     @contextmanager
     def acting_as(self, role: str | None) -> Iterator[None]:
         """Computes as `role`, or as the base model for None."""
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        # Its cache would keep a copy of every layer until the pass ends, also of those that FSDP has let go.
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32, cache_enabled=False):
             if self._peft is None:
                 yield
             elif role is None:
