@@ -70,10 +70,13 @@ def notes(store: Store, episode_id: str) -> Notes | None:
     return None
 
 
-def opening(store: Store, episode_id: str) -> Json:
-    """The last message of its first call, which is usually its task."""
-    first = "SELECT data FROM calls JOIN nodes ON nodes.id = messages WHERE episode_id = ? AND place = 0"
-    return next((orjson.loads(data) for (data,) in store.query(first, episode_id)), {})
+def opening(store: Store, episode_id: str, limit: int) -> list[Json]:
+    """The last messages of its first call, which usually hold its task. The latest comes first."""
+    last = """WITH RECURSIVE chain (node, steps) AS (
+            SELECT messages, 1 FROM calls WHERE episode_id = ? AND place = 0
+            UNION ALL SELECT parent, steps + 1 FROM nodes JOIN chain ON nodes.id = node WHERE steps < ?)
+        SELECT node, data FROM chain JOIN nodes ON nodes.id = node ORDER BY steps"""
+    return [images.with_references(store.db, node, data) for node, data in store.query(last, episode_id, limit)]
 
 
 def last_call(store: Store, episode_id: str) -> Call | None:
@@ -87,7 +90,8 @@ def conversation(
 ) -> Iterator[tuple[Call, int]]:
     """Some calls, each with just the messages that no earlier call had, and with the number of those left out.
 
-    So the work is linear in the conversation. They come without their tools and their prompt's ids.
+    So the work is linear in the conversation. They come without their tools and their prompt's ids, and with an
+    `images.Reference` for each image.
     """
     depths: dict[int | None, int] = {None: 0}  # of the messages so far
     before_first = """WITH RECURSIVE chain (id, parent) AS (
@@ -100,7 +104,7 @@ def conversation(
     for row in store.query(rows, episode_id, first, limit):
         node, new = row["messages"], {}
         while node not in depths and (stored := store.query("SELECT parent, data FROM nodes WHERE id = ?", node)):
-            new[node], node = images.restored(store.db, node, stored[0]["data"]), stored[0]["parent"]
+            new[node], node = images.with_references(store.db, node, stored[0]["data"]), stored[0]["parent"]
         earlier = depths.get(node, 0)
         depths |= {each: depth for depth, each in enumerate(reversed(new), earlier + 1)}
         yield decode_call(row, with_tokens, messages=list(new.values())[::-1]), earlier

@@ -44,7 +44,7 @@ _FILTERS = {
                 SELECT messages {_CALLS} UNION SELECT parent FROM nodes JOIN chain ON nodes.id = node)
             SELECT 1 FROM chain JOIN nodes ON nodes.id = node WHERE $text(data) $like :word))""",
 }
-_NOT_TEXT = ("role", "type", "image_url", "input_audio", "file")
+_NOT_TEXT = ("role", "type", "image", "image_url", "input_audio", "file")
 _ESCAPES = re.compile(r'(?:\\+u[0-9a-fA-F]{4})+|\\["\\/nt]')
 
 Excerpt = tuple[str, str, str]

@@ -1,17 +1,21 @@
 """What Chromium shows of generated stores: many runs, many steps, and an episode of many calls."""
 
 import contextlib
+import io
 import json
 import re
 from types import SimpleNamespace
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
+from lightning_rl.images import data_url
 from lightning_rl.records import Phase, Reward
 from lightning_rl.store import Store
 from support.command import Project
 from support.pages import add, chart, fits_a_phone, step, ui, user
+from support.vision import picture, saying
 
 LONG = "a_very_long_name_" * 8
 RUNS = ["slow", "fast", "moved", LONG, "five", "six", "seven"]
@@ -32,6 +36,12 @@ def add_episodes(store):
     for name in ("Ada", "Bo"):
         rated = [Reward(0.5, response_id=name)]
         add(store, name, [user(f"{TEMPLATE}\nI am {name}")], f"Hello, {name}", rewards=rated, phase=Phase.LIVE)
+    Image.new("RGB", (400, 300), "teal").save(bitmap := io.BytesIO(), "BMP")
+    old, new = picture(1, (640, 480)), data_url(bitmap.getvalue(), "bmp")
+    drawing = data_url(b'<svg xmlns="http://www.w3.org/2000/svg"><script>alert(1)</script></svg>')
+    add(store, "screens", [saying("old screen:", old, "new screen:", new, drawing, "What changed?")])
+    add(store, "screens", [saying("Once more", old)])
+    add(store, "tall", [saying(picture(2, (100, 200))), user("What changed?")])
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +123,6 @@ def test_a_hit_opens_at_its_call_and_back_keeps_the_search(runs, page):
     page.keyboard.press("Enter")
     expect(page.locator("#call-42")).to_be_in_viewport()
 
-    expect(page.locator("main img")).to_have_attribute("src", PIXEL)
     page.locator("main img").scroll_into_view_if_needed()
     expect(page.locator("main img")).to_have_js_property("naturalWidth", 1)
     expect(page.locator("#call-0")).to_contain_text("remote.png (not loaded)")
@@ -123,6 +132,32 @@ def test_a_hit_opens_at_its_call_and_back_keeps_the_search(runs, page):
         page.go_back()
     expect(page.locator("tbody mark")).to_have_text(["Zürich"])
     expect(page.get_by_label("Text")).to_have_value("ZÜRICH")
+
+
+def test_images_keep_their_places_are_loaded_once_and_tell_tasks_apart(runs, page):
+    replies = []
+    page.on("response", lambda reply: "/api/image" in reply.url and replies.append(reply))
+    page.goto(f"{runs.url}/episodes/screens")
+    parts = page.locator("#call-0 [data-role=user] > div > *")
+    expect(parts).to_have_text(["old screen:", "", "new screen:", "", "an image that cannot be shown", "What changed?"])
+    page.locator("#call-1").scroll_into_view_if_needed()
+    for place, width in enumerate((640, 400, 640)):
+        expect(page.locator("main img").nth(place)).to_have_js_property("naturalWidth", width)
+    assert sorted((each.status, each.headers["content-type"], each.headers["cache-control"]) for each in replies) == [
+        (200, "image/bmp", "private, max-age=86400, immutable"),
+        (200, "image/png", "private, max-age=86400, immutable"),
+        (400, "application/json; charset=utf-8", "no-store"),
+    ]
+    assert {each.headers["x-content-type-options"] for each in replies} == {"nosniff"}
+    asked = ("", "hash=zz", f"hash={'0' * 64}")
+    assert [page.request.get(f"{runs.url}/api/image?{query}").status for query in asked] == [400, 400, 404]
+
+    page.get_by_role("link", name="Episodes").click()
+    thumbnails = page.locator("tr", has_text="What changed?").locator("img")
+    expect(thumbnails).to_have_count(3)
+    for place, width in enumerate((64, 171, 171)):
+        expect(thumbnails.nth(place)).to_have_js_property("naturalWidth", width)
+    assert fits_a_phone(page)
 
 
 def test_rewards_show_their_parts_and_a_thumb_on_a_trained_episode_is_only_a_mark(runs, page):

@@ -204,7 +204,7 @@ def test_the_gateway_shows_live_calls_behind_the_key_and_hostile_text_stays_text
         assert page.locator("main img, body script").count() == 0
 
     with project.serve("--engine", engine.url, env=KEY) as gateway:
-        for path in ("/", "/episodes/x", "/static/app.js", "/api/episodes"):
+        for path in ("/", "/episodes/x", "/static/app.js", "/api/episodes", "/api/image"):
             assert http(gateway.url + path).status == 401
         page.goto(f"{gateway.url}/episodes")
         expect(page.locator(".empty")).to_have_text("No episode matches.")

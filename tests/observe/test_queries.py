@@ -1,20 +1,28 @@
 """What the pages are told, from a store with known contents."""
 
+import base64
+import hashlib
+import io
 import json
 import random
 import time
 
+import msgspec
+import orjson
 import pytest
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models
 
 from lightning_rl.errors import InputError
+from lightning_rl.images import FORMATS, data_url
 from lightning_rl.observe import diagnosis
-from lightning_rl.observe.dashboard import comparisons, overview, tokens, views
+from lightning_rl.observe.dashboard import comparisons, overview, pictures, tokens, views
 from lightning_rl.observe.diagnosis import diagnose
 from lightning_rl.records import Episode, Fault, Phase, Release, Reward, Status
-from lightning_rl.store import search
+from lightning_rl.store import prefixes, search
 from lightning_rl.store.state import Conditions, Underway
 from support.pages import add, step, user
+from support.vision import picture, saying
 
 
 @pytest.fixture
@@ -140,7 +148,7 @@ def test_interleaved_and_rewritten_conversations_show_only_what_is_new(store):
     add(store, "team", [user("Write"), said("Draft "), user("Again")], "Better")
     add(store, "team", [user("Write"), said("A summary"), user("Finish")])
     calls = views.episode(store, {"id": "team"})["episode"]["calls"]
-    assert [(call["earlier"], [each["text"] for each in call["messages"]]) for call in calls] == [
+    assert [(call["earlier"], [each["parts"][0] for each in call["messages"]]) for call in calls] == [
         (0, ["Write"]),
         (0, ["Check", "Draft"]),
         (2, ["Again"]),
@@ -152,10 +160,54 @@ def test_a_refused_request_of_any_shape_can_be_read(store):
     odd = {"role": "assistant", "content": [7, {"type": "image_url"}], "tool_calls": [1, {"function": {"name": {}}}]}
     add(store, "odd", [odd, {"role": "user", "content": 5, "tool_calls": "none"}])
     (call,) = views.episode(store, {"id": "odd"})["episode"]["calls"]
-    assert [(each["attachments"], each["tool_calls"]) for each in call["messages"]] == [
+    assert [(each["parts"], each["tool_calls"]) for each in call["messages"]] == [
         ([{"kind": "image_url", "address": ""}], [["", ""]]),
         ([], []),
     ]
+
+
+def bytes_of(url):
+    return base64.b64decode(url.partition(",")[2])
+
+
+def test_pages_and_searches_carry_only_the_hashes_of_images(store, monkeypatch):
+    screen, rows, execute = picture(1), [], store.db.execute
+    for place in range(30):
+        add(store, "same", [user([{"type": "image", "image": screen}]), user(f"Step {place}")], group_id="g")
+        add(store, "same", [saying(f"Again {place}", screen)])
+    monkeypatch.setattr(store.db, "execute", lambda *asked: rows.extend(found := execute(*asked)) or found)
+    listed = views.episodes(store, {"text": "again 29"})
+    for shown in (listed, views.episode(store, {"id": "same"}), comparisons.compare(store, {"episode": "same"})):
+        sent = msgspec.json.encode(shown).decode()
+        assert hashlib.sha256(bytes_of(screen)).hexdigest() in sent and "base64" not in sent
+    assert not views.episodes(store, {"text": "image/png"})["episodes"]
+    assert not any(bytes_of(screen) in tuple(row) for row in rows)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_an_image_is_served_as_what_its_bytes_are(empty_store, kind):
+    Image.new("RGB", (1280, 720)).save(file := io.BytesIO(), kind)
+    add(empty_store, "e", [saying(data_url(file.getvalue(), "svg+xml"))])
+    query = {"hash": hashlib.sha256(file.getvalue()).hexdigest()}
+    assert pictures.picture(empty_store, query) == (file.getvalue(), f"image/{kind.lower()}")
+    assert Image.open(io.BytesIO(pictures.picture(empty_store, query | {"small": "1"})[0])).size == (192, 108)
+    empty_store.delete_episodes(["e"])
+    with pytest.raises(InputError, match="no such image"):
+        pictures.picture(empty_store, query)
+
+
+def test_an_image_inside_its_message_is_served_by_hash_too(empty_store):
+    store, old, wrapped = empty_store, picture(1), picture(2) + "\n"
+    with store.transaction():
+        prefixes.put(store.db, [orjson.dumps(saying(old))])  # as the first release stored it
+        others = [prefixes.put(store.db, [piece]) for piece in (b"\xff\0\0\0", b"[]")]
+    add(store, "e", [saying(old), saying(wrapped)])
+    (call,) = msgspec.to_builtins(views.episode(store, {"id": "e"})["episode"]["calls"])
+    queries = [each["parts"][0]["image"] for each in call["messages"]]
+    assert [pictures.picture(store, each)[0] for each in queries] == [bytes_of(old), bytes_of(wrapped)]
+    for node in (*others, queries[1]["node"], 1e300):
+        with pytest.raises(InputError, match="no such image"):
+            pictures.picture(store, queries[0] | {"node": node})
 
 
 def test_a_late_branch_is_compared_from_where_it_begins(store):

@@ -26,9 +26,9 @@ def number(query: Query, name: str, default: float = 0) -> Any:
     raise InputError(f"The filter {name!r} must be a number, not {query[name]!r}.")
 
 
-def place(query: Query, name: str) -> int:
+def place(query: Query, name: str, most: int = 2**30) -> int:
     """A number that counts from 0."""
-    return int(min(max(number(query, name), 0), 2**30))
+    return int(min(max(number(query, name), 0), most))
 
 
 def choice(query: Query, name: str, choices: list[str]) -> str | None:

@@ -1,4 +1,4 @@
-"""The dashboard's routes: one page, its files, and the JSON that it shows."""
+"""The dashboard's routes: one page, its files, and the JSON and images that it shows."""
 
 import asyncio
 import hashlib
@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from lightning_rl.errors import InputError
-from lightning_rl.observe.dashboard import comparisons, overview, views
+from lightning_rl.observe.dashboard import comparisons, overview, pictures, views
 from lightning_rl.observe.dashboard.asking import Missing, Query
 from lightning_rl.observe.differences import differing_settings
 from lightning_rl.records import Json
@@ -25,15 +26,20 @@ _STATIC = Path(__file__).with_name("static")
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _HEADERS = {
     # Trusted Types make the browser itself refuse to parse a string as markup.
-    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'",
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+_IMAGE_HEADERS = _HEADERS | {
+    "Cache-Control": "private, max-age=86400, immutable",
+    "Cross-Origin-Resource-Policy": "same-origin",
+}
 
 View = Callable[[Store, Query], Json]
+Shown = TypeVar("Shown")
 
 
 def chosen_run(runs: list[Path], query: Query) -> Path:
@@ -45,6 +51,15 @@ def chosen_run(runs: list[Path], query: Query) -> Path:
 
 def _respond(body: bytes, content_type: str, status: int = 200) -> web.Response:
     return web.Response(body=body, status=status, headers=_HEADERS, content_type=content_type, charset="utf-8")
+
+
+def _query(request: web.Request) -> Query:
+    return {name: well_formed(value) for name, value in request.query.items() if value}
+
+
+def _refusal(error: InputError | StoreError) -> tuple[Json, int]:
+    status = 404 if isinstance(error, Missing) else 503 if isinstance(error, StoreError) else 400
+    return {"error": {"message": str(error)}}, status
 
 
 class Site:
@@ -72,15 +87,25 @@ class Site:
             *(("GET", path, partial(self._file, own.read_bytes(), _TYPES[own.suffix])) for path, own in files.items()),
             *(("GET", f"/api/{name}", partial(self._data, partial(self._of_run, view))) for name, view in api.items()),
             ("GET", "/api/runs", partial(self._data, self._differences)),
+            ("GET", "/api/image", self._image),
             ("POST", "/api/thumb", partial(self._data, partial(self._of_run, views.thumb))),
         ]
 
     async def _file(self, body: bytes, content_type: str, request: web.Request) -> web.Response:
         return _respond(body, content_type)
 
+    async def _image(self, request: web.Request) -> web.Response:
+        read = partial(self._of_run, pictures.picture, _query(request))
+        try:
+            body, content_type = await asyncio.get_running_loop().run_in_executor(self._threads, read)
+        except (InputError, StoreError) as error:
+            shown, status = _refusal(error)
+            return _respond(msgspec.json.encode(shown), "application/json", status)
+        return web.Response(body=body, headers=_IMAGE_HEADERS, content_type=content_type)
+
     async def _data(self, answer: Callable[[Query], Json], request: web.Request) -> web.Response:
         """A page that already holds this very reply is only told so."""
-        query = {name: well_formed(value) for name, value in request.query.items() if value}
+        query = _query(request)
         body, status, tag = await asyncio.get_running_loop().run_in_executor(self._threads, self._read, answer, query)
         if status == 200 and request.headers.get("If-None-Match") == tag:
             body, status = b"", 304
@@ -92,12 +117,11 @@ class Site:
         try:
             shown, status = answer(query), 200
         except (InputError, StoreError) as error:
-            shown = {"error": {"message": str(error)}}
-            status = 404 if isinstance(error, Missing) else 503 if isinstance(error, StoreError) else 400
+            shown, status = _refusal(error)
         body = msgspec.json.encode(shown | {"names": self._names})
         return body, status, f'"{hashlib.sha256(body).hexdigest()[:16]}"'
 
-    def _of_run(self, view: View, query: Query) -> Json:
+    def _of_run(self, view: Callable[[Store, Query], Shown], query: Query) -> Shown:
         with closing(Store(chosen_run(self._runs, query))) as store:
             return view(store, query)
 

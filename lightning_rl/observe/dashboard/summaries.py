@@ -6,13 +6,15 @@ import msgspec
 
 from lightning_rl.observe.failures import cause_of
 from lightning_rl.records import Episode, Json, Phase
-from lightning_rl.store import Store, queries
+from lightning_rl.store import Store, images, queries
 from lightning_rl.text import as_text, message_text
 
 LINE = 200
 """Characters of a text in a list."""
 SHARED = 40
 """Prompts that begin with so many equal characters cannot be told apart in a list."""
+OPENING, THUMBNAILS = 4, 3
+"""A list looks for a task's images in so many of the first call's messages, and shows so many."""
 
 _FACTS = ("id", "task_id", "phase", "status", "fault", "trained_step", "policy_version", "parent_id", "guide")
 
@@ -37,8 +39,17 @@ def _is_gate_evaluating(store: Store) -> bool:
 
 def rows(store: Store, episodes: list[Episode]) -> list[Json]:
     """For a list."""
-    prompts = _told_apart([message_text(queries.opening(store, episode.id)) for episode in episodes])
-    return [_row(store, episode) | {"prompt": prompt} for episode, prompt in zip(episodes, prompts, strict=True)]
+    openings = [queries.opening(store, episode.id, OPENING) for episode in episodes]
+    prompts = _told_apart([next(filter(None, map(message_text, opening)), "") for opening in openings])
+    return [
+        _row(store, episode) | {"prompt": prompt, "images": _latest_images(opening)}
+        for episode, opening, prompt in zip(episodes, openings, prompts, strict=True)
+    ]
+
+
+def _latest_images(opening: list[Json]) -> list[images.Reference]:
+    """Those of earlier messages are more often a worked example's than the task's."""
+    return next(filter(None, map(images.references_in, opening)), [])[-THUMBNAILS:]
 
 
 def _row(store: Store, episode: Episode) -> Json:

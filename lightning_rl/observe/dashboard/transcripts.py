@@ -1,12 +1,14 @@
 """An episode's conversation, as the pages show it."""
 
-import re
 from collections.abc import Callable
+from itertools import groupby
 from typing import Any
 
+from lightning_rl.images import url_of
 from lightning_rl.observe.dashboard import summaries
 from lightning_rl.records import Episode, Json
 from lightning_rl.store import Store, examples, queries
+from lightning_rl.store.images import Reference
 from lightning_rl.store.search import Needle
 from lightning_rl.text import as_text, message_text
 
@@ -15,20 +17,30 @@ _CALL_FACTS = (
     *("response_id", "agent", "model", "choice", "finish_reason", "error", "skipped", "advantage", "guided"),
     *("input_tokens", "output_tokens", "span_id", "started", "ended"),
 )
-_PICTURE = re.compile(r"data:image/(png|jpeg|gif|webp);base64,", re.IGNORECASE)
 
 
 def _objects(value: Any) -> list[Json]:
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
-def _attachment(part: Json) -> Json:
-    """A picture that the record itself holds, or else what the part is. No address is ever given to load."""
-    image = part.get("image_url")
-    address = as_text((image.get("url") if isinstance(image, dict) else image) or "")
-    if _PICTURE.match(address):
-        return {"picture": address}
+def _attachment(part: Reference | Json) -> Json:
+    """An image that the store holds, or else what the part is. No address is ever given to load."""
+    if isinstance(part, Reference):
+        return {"image": part}
+    address = url_of(part) or ""
     return {"kind": as_text(part.get("type")), "address": "" if address.startswith("data:") else address[:200]}
+
+
+def _parts(message: Json) -> list[str | Json]:
+    """Texts and attachments, in the order in which the model was given them."""
+    if not isinstance(content := message.get("content"), list):
+        return [text] if (text := message_text(message)) else []
+    parts: list[str | Json] = []
+    known: list[Any] = [part for part in content if isinstance(part, dict | Reference)]
+    for is_text, run in groupby(known, lambda part: isinstance(part, dict) and "text" in part):
+        alike = list(run)
+        parts += [message_text({"content": alike})] if is_text else map(_attachment, alike)
+    return parts
 
 
 def _message(message: Json, tools: dict[str, str], needle: Needle | None) -> Json:
@@ -40,17 +52,17 @@ def _message(message: Json, tools: dict[str, str], needle: Needle | None) -> Jso
     return {
         "role": as_text(message.get("role")),
         "name": answered or as_text(message.get("name") or ""),
-        "text": message_text(message),
+        "parts": _parts(message),
         "reasoning": as_text(message.get("reasoning") or message.get("reasoning_content") or ""),
         "tool_calls": functions,
-        "attachments": [_attachment(part) for part in _objects(message.get("content")) if "text" not in part],
         "hit": needle and needle.excerpt(message),
     }
 
 
 def _gist(message: Json) -> tuple[str, ...]:
     """What a reply keeps when an agent sends it back, with its reasoning dropped and its JSON spaced anew."""
-    said = [message["role"], message["text"], *(part for call in message["tool_calls"] for part in call)]
+    text = "".join(part for part in message["parts"] if isinstance(part, str))
+    said = [message["role"], text, *(part for call in message["tool_calls"] for part in call)]
     return tuple("".join(part.split()) for part in said)
 
 

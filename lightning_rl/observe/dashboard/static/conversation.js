@@ -1,6 +1,6 @@
 // Messages and calls, as both the episode's page and the comparisons show them.
 
-import { chip, count, excerpt, h, number, seconds, signed, tone, words } from "./dom.js";
+import { chip, count, excerpt, h, number, picture, seconds, signed, tone, words } from "./dom.js";
 
 const LONG = 700;
 
@@ -18,16 +18,16 @@ function indented(json) {
 
 const folded = (summary, text) => h("details", h("summary", summary), h("div.text", text));
 const found = (hit) => hit && h("div.hit", excerpt(hit, 60));
-const attachment = ({ picture, kind, address }) => picture
-  ? h("img.picture", { src: picture, alt: "An image in the message", loading: "lazy" })
+const attachment = ({ image, kind, address }) => image ? picture(image)
   : h("div", chip(words(kind)), address && h("small", ` ${address} (not loaded)`));
+const isText = (part) => typeof part === "string";
 
-function body({ text, reasoning, tool_calls, attachments }, fold) {
+function body({ parts, reasoning, tool_calls }, fold) {
+  const written = (text) => fold && text.length > LONG ? folded(h("span.preview", text.slice(0, LONG / 3), "…"), text)
+    : text && h("div.text", text);
   return [
     reasoning && folded("Reasoning", reasoning),
-    text && (fold && text.length > LONG ? folded(h("span.preview", text.slice(0, LONG / 3), "…"), text)
-      : h("div.text", text)),
-    attachments.map(attachment),
+    parts.map((part) => (isText(part) ? written(part) : attachment(part))),
     tool_calls.map(([name, values]) => h("div.tool-call.mono", h("b", "→ ", name), h("div.text", indented(values)))),
   ];
 }
@@ -57,8 +57,9 @@ export function call(each, { tint = false, messages = each.messages, brief = fal
   const { reply } = each;
   const tokens = tint && each.tokens?.length ? each.tokens : null;
   // The tokens stand in for a reply that they spell out, and go below one that was parsed from them.
-  const spelt = tokens && reply?.text && !reply.tool_calls.length &&
-    tokens.map(([text]) => text).join("").includes(reply.text);
+  const said = reply?.parts.every(isText) && reply.parts[0];
+  const spelt = tokens && said && !reply.tool_calls.length &&
+    tokens.map(([text]) => text).join("").includes(said);
   return h("article.call", brief ? {} : { id: `call-${each.place}`, tabindex: -1, class: "stop" },
     h("div.row.about",
       h("b", `Call ${each.place}`), named && each.agent && chip(each.agent, "busy"),

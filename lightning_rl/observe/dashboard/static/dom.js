@@ -97,6 +97,17 @@ export const thumbIcon = (value) =>
   h("svg.thumb", { viewBox: "0 0 24 24", style: value ? "" : "rotate:180deg", role: "img",
     "aria-label": value ? "Thumbs up" : "Thumbs down" },
   h("path", { d: "M3 10h4v11H3zM7 11l4-8c2 0 3 1 3 3l-1 3h6c1 0 2 1 2 2l-2 8c0 1-1 2-2 2H7" }));
+
+const unreadable = new Set(); // only the server knows what an image's bytes are
+export function picture({ hash, node }, small = false) {
+  if (unreadable.has(hash)) return !small && h("div", chip("an image that cannot be shown"));
+  return h(small ? "img.thumbnail" : "img.picture", { loading: "lazy",
+    src: url("/api/image", { hash, node, small: small ? 1 : null }), alt: "An image in the message",
+    onerror: () => unreadable.has(hash) || (unreadable.add(hash), redraw()) });
+}
+export const thumbnails = ({ images }) =>
+  images.length > 0 && h("span.thumbnails", images.map((each) => picture(each, true)));
+
 export const excerpt = ([before, hit, after], room = 20) =>
   [before.length > room && "…", before.slice(-room), h("mark", hit), after];
 export const card = (title, ...children) => h("section.card", h("h2", title), children);

@@ -2,7 +2,7 @@
 
 import {
   api, chip, empty, episodeUrl, excerpt, h, number, params, percent, run, seconds, short, statusChip, table, taskOf,
-  thumbIcon, url, weighted, when, words,
+  thumbIcon, thumbnails, url, weighted, when, words,
 } from "./dom.js";
 
 const query = Object.fromEntries(params);
@@ -67,6 +67,7 @@ export function view({ episodes, before, searched, searching }) {
     frame(),
     episodes.length > 0 && h("section.card.list", table([
       ["Episode", (each) => [
+        thumbnails(each),
         h("a.stop.clip", { href: episodeUrl(each.id, { text: query.text }) }, each.prompt || each.id),
         h("small.clip", h("span.mono", short(each.id)), each.agent && ` · ${each.agent}`,
           each.hit && [" · ", excerpt(each.hit.excerpt)]),

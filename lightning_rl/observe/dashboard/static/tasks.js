@@ -1,6 +1,6 @@
 // An evaluation task by task, against an earlier one that was made under the same conditions.
 
-import { chip, count, empty, h, number, params, signed, table, tone, url } from "./dom.js";
+import { chip, count, empty, h, number, params, signed, table, thumbnails, tone, url } from "./dom.js";
 import { answer } from "./episodes.js";
 
 const query = Object.fromEntries(params);
@@ -43,7 +43,8 @@ export function view(data) {
         h("span.label", label), h("b", number(counts[name])),
         name === "failing" && h("small", `reward of ${number(pass_mark)} or less`)))),
     tasks.length ? h("section.card.list", table([
-      ["Task", (task) => [h("a.stop.clip", { href: url("/compare", { task: task.task_id, ...pair }) },
+      ["Task", (task) => [thumbnails(task),
+        h("a.stop.clip", { href: url("/compare", { task: task.task_id, ...pair }) },
         task.prompt || task.task_id), h("small.clip", `task ${task.task_id}`), h("div.narrow", answer(task))], "wide"],
       ["Answer", answer, "wide.extra.answer"],
       before && ["Before", (task) => number(task.before), "figure.extra"],
