@@ -3,8 +3,9 @@
 import orjson
 
 from lightning_rl import Call, Episode
+from lightning_rl.images import data_url
 from lightning_rl.records import Phase
-from lightning_rl.store import prefixes, queries
+from lightning_rl.store import images, prefixes, queries
 from support.vision import picture, saying
 
 A, B = picture(1), picture(2)
@@ -32,7 +33,8 @@ def test_an_image_is_kept_once_and_freed_with_its_last_use(empty_store):
     add(store, "second", *second)
     assert (read(store, "first"), read(store, "second"), stored(store)) == (first, second, 2)
     assert max(len(data) for (data,) in store.query("SELECT data FROM nodes")) < len(A)
-    assert [call.messages for call, _ in queries.conversation(store, "first", 0, 9, False)] == [[opening], first[1][1:]]
+    shown = [images.references_in(call.messages[0]) for call, _ in queries.conversation(store, "first", 0, 9, False)]
+    assert [[data_url(images.read(store.db, each)) for each in new] for new in shown] == [[A], [A, B]]
 
     store.delete_episodes(["first"])
     assert (read(store, "second"), stored(store)) == (second, 1)
