@@ -68,6 +68,11 @@ def test_posted_rewards_make_a_curve_and_thumbs_teach_until_their_step(project, 
         page.wait_for_url("**/episodes?*")
         assert listed(page) == {"e0"}
 
+        served.post("/v1/rewards", {"episode_id": "e0", "name": "thumbs", "value": 0, "comment": "Billing"})
+        press("e0", "Thumbs up")
+        press("e0", "Thumbs up", pressed=False)
+        expect(page.locator("aside")).to_contain_text("the one named “thumbs” stays")
+        expect(page.locator(".reward", has_text="thumbs")).to_have_text("thumbs0Comment: Billing")
         press("e4", "Thumbs down")
         press("e4", "Thumbs down", pressed=False)
         press("e5", "Thumbs down")

@@ -272,6 +272,19 @@ def test_a_thumb_is_a_reward_only_until_a_live_episode_is_trained(store):
     assert [after("live", thumb="down"), after("live")] == [(0, 1), (None, 1)]
 
 
+@pytest.mark.parametrize("earlier", [{}, {"thumb": "down"}])
+@pytest.mark.parametrize("posted", [Reward(0, "thumbs"), Reward(0, "thumbs", comment="No", correction="billing")])
+def test_a_thumb_leaves_a_posted_reward_of_its_name_alone(empty_store, earlier, posted):
+    add(empty_store, "live", phase=Phase.LIVE)
+    views.thumb(empty_store, {"id": "live", **earlier})
+    empty_store.put_rewards("live", [posted])
+    for thumb, mark in (({"thumb": "up"}, 1), ({"thumb": "down"}, 0), ({}, None)):
+        views.thumb(empty_store, {"id": "live", **thumb})
+        shown = views.episode(empty_store, {"id": "live"})
+        assert (shown["episode"]["thumb"], shown["episode"]["rewards"]) == (mark, [posted])
+        assert not shown["thumb_teaches"]
+
+
 def test_failures_are_found_by_their_commonest_cause_until_the_agent_is_mended(empty_store):
     store, crashed = empty_store, {"status": Status.FAILED, "fault": Fault.CRASH, "error": "exited with code 1"}
     endings = ["KeyError: 'a'\nBye.", "KeyError: 'b'", "TypeError: x is undefined\n    at main\nNode.js v20", ""]

@@ -54,7 +54,8 @@ def episode(store: Store, query: Query) -> Json:
     first = (chosen or 0) // CALLS * CALLS
     return {
         "episode": transcript(store, found, range(first, first + CALLS), partial(tokens.pieces, tokenizer), needle),
-        "thumb_teaches": thumbs.would_teach(found),
+        "thumb_teaches": thumbs.would_teach(store, found),
+        "thumb_name_taken": thumbs.is_name_taken(store, found.id),
         "hits": hits,
         "chosen": chosen,
         "first": first,

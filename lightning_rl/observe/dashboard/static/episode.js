@@ -20,7 +20,7 @@ export function opened({ chosen }) {
   (target?.querySelector(".hit") ?? target)?.scrollIntoView();
 }
 
-function thumbs({ id, thumb }, teaches) {
+function thumbs({ id, thumb }, teaches, isNameTaken) {
   const press = (name) => async () => {
     refusal = await api("/api/thumb", { id, thumb: name }, "POST")
       .then(() => "", (error) => `The thumb was not stored: ${error.message}`);
@@ -32,7 +32,8 @@ function thumbs({ id, thumb }, teaches) {
         onclick: press(thumb === value ? null : name) },
       thumbIcon(value), `Thumbs ${name}`))),
     h("small", teaches ? "Until a step has used this episode, it also counts as a reward of 1 or 0. "
-      : "It changes no reward. ", thumb !== null && "Press it again to take it back."),
+      : isNameTaken ? "It changes no reward, and the one named “thumbs” stays as it was given. "
+        : "It changes no reward. ", thumb !== null && "Press it again to take it back."),
     h("p.bad", { role: "alert" }, refusal));
 }
 
@@ -103,7 +104,8 @@ function waterfall(episode, spans, more) {
     more > 0 && h("small", `${count(more, "later span")} left out.`));
 }
 
-export function view({ episode, thumb_teaches, hits, first, spans, more_spans, has_tokenizer, page }) {
+export function view(data) {
+  const { episode, thumb_teaches, thumb_name_taken, hits, first, spans, more_spans, has_tokenizer, page } = data;
   const { calls, id } = episode;
   const turn = (place, label) => h("a.button", { href: callUrl(place) }, label);
   const printed = (title, text) => text && card(title, h("div.scroll.text.mono", { tabindex: 0 }, text));
@@ -134,7 +136,7 @@ export function view({ episode, thumb_teaches, hits, first, spans, more_spans, h
         calls.length ? calls.map((each) => call(each, { tint })) : empty("There is no model call to show."),
         first + page < episode.recorded && h("div.row.pages", turn(first + page, "Later calls →"))),
       h("aside", printed("Answer", episode.answer), printed("Expected", episode.expected), rewards(episode),
-        thumbs(episode, thumb_teaches), additions(episode), waterfall(episode, spans, more_spans),
+        thumbs(episode, thumb_teaches, thumb_name_taken), additions(episode), waterfall(episode, spans, more_spans),
         printed("The agent's stderr", episode.stderr))),
   ];
 }
