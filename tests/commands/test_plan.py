@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from lightning_rl.commands.planning import advice, report
-from lightning_rl.commands.planning.findings import Findings, Round, Update
+from lightning_rl.commands.planning.findings import Findings, Round, Update, replies
 from lightning_rl.commands.planning.forecast import Forecast
 from lightning_rl.config import Settings
 from lightning_rl.loop.run_length import RunLength
-from lightning_rl.records import Call, Episode, Phase, Reward, Status
+from lightning_rl.records import Call, Episode, Fault, Phase, Reward, Status
 from support.hosted import HostedModel, fruit_project
 
 
@@ -30,8 +30,8 @@ def test_with_no_success_it_says_no_and_finds_the_field_that_would_guide(project
 
 
 def test_with_mixed_groups_it_says_yes_and_times_the_learner(project, engine, scripted_training):
-    replies = itertools.cycle(["42", "7", "7"])
-    engine.script = lambda _: next(replies)
+    answers = itertools.cycle(["42", "7", "7"])
+    engine.script = lambda _: next(answers)
     project.tasks(20)
     project.write("run/notes.txt", "mine")
     result = plan(project, scripted_training, "--steps", 12, "--json", *project.agent()).json
@@ -63,8 +63,37 @@ def test_an_agent_that_calls_no_model_stops_the_trial_and_its_logs_stay(project,
     assert "made no model call" in result.stderr and str(kept) in result.stderr
 
 
-def episode(reward, reply="long reply", tokens=10, finish="stop"):
+def prompt_plan(project, engine, *more):
+    """It starts no learner."""
+    project.tasks(8)
+    flags = ["--improve", "prompt", "--engine", engine.url, "--tasks", "tasks.jsonl", "--batch-size", 3]
+    return project.run("plan", *flags, "--seconds", 0, "--json", *more).json
+
+
+def test_a_crash_is_the_verdict_and_a_reference_is_advised_only_if_it_ends_the_crash(project, engine):
+    engine.script = lambda _: "no idea"
+    broken = prompt_plan(project, engine, "--reward", "exact", *project.agent("ask(sys.argv[1]); {}['result']"))
+    assert broken["verdict"].startswith("The agent failed in 7 of 7 attempts, most often with: KeyError: 'result'\n")
+    assert broken["will_learn"] is False and not broken["recommended"] and "--seconds" not in broken["verdict"]
+
+    sound = prompt_plan(project, engine, "--reward", "exact", *project.agent("print(int(ask(sys.argv[1])))"))
+    assert "ValueError: invalid literal" in sound["verdict"] and "replies are the likely cause" in sound["verdict"]
+    assert [each["flags"] for each in sound["recommended"]] == [["--reference", "answer"]]
+
+
+def test_a_reward_that_is_pure_noise_gives_no_signal(project, engine):
+    engine.script = lambda _: "42"
+    project.write("dice.py", "import random\ndef roll(answer):\n    return random.random()\n")
+    result = prompt_plan(project, engine, "--reward", "dice.py:roll", *project.agent())
+    trial = result["trial"]
+    assert trial["groups_with_signal"] == 0 and trial["identical_pairs_scored_apart"] == trial["identical_pairs"] >= 6
+    assert result["will_learn"] is False and "mostly noise" in result["verdict"] and not result["recommended"]
+    assert "does not tell answers apart" in (said := report.as_lines(result)) and "scored differently" in said
+
+
+def episode(reward, reply=None, tokens=10, finish="stop"):
     """Alone it takes 2 s, all in its one call."""
+    reply = reply or f"{reward!s:10}"
     call = Call(episode_id="", response_id="", messages=[], response={"content": reply}, started=0, ended=2)
     call.output_tokens, call.finish_reason = tokens, finish
     made = Episode(task_id="", phase=Phase.TRAIN, status=Status.COMPLETED, calls=[call], started=0, ended=2)
@@ -75,8 +104,34 @@ def episode(reward, reply="long reply", tokens=10, finish="stop"):
 def trial(pairs, nonsense=0, **more):
     """Eight pairs, which take 2 s together and half a second each."""
     groups = [[episode(reward, **more) for reward in pair] for pair in itertools.islice(itertools.cycle(pairs), 8)]
-    played = Round(groups, 10, 0, sum(len({each.reward for each in group}) > 1 for group in groups))
-    return Findings(30, groups[0][0], {}, sampled=[played], nonsense=[episode(nonsense)])
+    mixed = sum(len({each.reward for each in group}) > 1 for group in groups)
+    played = Round(groups, 10, 0, mixed, mixed)
+    return Findings(30, groups[0][0], {}, sampled=[played], nonsense=[episode(nonsense, "hum")])
+
+
+def failing(found):
+    """Those that scored 0 ran out of time."""
+    for each in found.attempts:
+        if not each.reward:
+            each.status, each.fault, each.error = Status.TIMED_OUT, Fault.TIMEOUT, "took too long"
+    return found
+
+
+def noisy(*scores):
+    """The same reply to another task had these scores."""
+    repeated = [episode(score, "hum") for score in scores]
+    for each in repeated:
+        each.task_id = "another"
+    return replace(trial([(0, 1)]), repeated=repeated)
+
+
+def test_replies_are_the_same_whatever_the_ids_of_their_tool_calls():
+    def calling(name, call_id):
+        made = episode(0)
+        made.calls[0].response = {"tool_calls": [{"id": call_id, "function": {"name": name, "arguments": "{}"}}]}
+        return replies(made)
+
+    assert calling("add", "1") == calling("add", "2") != calling("sub", "1")
 
 
 @pytest.mark.parametrize(
@@ -89,6 +144,11 @@ def trial(pairs, nonsense=0, **more):
         (trial([(1, 1)]), False, "harder tasks", []),
         (trial([(1, 1)], nonsense=1), False, "passes anything", []),
         (trial([(None, None)]), False, "scored none", []),
+        (failing(trial([(0, 0)])), False, "with: The agent took too long", ["--timeout 120"]),
+        (failing(trial([(None, None)])), False, "failed in 17 of 17", ["--timeout 120"]),
+        (failing(trial([(0, 0), (0, 1)])), True, "failed in 13 of 17", ["--timeout 120"]),
+        (noisy(0, 0.01), True, "Plain RL will learn:", []),
+        (noisy(*[0, 1] * 20), None, "mostly noise", []),
         (trial([(0.1, 0.3)]), True, "Plain RL will learn:", []),
         (trial([(0, 1), *[(0, 0)] * 7]), True, "slowly", []),
         (trial([(0, 1)], finish="length"), True, "will learn", []),
@@ -96,7 +156,7 @@ def trial(pairs, nonsense=0, **more):
     ],
 )
 def test_the_verdict_and_the_flags_follow_the_trial(found, will_learn, words, flags):
-    settings = Settings(group_size=8, max_tokens=64)
+    settings = Settings(group_size=8, max_tokens=64, timeout=60)
     verdict = advice.verdict(found, settings)
     assert verdict.will_learn is will_learn and words in verdict.sentence
     assert [" ".join(each.flags) for each in advice.recommendations(found, settings, None)] == flags

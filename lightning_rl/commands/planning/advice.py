@@ -7,6 +7,7 @@ from lightning_rl.commands.planning.findings import Findings
 from lightning_rl.commands.planning.trial import MOST_ROUNDS, NONSENSE, WEAK_SIGNAL
 from lightning_rl.config import Settings
 from lightning_rl.engines.memory import Estimate
+from lightning_rl.observe.failures import cause_of
 
 MANY = 0.25
 """The share of replies or episodes at which a limit that stops them is worth raising."""
@@ -32,7 +33,7 @@ def tells_answers_apart(found: Findings) -> bool | None:
     """None if every answer scored alike and low, since a right one may not have been among them."""
     guided = found.guided.episodes if found.guided else []
     episodes = found.attempts + found.nonsense + found.by_reference + guided
-    if _accepts_nonsense(found):
+    if _accepts_nonsense(found) or found.is_mostly_noise:
         return False
     return len({found.score(each) for each in episodes if each.reward is not None and not each.fault}) > 1 or None
 
@@ -41,7 +42,31 @@ def _accepts_nonsense(found: Findings) -> bool:
     return found.passed(found.nonsense) == len(found.nonsense) and found.pass_rate == 1
 
 
+def _usual_failure(found: Findings) -> str | None:
+    """If most attempts have a fault, a line that quotes the commonest cause."""
+    causes = [cause_of(each) or str(each.fault) for each in found.attempts if each.fault]
+    if 2 * len(causes) <= len(found.attempts):
+        return None
+    ((kind, _),) = Counter(cause.partition(":")[0] for cause in causes).most_common(1)
+    ((cause, _),) = Counter(cause for cause in causes if cause.partition(":")[0] == kind).most_common(1)
+    return f"The agent failed in {len(causes)} of {len(found.attempts)} attempts, most often with: {cause}"
+
+
 def verdict(found: Findings, settings: Settings) -> Verdict:
+    """An untrained model can make a sound agent fail. Only an episode that passed shows that the agent is sound."""
+    by_scores = _by_scores(found, settings)
+    if not (failure := _usual_failure(found)):
+        return by_scores
+    if found.reference or (found.guided and found.guided.groups):
+        blame = "It passes when it is given a right reply, so the model's replies are the likely cause."
+    elif found.passed(found.attempts) or found.has_signal:
+        blame = "Unless the model's replies cause that, mend it first."
+    else:
+        return Verdict(False, f"{failure}\nThis run will not learn until that is mended.")
+    return Verdict(by_scores.will_learn, f"{failure}\n{blame} {by_scores.sentence}")
+
+
+def _by_scores(found: Findings, settings: Settings) -> Verdict:
     tried, passed = len(found.attempts), found.passed(found.attempts)
     if all(each.reward is None for each in found.attempts):
         return Verdict(False, f"This run will not learn: the reward scored none of {tried} attempts.")
@@ -51,6 +76,11 @@ def verdict(found: Findings, settings: Settings) -> Verdict:
         source = " and ".join(sorted({f"the {each.guide}" for each in found.guided.episodes}))
         how = f"{source} solved {len(found.guided.groups)} of {found.guided_tasks} tasks"
         return Verdict(True, f"This run will learn: {how}, and the policy passed {passed} of {tried} attempts.")
+    if found.is_mostly_noise:
+        noise = "its scores are mostly noise, since the same replies to a task score differently. Check the reward."
+        if found.has_signal:
+            return Verdict(None, f"This run may not learn: {noise}")
+        return Verdict(False, f"This run will not learn: {noise}")
     if settings.improves_weights and found.has_signal:
         return _with_signal(found)
     if passed == tried:
@@ -100,11 +130,14 @@ def _without_signal(found: Findings, settings: Settings) -> Verdict:
 def recommendations(found: Findings, settings: Settings, memory: Estimate | None) -> list[Recommendation]:
     """The most useful first."""
     advice, is_stuck = list[Recommendation](), not verdict(found, settings).will_learn and found.pass_rate < 1
-    if found.reference:
+    is_scored = any(each.reward is not None for each in found.attempts)
+    if found.is_mostly_noise:  # what passed did so by chance
+        is_stuck = False
+    elif found.reference:
         tried = f"{found.passed(found.by_reference)} of {len(found.by_reference)} tasks"
         reason = f"Given as the model's reply, that field passed the reward on {tried}."
         advice.append(Recommendation(["--reference", found.reference], reason))
-    elif is_stuck and not settings.teacher and any(each.reward is not None for each in found.attempts):
+    elif is_stuck and is_scored and not (settings.teacher or _usual_failure(found)):
         reason = "A stronger model can show it successes. So can --reference, if you give tasks their right replies."
         advice.append(Recommendation(["--teacher", "MODEL"], reason))
     if settings.improve == "weights" and memory and not memory.fits:

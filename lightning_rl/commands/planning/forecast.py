@@ -152,7 +152,7 @@ class Forecast:
     def _learning_from_attempts(self) -> Outlay:
         """The work is in the groups with signal, and more of them have some where they are larger than the trial's."""
         found, size = self._found, self._found.largest[0].group_size
-        trained = sum(played.with_signal * len(played.groups[0]) for played in found.sampled)
+        trained = sum(played.trained * len(played.groups[0]) for played in found.sampled)
         if not (trained and self._settings.improves_weights):
             return _learning(found.update, 1)
         share = found.signal_share or trained / len(found.samples)

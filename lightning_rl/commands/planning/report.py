@@ -24,6 +24,7 @@ def as_json(found: Findings, forecast: Forecast, settings: Settings, memory: Est
     calls, whole = [call for episode in samples for call in episode.calls], total(*parts.values())
     is_priced = not any(call.skipped == Skip.HOSTED and call.cost is None and call.response for call in calls)
     outcomes, (will_learn, sentence) = Tally().add(samples).summary(), advice.verdict(found, settings)
+    noise = found.gaps(same_replies=True)
     return {
         "will_learn": will_learn,
         "verdict": sentence,
@@ -42,6 +43,8 @@ def as_json(found: Findings, forecast: Forecast, settings: Settings, memory: Est
             "groups_with_signal": sum(played.with_signal for played in found.largest),
             "reward_tells_apart": advice.tells_answers_apart(found),
             "nonsense_passed": found.passed(found.nonsense),
+            "identical_pairs": len(noise),
+            "identical_pairs_scored_apart": sum(map(bool, noise)),
             "cost": spent,
         },
         "per_episode": {
@@ -67,6 +70,9 @@ def as_lines(plan: Json) -> str:
     lines = [f"{title:14}{text}" for title, text in (*_of_trial(plan["trial"], plan["per_episode"]), *_of_run(plan))]
     lines += ["", plan["verdict"]]
     lines += [f"  Add {shlex.join(each['flags'])}. {each['reason']}" for each in plan["recommended"]]
+    if apart := plan["trial"]["identical_pairs_scored_apart"]:
+        pairs = f"{apart} of {plan['trial']['identical_pairs']} pairs of episodes"
+        lines.append(f"Warning: {pairs} with the same task and the same replies scored differently.")
     return printable("\n".join(lines))
 
 

@@ -12,7 +12,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from lightning_rl.commands import guidance
-from lightning_rl.commands.planning.findings import Findings, Round, Update
+from lightning_rl.commands.planning.findings import Findings, Round, Update, replies
 from lightning_rl.commands.run import Run
 from lightning_rl.commands.train import Training
 from lightning_rl.episodes.guidance import GuidanceSources
@@ -89,8 +89,8 @@ class Trial:
         first = await self._first_episode()
         found = Findings(first.calls[0].started - began, first, self._settings.reward_weights)
         await self._attempt(found, deadline=first.calls[0].started + seconds)
-        with self._runner.progress("Trying the reward", PROBED_TASKS), _without_warnings():
-            found.nonsense = await self._with_nonsense(most_calls=max(len(each.calls) for each in found.attempts))
+        with self._runner.progress("Trying the reward", 2 * PROBED_TASKS), _without_warnings():
+            await self._try_nonsense(found)
             if not self._training.length.guided and found.signal_share < WEAK_SIGNAL and found.pass_rate < 0.5:
                 await self._look_for_reference(found)
         if self._weights and not found.has_signal and (chances := await self._weights.chances(found.by_reference)):
@@ -122,15 +122,22 @@ class Trial:
         log.debug(f"{description}: {tasks} tasks by {size} episodes in {played.seconds:.1f} s")
         return played
 
+    def _with_signal_counted(self, played: Round) -> Round:
+        credited = self._training.credit.assign(played.groups, {})
+        varied = [group for group in played.groups if len(group) == 1 or len(set(map(replies, group))) > 1]
+        with_signal, trained = (
+            figures.of_batch(groups, credited.advantages, credited.skips)["groups_with_signal"]
+            for groups in (varied, played.groups)
+        )
+        return replace(played, with_signal=with_signal, trained=trained)
+
     async def _attempt(self, found: Findings, deadline: float) -> None:
         """Rounds of groups, which grow to the run's size if there is time, and go on until one has something."""
         settings, full_size = self._settings, self._settings.group_size or 1
         size = min(2, full_size)
         while True:
             played = await self._play("Sampling", Phase.TRAIN, settings.batch_size, size)
-            credited = self._training.credit.assign(played.groups, {})
-            with_signal = figures.of_batch(played.groups, credited.advantages, credited.skips)["groups_with_signal"]
-            found.sampled.append(replace(played, with_signal=with_signal))
+            found.sampled.append(self._with_signal_counted(played))
             found.mark = pass_mark(settings.success_above, max(map(found.score, found.samples)))
             affordable = (deadline - time.time()) * len(played.episodes) / played.seconds
             next_size = min(full_size, int(affordable * 0.8 / settings.batch_size))
@@ -146,9 +153,12 @@ class Trial:
         blank.guide, blank.guidance = "reference", given
         return await self._runner.alone(task, blank)
 
-    async def _with_nonsense(self, most_calls: int) -> list[Episode]:
+    async def _try_nonsense(self, found: Findings) -> None:
+        """Twice on each task, since a model may never repeat itself."""
+        most_calls, tasks = max(len(each.calls) for each in found.attempts), list(islice(self._order, PROBED_TASKS))
         given = Guidance([{"role": "assistant", "content": NONSENSE}] * most_calls)
-        return await gather_all(self._guided_by(task, given, most_calls) for task in islice(self._order, PROBED_TASKS))
+        episodes = await gather_all(self._guided_by(task, given, most_calls) for task in tasks * 2)
+        found.nonsense, found.repeated = episodes[: len(tasks)], episodes[len(tasks) :]
 
     async def _look_for_reference(self, found: Findings) -> None:
         """Gives each field that the agent is not shown as the model's reply, until the reward accepts one."""
