@@ -149,9 +149,12 @@ def latest_evaluation(store: Store, version: int, name_begins: str) -> str | Non
 
 
 def _last_attempts(condition: str) -> str:
-    """An episode that was interrupted or lost is run again in its place, and only the last one counts."""
+    """An episode that was interrupted or lost is run again in its place, and only the last one counts.
+
+    An earlier release kept a reader's thumb as a reward, which is no part of an evaluation's score.
+    """
     last = f"SELECT max(seq) FROM episodes WHERE {condition} GROUP BY group_id, member"
-    return f"""SELECT id, task_id, policy_version, ({SCORE}) AS reward FROM episodes
+    return f"""SELECT id, task_id, policy_version, ({SCORE} AND name != 'thumbs') AS reward FROM episodes
         WHERE seq IN ({last}) AND {_HAS_ENDED} ORDER BY seq"""
 
 
