@@ -16,12 +16,12 @@ from lightning_rl.commands.gguf.folder import find_converter, write_gguf
 from lightning_rl.commands.gguf.jinja import for_llama_cpp
 from lightning_rl.config import Settings
 from lightning_rl.engines.launch import lora_flags, model_flags
-from lightning_rl.engines.template import TEMPLATE_FILE
+from lightning_rl.engines.template import TEMPLATE_FILE, takes_images
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.observe import prompts
 from lightning_rl.observe.exports import LINES
-from lightning_rl.records import Json
-from lightning_rl.store import Store
+from lightning_rl.records import NOT_THE_POLICYS, Json
+from lightning_rl.store import Store, queries
 from lightning_rl.text import printable
 from lightning_rl.versions.catalogue import Versions
 
@@ -102,7 +102,9 @@ def _write_model(store: Store, settings: Settings, arguments: Namespace) -> None
     weights = run_dir / version.weights if version.weights else None
     template, out = (run_dir / TEMPLATE_FILE).read_text(), out.absolute()
     if arguments.format == "gguf":
-        commands = _write_gguf(settings, weights, adapter, template, out)
+        converter = find_converter()
+        _check_loss_of_vision(store, settings, version.number)
+        commands = _write_gguf(converter, settings, weights, adapter, template, out)
     else:
         if adapter and arguments.format == "adapter":
             served = _write_adapter(settings, adapter, template, out)
@@ -138,9 +140,29 @@ def _write_merged(
     return [str(out), "--served-model-name", "policy"]
 
 
-def _write_gguf(settings: Settings, weights: Path | None, adapter: Path | None, template: str, out: Path) -> list[str]:
+def _check_loss_of_vision(store: Store, settings: Settings, version: int) -> None:
+    """The converter keeps only the language model."""
+    if not takes_images(str(settings.model)):
+        return
+    others = ", ".join(f"'{reason}'" for reason in NOT_THE_POLICYS)
+    trained_images = f"""WITH RECURSIVE chain (node) AS (
+            SELECT messages FROM calls JOIN episodes ON episodes.id = episode_id
+            WHERE trained_step IS NOT NULL AND episodes.policy_version < :version
+                AND coalesce(skipped, '') NOT IN ({others})
+            UNION SELECT parent FROM nodes JOIN chain ON nodes.id = node)
+        SELECT 1 FROM image_uses WHERE node IN (SELECT node FROM chain) LIMIT 1"""
+    advice = "--format merged and --format adapter keep its vision."
+    if queries.select(store, trained_images, version=version):
+        raise InputError(
+            f"Version {version} was trained on calls with images, and a GGUF would take text only. {advice}"
+        )
+    print(f"Warning: {settings.model} takes images, but this GGUF takes text only. {advice}", file=sys.stderr)
+
+
+def _write_gguf(
+    converter: str, settings: Settings, weights: Path | None, adapter: Path | None, template: str, out: Path
+) -> list[str]:
     """Returns the commands that serve it. The merged model is made inside `out`, whose disk is meant for a model."""
-    converter = find_converter()
     out.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".merged-", dir=out) as merged:
         _write_merged(settings, weights, adapter, for_llama_cpp(template), Path(merged))

@@ -11,14 +11,20 @@ from pathlib import Path
 
 import pytest
 
+from lightning_rl.commands.arguments import parse
+from lightning_rl.commands.export import export
 from lightning_rl.commands.gguf.folder import CONVERTER
 from lightning_rl.commands.gguf.jinja import for_llama_cpp
 from lightning_rl.commands.gguf.ollama import ollama_template
 from lightning_rl.engines import adaptation
 from lightning_rl.engines.template import renderable
+from lightning_rl.errors import InputError
+from lightning_rl.records import Call, Episode, Phase
+from lightning_rl.store import Store
 from support import require
 from support.command import Project, eventually, free_port, http
 from support.tiny import TEMPLATE
+from support.vision import picture, saying
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"  # the converter takes only those that it knows
 NUMBER = {"type": "integer", "description": 'A number, such as "3: três"'}
@@ -210,3 +216,22 @@ def test_without_the_converter_the_error_says_how_to_get_it(project):
     result = project.run("export", "run", "--format", "gguf", "--out", "gguf", env={"PATH": ""}, code=2)
     assert CONVERTER in result.stderr and "conda-forge" in result.stderr
     assert not (project.folder / "gguf").exists()
+
+
+def test_the_loss_of_vision_is_said_and_is_refused_after_training_on_images(tmp_path, monkeypatch, capsys):
+    run_dir = shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", tmp_path / "run")
+    (tmp_path / "config.json").write_text('{"vision_config": {"patch_size": 8}}')
+    monkeypatch.setattr("lightning_rl.commands.export.find_converter", lambda: CONVERTER)
+    monkeypatch.setattr("lightning_rl.commands.export._write_gguf", lambda *_: [])
+
+    def export_with_image(name, **facts):
+        with contextlib.closing(Store(run_dir)) as store:
+            store.state.settings |= {"model": str(tmp_path)}
+            store.add_episode(Episode(id=name, task_id="1", **facts))
+            messages = [saying("Look:", picture(1)), saying("What is it?")]
+            store.add_calls([Call(episode_id=name, response_id=name, messages=messages)])
+        return export(parse(["export", str(run_dir), "--format", "gguf", "--out", str(tmp_path / "gguf")]))
+
+    assert export_with_image("seen", phase=Phase.EVAL) == 0 and "takes text only" in capsys.readouterr().err
+    with pytest.raises(InputError, match="was trained on calls with images"):
+        export_with_image("trained", phase=Phase.TRAIN, trained_step=1)
