@@ -149,10 +149,12 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
 
     on_run("status", "inspect:status", "show how far a run has come, and what is wrong with it")
     compare = command("compare", "compare:compare", "compare runs with the first, task by task")
-    compare.add_argument("run_dirs", nargs="+", metavar="run_dir", help="RUN_DIR@N takes its version N")
+    compare.add_argument(
+        "run_dirs", nargs="+", metavar="run_dir", help="or a sweep's folder. RUN_DIR@N takes version N"
+    )
     compare.add_argument("--json", action="store_true", help="print one JSON object")
     ui = command("ui", "ui:ui", "show the dashboard of one run or several")
-    ui.add_argument("run_dirs", nargs="+", type=Path, metavar="run_dir")
+    ui.add_argument("run_dirs", nargs="+", type=Path, metavar="run_dir", help="or a sweep's folder")
     ui.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: 127.0.0.1)")
     ui.add_argument("--port", type=int, default=8766, help="0 for a free one (default: 8766)")
     replay = on_run("replay", "handlers:replay", "run an episode again, with its first calls answered from the record")

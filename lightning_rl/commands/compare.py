@@ -3,18 +3,20 @@
 import json
 import math
 import re
+import shlex
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lightning_rl.commands.sweep_folders import runs_in
 from lightning_rl.errors import InputError
 from lightning_rl.observe.differences import differing_settings
-from lightning_rl.observe.evaluated import TaskResults, evaluations, task_results
+from lightning_rl.observe.evaluations import TaskResults, are_alike, everything, task_results
 from lightning_rl.records import Json
-from lightning_rl.store import Store
-from lightning_rl.store.history import Evaluation
+from lightning_rl.store import Store, queries
+from lightning_rl.store.history import Evaluation, RunStatus
 from lightning_rl.system.logs import brief, duration, figure
 from lightning_rl.text import as_text, printable
 from lightning_rl.versions import intervals
@@ -31,6 +33,7 @@ class StoredRun(NamedTuple):
     wanted_version: int
     evaluations: list[Evaluation]  # of one version, oldest first
     settings: Json
+    deciding: Json | None  # those of them that decide a score, as an evaluation's setup has them
     outlay: Json
 
 
@@ -50,12 +53,16 @@ class _Side(NamedTuple):
 
 
 def compare(arguments: Namespace) -> int:
-    names = list(dict.fromkeys(arguments.run_dirs))
-    runs = [read(name, *_folder_and_version(name)) for name in names]
+    named = {
+        (folder.resolve(), version): (f"{folder}{'' if version is None else f'@{version}'}", folder, version)
+        for given, version in map(_folder_and_version, arguments.run_dirs)
+        for folder in runs_in(given)
+    }
+    runs = [read(*each) for each in named.values()]
     if len(runs) == 1 and runs[0].wanted_version:
         runs.insert(0, read(f"{runs[0].folder}@0", runs[0].folder, 0))
     if len(runs) == 1:
-        raise InputError(f"{names[0]} has no trained version to compare with its start. Name a second run.")
+        raise InputError(f"{runs[0].name} has no trained version to compare with its start. Name a second run.")
     if lacking := next((run for run in runs if not run.evaluations), None):
         raise InputError(f"{lacking.name} has not been evaluated. Run: lightning-rl eval --run-dir {lacking.folder}")
     result = compared(runs)
@@ -68,10 +75,27 @@ def _folder_and_version(name: str) -> tuple[Path, int | None]:
     return (Path(found[1]), int(found[2])) if found and not Path(name).exists() else (Path(name), None)
 
 
+def _outlay(store: Store, status: RunStatus, version: int | None) -> Json:
+    """The whole run's, or what it took to make that version."""
+    steps, usage = status["steps"], status["usage"]
+    if version is not None:
+        made = (place for place, step in enumerate(steps, 1) if version and step["policy_version"] == version)
+        steps = steps[: next(made, 0)]
+        until_then = """SELECT sum(input_tokens), sum(output_tokens), sum(cost) FROM calls
+            WHERE episode_id IN (SELECT id FROM episodes
+                WHERE seq <= (SELECT max(seq) FROM episodes WHERE trained_step <= :step))"""
+        ((inputs, outputs, cost),) = queries.select(store, until_then, step=steps[-1]["step"] if steps else 0)
+        usage = {"input_tokens": int(inputs or 0), "output_tokens": int(outputs or 0), "cost": cost or 0.0}
+    return {"steps": steps[-1]["step"] if steps else 0, "seconds": sum(step["seconds"] for step in steps), **usage}
+
+
 def read(name: str, folder: Path, version: int | None = None) -> StoredRun:
     """By default the version in service, or if that was never evaluated, the latest that was."""
     with closing(Store(folder)) as store:
-        entries, status, settings = evaluations(store), store.status(), store.state.settings
+        entries, status, settings = everything(store), store.status(), store.state.settings
+        outlay = _outlay(store, status, version)
+        # A run that has not learnt has the settings of its latest `eval`.
+        setup = store.state.conditions.setup or (status["evals"][-1].get("setup") if status["evals"] else None)
     wanted = status["served_version"] if version is None else version
     known = sorted({entry["policy_version"] for entry in entries})
     if version is not None and version not in known:
@@ -80,23 +104,45 @@ def read(name: str, folder: Path, version: int | None = None) -> StoredRun:
             f"Run: lightning-rl eval --run-dir {folder} --set version={version}"
         )
     chosen = wanted if wanted in known else max(known, default=None)
-    outlay = {"steps": status["step"], "seconds": sum(step["seconds"] for step in status["steps"]), **status["usage"]}
-    return StoredRun(name, folder, wanted, [e for e in entries if e["policy_version"] == chosen], settings, outlay)
+    of_version = [entry for entry in entries if entry["policy_version"] == chosen]
+    of_version.sort(key=lambda entry: "stopped_at_max_cost" in entry)  # those of `eval`, which came after the run's
+    return StoredRun(name, folder, wanted, of_version, settings, setup["settings"] if setup else None, outlay)
 
 
-def _tasks_checksum(entry: Evaluation) -> str | None:
-    return setup["checksums"]["tasks"] if (setup := entry.get("setup")) else None
+def _unlike_its_run(run: StoredRun, entry: Evaluation) -> list[str]:
+    setup = entry.get("setup")
+    return _differing(setup["settings"], run.deciding) if setup and run.deciding is not None else []
+
+
+def _differing(one: Json, other: Json) -> list[str]:
+    return sorted(key for key in one | other if one.get(key) != other.get(key))
+
+
+def _chosen_evaluations(runs: list[StoredRun]) -> list[Evaluation]:
+    """One of each run: on the latest tasks that the most runs have, and there under the conditions that most have."""
+    entries = [entry for run in runs for entry in run.evaluations]
+    checksums = {
+        each.get("conditions"): setup["checksums"]["tasks"] for each in entries if (setup := each.get("setup"))
+    }
+
+    def tasks(entry: Evaluation) -> str | None:
+        return checksums.get(entry.get("conditions"), entry.get("conditions"))
+
+    def best(run: StoredRun, like: Evaluation, alike_first: bool) -> Evaluation:
+        def rank(entry: Evaluation) -> tuple[bool, bool, int, bool, bool]:
+            sharing = sum(any(are_alike(entry, each) for each in other.evaluations) for other in runs)
+            is_whole, is_own = not entry.get("stopped_at_max_cost"), not _unlike_its_run(run, entry)
+            return tasks(entry) == tasks(like), alike_first and are_alike(entry, like), sharing, is_whole, is_own
+
+        return max(reversed(run.evaluations), key=rank)
+
+    candidates = [entry for entry in runs[0].evaluations if best(runs[0], entry, alike_first=False) is entry]
+    base = max(reversed(candidates), key=lambda it: sum(tasks(it) in map(tasks, run.evaluations) for run in runs))
+    return [best(run, base, alike_first=True) for run in runs]
 
 
 def _sides(runs: list[StoredRun]) -> Iterator[_Side]:
-    """Each run's latest evaluation on the set of tasks that the most runs have."""
-
-    def runs_that_share(entry: Evaluation) -> int:
-        return sum(_tasks_checksum(entry) in map(_tasks_checksum, run.evaluations) for run in runs)
-
-    favourite = _tasks_checksum(max(reversed(runs[0].evaluations), key=runs_that_share))
-    for run in runs:
-        entry = max(reversed(run.evaluations), key=lambda each: _tasks_checksum(each) == favourite)
+    for run, entry in zip(runs, _chosen_evaluations(runs), strict=True):
         with closing(Store(run.folder)) as store:
             yield _Side(run, entry, task_results(store, entry))
 
@@ -134,6 +180,18 @@ def _warnings(side: _Side, base: _Side) -> Iterator[str]:
         yield f"Version {side.run.wanted_version} of {name} has not been evaluated, so version {version} is shown."
     if side.entry.get("stopped_at_max_cost"):
         yield f"The evaluation of {name} stopped at --max-cost, before its last task."
+    if failed := side.entry.get("failed", 0) + side.entry.get("timed_out", 0):
+        yield (
+            f"In the evaluation of {name}, {failed} of {side.entry['episodes']} episodes failed or timed out. "
+            f"To see why: lightning-rl ui {shlex.quote(str(side.run.folder))}"
+        )
+    if unlike := _unlike_its_run(side.run, side.entry):
+        used, own = (
+            {key: _setting(of.get(key, "the default")) for key in unlike}
+            for of in (side.deciding, side.run.deciding or {})
+        )
+        values = (f"{key} was {used[key]}, not {own[key]}" for key in unlike)
+        yield f"{name} was not evaluated with its own settings: {'; '.join(values)}."
     if side.tasks.unscored:
         yield f"{name} has no score for {side.tasks.unscored} of its tasks, which are left out."
     if not (side.tasks.rewards or side.tasks.unscored):
@@ -148,12 +206,16 @@ def _warnings(side: _Side, base: _Side) -> Iterator[str]:
             f"{both} were evaluated on different tasks, so only those that open with the same messages are paired. "
             "For all of them, `eval` each run with the same --tasks."
         )
-    changed = {key for key in side.deciding | base.deciding if side.deciding.get(key) != base.deciding.get(key)}
-    rewards_own = {Path(each).stem for key in ("reward", "shaping") for each in side.deciding.get(key, [])}
+    changed = set(_differing(side.deciding, base.deciding))
+    rewards_own = {
+        Path(each).stem
+        for key in ("reward", "shaping")
+        for each in side.deciding.get(key, []) + base.deciding.get(key, [])
+    }
     causes = sorted(changed & {*_OF_THE_REWARD, *rewards_own})
     if causes := causes or ["the reward's file"] * (side.checksum("reward") != base.checksum("reward")):
         yield f"{both} have different rewards, so their scores may not mean the same. See: {', '.join(causes)}."
-    elif others := sorted(changed) + ["the agent"] * (side.checksum("agent") != base.checksum("agent")):
+    if others := sorted(changed - {*causes}) + ["the agent"] * (side.checksum("agent") != base.checksum("agent")):
         yield f"The evaluations of {both} also differ in: {', '.join(others)}."
 
 

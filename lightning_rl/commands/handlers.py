@@ -97,9 +97,10 @@ def plan(arguments: Namespace) -> int:
 
 
 def train(arguments: Namespace) -> int:
-    if runs := sweep.runs(*_written_settings(arguments)):
+    if runs := sweep.runs(*(written := _written_settings(arguments))):
         with result_channel(arguments.json, compare.as_lines) as show:
-            show(result := interruptible(sweep.train_all(runs), "The same command resumes the sweep."))
+            job = sweep.train_all(runs, list(sweep.swept(*written)))
+            show(result := interruptible(job, "The same command resumes the sweep."))
         return 1 if result["failed"] else 0
     settings = settings_from(arguments)
     with result_channel(arguments.json) as show:

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from lightning_rl import config
-from lightning_rl.commands import settings_files
+from lightning_rl.commands import settings_files, sweep_folders
 from lightning_rl.hooks import check_configured
 from lightning_rl.records import Json
 from lightning_rl.store.directory import remembered
@@ -40,6 +40,23 @@ def usual_run_dir(command: str) -> Path:
     return Path.cwd() / "runs" / name
 
 
+def _swept(command: str, run_dir: Path, stored: Json, given: Json) -> Json:
+    """What a sweep chose for this run, as far as the command takes it up and no flag says otherwise."""
+    membership, fixed = sweep_folders.membership(run_dir), settings_files.fixed_by(given)
+    names = {*membership.swept} - fixed if membership else set()
+    names |= {"directory"} if names & {"command", "agent"} else set()
+    chosen = settings_files.merged(
+        *(
+            settings_files.nested(name, value)
+            for name, value in settings_files.dotted(stored)
+            if name not in fixed and any(f"{name}.".startswith(f"{each}.") for each in names)
+        )
+    )
+    if command == "eval":
+        return {name: value for name, value in chosen.items() if name not in ("group_size", "tasks")}
+    return {name: value for name, value in chosen.items() if command == "train" or name in _ABOUT_THE_POLICY}
+
+
 def resolve(command: str, file: Json, given: Json) -> config.Settings:
     """`given` holds the flags. Paths in both it and `file` are already absolute."""
     file = {name: value for name, value in file.items() if name != settings_files.SWEEP}
@@ -54,6 +71,7 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     run_dir = values.setdefault("run_dir", str(usual_run_dir(command)))
 
     stored, training = remembered(Path(str(run_dir)))
+    swept = _swept(command, Path(str(run_dir)), stored, given)
     if command == "eval" and "tasks" not in given and training:
         values.pop("tasks", None)  # the run's own held-out tasks, and not those that it learnt from
     names_agent = bool(values.get("command") or values.get("agent"))
@@ -69,9 +87,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
         named.append(stored.get("prompt", {}).get("methods", []))
         plugins = {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
         stored["methods"] = {name: table for name, table in tables.items() if name in plugins}
-        if "model" in values and stored.get("model") != values["model"]:
+        if "model" in values.keys() - swept.keys() and stored.get("model") != values["model"]:
             stored.pop("engine", None)
-    chosen = settings_files.merged(stored, values)
+    chosen = settings_files.merged(stored, values, swept)
     for_prompt = _DEFAULTS_FOR_A_PROMPT.get(command, {}) if chosen.get("improve") == "prompt" else {}
     settings: config.Settings = config.validated(
         config.Settings, settings_files.merged(_DEFAULTS.get(command, {}), for_prompt, chosen)

@@ -3,6 +3,7 @@
 import os
 import re
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -76,6 +77,16 @@ def nested(name: str, value: Any) -> Json:
     for part in reversed(name.split(".", has_free_name[0].count(".") if has_free_name else -1)):
         value = {part: value}
     return value
+
+
+def dotted(table: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        yield from dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def fixed_by(flags: Json) -> set[str]:
+    """The dotted names of the settings that they take out of a sweep."""
+    return dict(dotted(flags)).keys() | ({"command", "agent"} if flags.keys() & {"command", "agent"} else set())
 
 
 def merged(*layers: Json) -> Json:

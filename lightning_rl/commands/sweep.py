@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.commands import compare, train
+from lightning_rl.commands import compare, sweep_folders, train
 from lightning_rl.commands.settings import resolve, usual_run_dir
-from lightning_rl.commands.settings_files import SWEEP, merged, nested
+from lightning_rl.commands.settings_files import SWEEP, dotted, fixed_by, merged, nested
 from lightning_rl.config import Settings
 from lightning_rl.engines import template
 from lightning_rl.errors import InputError, RunError
@@ -22,15 +22,10 @@ from lightning_rl.versions.conditions import fingerprint
 LONGEST_LABEL, LONGEST_NAME = 40, 200
 
 
-def _dotted(table: Json, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        yield from _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
-
-
 def _lists(table: Any) -> dict[str, list[Any]]:
     if not isinstance(table, dict):
         raise InputError('[sweep] must be a table of lists, such as credit = ["grpo", "rloo"].')
-    for name, values in (lists := dict(_dotted(table))).items():
+    for name, values in (lists := dict(dotted(table))).items():
         if not (isinstance(values, list) and values):
             raise InputError(f"sweep.{name} must be a list of the values to try, such as [1, 2]. It is {values!r}.")
         if name == "run_dir":
@@ -59,12 +54,16 @@ def _naming(run: str) -> Iterator[None]:
         raise InputError(f"In the sweep's run {run}: {error}") from None
 
 
-def runs(file: Json, given: Json) -> dict[str, Settings]:
-    """By name. Empty if nothing is swept. A flag wins over the file, and takes its setting out of the sweep."""
-    flags = {name: value for name, value in given.items() if name != SWEEP}
-    fixed = dict(_dotted(flags)).keys() | ({"command", "agent"} if flags.keys() & {"command", "agent"} else set())
+def swept(file: Json, given: Json) -> dict[str, list[Any]]:
+    """The values to try, by dotted name. A flag wins over the file, and takes its setting out of the sweep."""
+    fixed = fixed_by(given)
     lists = {name: values for name, values in _lists(file.get(SWEEP, {})).items() if name not in fixed}
-    lists |= _lists(given.get(SWEEP, {}))
+    return lists | _lists(given.get(SWEEP, {}))
+
+
+def runs(file: Json, given: Json) -> dict[str, Settings]:
+    """By name. Empty if nothing is swept."""
+    flags, lists = {name: value for name, value in given.items() if name != SWEEP}, swept(file, given)
     home = Path(str(merged(file, flags).get("run_dir") or usual_run_dir("train")))
     found = {}
     for values in itertools.product(*lists.values()) if lists else []:
@@ -96,13 +95,15 @@ async def _check(runs: dict[str, Settings]) -> None:
         log.warning("The runs hold out different tasks, so few can be paired. For the same ones, give --eval-tasks.")
 
 
-async def train_all(runs: dict[str, Settings]) -> Json:
+async def train_all(runs: dict[str, Settings], swept_names: list[str]) -> Json:
     """One after the other. A run that fails does not stop the rest."""
     await _check(runs)
     finished, failed = dict[str, Path](), dict[str, str]()
     for place, (name, settings) in enumerate(runs.items(), 1):
         log.info(f"Run {place} of {len(runs)}: {name}", extra=BOLD)
+        assert settings.run_dir
         try:
+            sweep_folders.mark(settings.run_dir, sweep_folders.Membership(place, swept_names))
             finished[name] = Path((await train.train(settings))["run_dir"])
         except (InputError, RunError) as error:
             log.warning(f"The run {name} failed: {error}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aiohttp import web
 
+from lightning_rl.commands.sweep_folders import runs_in
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError, StoreError
 from lightning_rl.gateway.access import Access, Guard
@@ -24,7 +25,7 @@ from lightning_rl.system.web_server import json_response, listen, url_of
 
 
 def ui(arguments: Namespace) -> int:
-    runs = list({run.resolve(): run for run in arguments.run_dirs}.values())
+    runs = list({run.resolve(): run for folder in arguments.run_dirs for run in runs_in(folder)}.values())
     host, key = arguments.host, users_key(arguments.host)
     with closing(Store(_readable(runs)[0])) as store:
         access = Access(store, key or secrets.token_hex(16), bool(key), runs_agents=False)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -11,8 +12,12 @@ from lightning_rl.commands.arguments import parse
 from lightning_rl.commands.compare import compare
 from lightning_rl.commands.settings_files import anchored, nested
 from lightning_rl.errors import InputError
+from lightning_rl.records import Reward
+from lightning_rl.store import Store
 from lightning_rl.versions import intervals
+from support.command import http
 from support.hosted import copy_nearest, fruit_project
+from support.pages import ui
 
 
 def compared(capsys, *arguments):
@@ -27,9 +32,9 @@ def test_runs_are_paired_by_task_and_other_tasks_or_rewards_are_named(project, e
     project.tasks(rows)
     project.tasks([{"question": "99", "answer": "42"}, *rows[:5]], "shifted.jsonl")
 
-    def evaluate(name, solved, *flags):
+    def evaluate(name, solved, *flags, code=0):
         engine.script = lambda body: "42" if int(body["messages"][0]["content"]) in solved else "no"
-        project.run("eval", "--run-dir", name, "--engine", engine.url, *flags, *agent)
+        project.run("eval", "--run-dir", name, "--engine", engine.url, *flags, *agent, code=code)
 
     evaluate("old", [0, 1], "--tasks", "tasks.jsonl", "--reward", "exact")
     evaluate("new", range(1, 11), "--tasks", "tasks.jsonl", "--reward", "exact", "--seed", 1)
@@ -46,15 +51,26 @@ def test_runs_are_paired_by_task_and_other_tasks_or_rewards_are_named(project, e
     said = compared(capsys, "old", "new", "other")
     assert "new is better than old." in said and "other cannot be told apart from old.\n  Tasks won: 3\n" in said
     assert "other and old were evaluated on different tasks" in said and "mean the same. See: reward." in said
+
+    agent = project.agent("ask(sys.argv[1]); 1 / 0")
+    evaluate("broken", [], "--tasks", "shifted.jsonl", "--reward", "exact", "--max-tokens", 5, code=1)
+    said = compared(capsys, "other", "broken")
+    assert "In the evaluation of broken, 6 of 6 episodes failed" in said
+    assert "See: reward." in said and "also differ in: max_tokens, the agent." in said
     with pytest.raises(InputError, match=r"Version 3 of new has not been evaluated\. These have: 0"):
         compared(capsys, "old", "new@3")
 
 
 def test_one_run_of_the_first_release_is_compared_with_its_start(tmp_path, capsys):
     run_dir = shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", tmp_path / "run")
+    with closing(Store(run_dir)) as store:  # that release kept a reader's thumb as a reward
+        store.put_rewards(next(store.episodes_where("phase = 'eval'")).id, [Reward(1, "thumbs")])
     start, end = compared(capsys, run_dir, "--json")["runs"]
     assert start["policy_version"] == 0 < end["policy_version"]
     assert end["difference"]["mean"] == pytest.approx(end["reward"] - start["reward"])
+    assert (start["steps"], start["seconds"], start["input_tokens"]) == (0, 0, 0)
+    (_, made) = compared(capsys, f"{run_dir}@0", f"{run_dir}@{end['policy_version']}", "--json")["runs"]
+    assert made["steps"] and 0 < made["input_tokens"] < end["input_tokens"]  # its evaluation came after
 
 
 def test_a_sweep_checks_every_run_first_then_trains_resumes_and_compares(project, engine):
@@ -75,6 +91,38 @@ def test_a_sweep_checks_every_run_first_then_trains_resumes_and_compares(project
     again = project.run("train", "--set", "sweep.steps=[2, 0, 1]", *flags, code=1).stdout
     assert "steps=1 is better than steps=0." in again and "steps=2 failed, and is left out" in again
     assert len(engine.requests) == asked + 1 * 4  # only the evaluation of the run that was removed
+
+
+def test_a_sweeps_runs_are_evaluated_with_their_own_values_and_compared_like_with_like(project, engine, capsys):
+    def caps(body):
+        return body.get("max_completion_tokens", body.get("max_tokens"))
+
+    engine.script = lambda body: copy_nearest(body) if caps(body) > 8 else "no"
+    flags = ["--engine", engine.url, "--improve", "prompt", *fruit_project(project)]
+    project.write("lightning-rl.toml", 'tasks = "tasks.jsonl"\nreference = "answer"\nmax_tokens = 9\n')
+    project.run("train", "--steps", 1, "--batch-size", 2, "--set", "sweep.max_tokens=[64, 4]", *flags)
+    long, short = (project.run_dir / f"max_tokens={cap}" for cap in (64, 4))
+
+    def rewards(*names):
+        result = compared(capsys, *names, "--json")
+        return [run["reward"] for run in result["runs"]], " ".join(result["warnings"])
+
+    def evaluated(run_dir, *more):
+        result = project.run("eval", *flags[:4], "--run-dir", run_dir, "--json", *more).json
+        return result["episodes"], caps(engine.requests[-1])
+
+    assert evaluated(long, "--max-tokens", 2) == (4, 2)
+    assert rewards(long) == ([0, 1], "")
+    assert rewards(project.run_dir) == rewards(long, short) and rewards(long, short)[0] == [1, 0]
+
+    project.write("test.jsonl", (project.folder / "tasks.jsonl").read_text().splitlines()[0])
+    assert evaluated(short, "--tasks", "test.jsonl") == (1, 4)
+    assert evaluated(long, "--tasks", "test.jsonl", "--max-tokens", 3) == (1, 3)
+    scores, warnings = rewards(long, short)
+    assert scores == [0, 0] and f"{long} was not evaluated with its own settings: max_tokens was 3, not 64." in warnings
+    assert f"{short} was not" not in warnings
+    with ui(project, project.run_dir) as site:
+        assert "max_tokens" in http(f"{site.url}/api/runs").text
 
 
 def swept(folder, table, **flags):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from lightning_rl import InputError
-from lightning_rl.commands import arguments, settings_files
+from lightning_rl.commands import arguments, settings_files, sweep, sweep_folders
 from lightning_rl.commands.settings import resolve
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
@@ -56,6 +56,22 @@ def test_eval_of_a_run_keeps_all_that_decides_its_scores(tmp_path):
     again = resolve("eval", {}, where)
     assert again.model_dump(include=set(deciding)) == trained.model_dump(include=set(deciding))
     assert resolve("eval", {}, where | {"timeout": 8}).timeout == 8
+
+
+@pytest.mark.parametrize("file", [{}, {"command": ["agent"], "model": "x/y", "max_tokens": 9, "route": {"b": "p/b"}}])
+def test_a_sweeps_run_keeps_its_values_above_the_file_and_below_flags(tmp_path, file):
+    lists = {"max_tokens": [4], "model": ["a/b"], "group_size": [6], "route": {"a.1": ["p/a"]}, "agent": ["a.py:run"]}
+    given = {"run_dir": str(tmp_path), "sweep": lists}
+    (trained,) = sweep.runs(file, given).values()
+    sweep_folders.mark(trained.run_dir, sweep_folders.Membership(1, list(sweep.swept(file, given))))
+    with directory.opened(trained.run_dir) as store:
+        directory.remember(store, trained.run_dir, trained, training={})
+    again = resolve("eval", file, where := {"run_dir": str(trained.run_dir)})
+    assert (again.max_tokens, again.model, again.route, again.group_size) == (4, "a/b", trained.route, 1)
+    assert (again.agent, again.command) == ("a.py:run", [])
+    flagged = resolve("eval", file, where | {"max_tokens": 2, "command": ["other"]})
+    assert (flagged.max_tokens, flagged.agent, flagged.command) == (2, None, ["other"])
+    assert resolve("serve", file, where).model == "a/b"
 
 
 @pytest.mark.parametrize("line", ["model = “a/b”", 'tasks = "C:\\Users\\me"'])
