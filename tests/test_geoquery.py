@@ -122,5 +122,6 @@ def test_the_readmes_commands_are_accepted_and_only_eval_sees_the_test_split(exa
     assert used == {
         ("eval", "test.jsonl", "dev.jsonl"),
         ("train", "train.jsonl", "dev.jsonl"),
+        ("plan", "train.jsonl", "dev.jsonl"),
         ("sft", "train.jsonl", "dev.jsonl"),
     }

@@ -12,7 +12,7 @@ from lightning_rl.learning.credit import Credit
 from lightning_rl.store import directory
 
 FOLDER = Path(__file__).parents[2] / "examples"
-TESTED_ELSEWHERE = ("coding", "geoquery", "live", "plugin")
+TESTED_ELSEWHERE = ("coding", "geoquery", "live", "plugin", "vision")
 EXAMPLES = sorted(file for file in FOLDER.glob("*/*.toml") if file.parent.name not in TESTED_ELSEWHERE)
 TEXT = '# Réglages\nmodel = "a/b"\ntasks = "tasks.jsonl"\n\n[learner]\nlora_rank = 8\n'
 

@@ -183,7 +183,8 @@ def test_what_is_no_call_stays_text(parser, rest):
 def test_a_call_between_special_tokens_is_a_call(tiny_model, stream):
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
-    model = SimpleNamespace(config=SimpleNamespace(vocab_size=len(tokenizer)), generation_config=GenerationConfig())
+    config = SimpleNamespace(vocab_size=len(tokenizer))
+    model = SimpleNamespace(config=config, generation_config=GenerationConfig(), vision=None)
     chat, sent = Chat(model, tokenizer, template_of("qwen2_5"), 1024), []
     [sequence] = chat.sequences({"tools": TOOLS, "stream": stream}, [1], None, sent.append)
     for token in [*tokenizer.encode('<tool_call>\n{"name": "tide_table"}\n</tool_call>'), tokenizer.eos_token_id]:

@@ -58,7 +58,7 @@ PROVOKED = {
     "cut_off": (history(cut_off=50), "250 of 640 replies were cut off", "--max-tokens"),
     "entropy_collapse": (history(entropy=lambda n: 0.8**n, reward=0.3), "from 0.51 to 0.018", "learning_rate"),
     "gap": (history(logprob_gap=0.4), "differ by 0.4", "doctor"),
-    "gap_growing": (history(logprob_gap=lambda n: 0.004 * n), "from 0.012 to 0.072", "--dtype"),
+    "gap_growing": (history(logprob_gap=lambda n: 0.004 * n), "from 0.012 to 0.072", "learning_rate"),
     "length": (history(length_correlation=0.9, tokens_sampled=lambda n: 640 * n), "from 30 to 180", "overlong"),
     "overfit": (
         history(evals=[evaluation(0, 0.3), evaluation(10, 0.6), evaluation(20, 0.4)]),
