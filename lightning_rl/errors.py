@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
-RESUMES = "The same command resumes the run."
-
 
 class InputError(Exception):
     """Something the user gave cannot be used. Exit code 2."""

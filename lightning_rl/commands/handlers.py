@@ -22,11 +22,12 @@ from lightning_rl.commands.arguments import FLAGS
 from lightning_rl.commands.planning import plan as plan_command
 from lightning_rl.commands.planning import report
 from lightning_rl.commands.settings import resolve
-from lightning_rl.errors import RESUMES, InputError, RunError
+from lightning_rl.errors import InputError, RunError
 from lightning_rl.records import Json
 from lightning_rl.store import Store, exists
 from lightning_rl.system.concurrency import interruptible
 from lightning_rl.system.logs import log
+from lightning_rl.system.processes import RESUMES
 
 DEFAULT_FILE = Path("lightning-rl.toml")
 

@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from lightning_rl.errors import RESUMES, InputError, RunError, StoreError
+from lightning_rl.errors import InputError, RunError, StoreError
 from lightning_rl.gateway.pool import CostReached
 from lightning_rl.learning.improver import Improvement, Improver, own_attempts
 from lightning_rl.loop import figures
@@ -22,6 +22,7 @@ from lightning_rl.store import Store, examples
 from lightning_rl.store.history import Step
 from lightning_rl.store.state import Progress
 from lightning_rl.system.logs import duration, log
+from lightning_rl.system.processes import RESUMES
 from lightning_rl.versions.catalogue import Versions
 from lightning_rl.versions.chooser import Chooser
 from lightning_rl.versions.deployment import Deployment

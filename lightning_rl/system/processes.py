@@ -14,7 +14,7 @@ from typing import Any, Concatenate, NoReturn, ParamSpec, Protocol, TypeVar, get
 
 import msgspec
 
-from lightning_rl.errors import RESUMES, InputError, RunError
+from lightning_rl.errors import InputError, RunError
 from lightning_rl.system import torchrun
 from lightning_rl.system.concurrency import gather_all
 from lightning_rl.system.keys import without_secrets
@@ -35,6 +35,7 @@ DEFAULT_ENVIRONMENT = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TOKENIZERS_PARALLELISM": "false",
 }
+RESUMES = "The same command resumes the run."
 USES_MEMORY = {"learner": "learner.token_budget or learner.max_call_tokens", "engine": "cache_gb or --max-context"}
 
 
