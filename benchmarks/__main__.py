@@ -11,7 +11,20 @@ from pathlib import Path
 
 from benchmarks import harness, plot
 
-NAMES = ["gateway", "examples", "store", "memory", "episodes", "learner", "long", "engine", "steps", "reward"]
+NAMES = [
+    "gateway",
+    "examples",
+    "store",
+    "memory",
+    "start",
+    "episodes",
+    "learner",
+    "long",
+    "engine",
+    "steps",
+    "reward",
+    "replies",
+]
 
 
 def main() -> None:

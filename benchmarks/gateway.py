@@ -32,6 +32,9 @@ FAST_SERVER = ["uvloop==0.24.0", "httptools==0.9.0"]
 PEER_PYTHON = os.environ.get("PEER_PYTHON", "python3.12")
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 RATE, CPU, DELAY, FIRST = "calls/s", "CPU ms a call", "ms added", "ms added to the first token"
+STREAMED_RATE, LONG_RATE = "streamed calls/s", "calls/s with a 100 kB history"
+HISTORY_TOKENS = 24_576
+GOALS = [(RATE, max, 7), (STREAMED_RATE, max, 7), (LONG_RATE, max, 5), (DELAY, min, 0.25), (FIRST, min, 0.25)]
 
 
 @dataclass
@@ -67,10 +70,8 @@ def ours(folder: Path, engine: str, exports: bool = False) -> Iterator[Running]:
         yield Running(process.pid, load)
         with contextlib.closing(Store(run_dir)) as store:
             stored, last = store.tallies()["calls"], store.with_details(store.episode("episode-0"), {}).calls[-1]
-    if stored["trainable"] != load.sent or (len(last.prompt_ids), len(last.logprobs)) != (
-        PROMPT_TOKENS,
-        SAMPLED_TOKENS,
-    ):
+    is_whole = (len(last.prompt_ids), len(last.logprobs)) == (last.input_tokens, SAMPLED_TOKENS)
+    if stored["trainable"] != load.sent or not is_whole:
         raise RuntimeError(f"{load.sent} calls were answered, but the store has {stored}.")
 
 
@@ -140,42 +141,53 @@ OURS = {"lightning-rl": ours, "lightning-rl, exporting spans": partial(ours, exp
 PEERS = {"Agent Lightning": agent_lightning, "rllm-model-gateway": rllm, "LiteLLM": litellm}
 
 
-def measure(name: str, gateway: Running, direct: Load, options: Options, result: Result) -> None:
-    load, seconds = gateway.load, options.size(4.0, 0.2)
-    load.run(64, seconds / 2)
-    for _ in range(options.repeats):
-        gateway.settle()
-        before = cpu_seconds(gateway.pid)
-        crowd = load.run(64, seconds)
-        result.add(f"{name}: {RATE}", len(crowd.whole) / crowd.seconds)
-        result.add(f"{name}: {CPU}", 1000 * (cpu_seconds(gateway.pid) - before) / len(crowd.whole))
-        gateway.settle()
-        through, bare = load.run(1, seconds / 4), direct.run(1, seconds / 16)
-        result.add(f"{name}: {DELAY}", 1000 * (median(through.whole) - median(bare.whole)))
-        if gateway.streams:
-            through, bare = load.run(1, seconds / 4, stream=True), direct.run(1, seconds / 16, stream=True)
-            result.add(f"{name}: {FIRST}", 1000 * (median(through.first_token) - median(bare.first_token)))
+def calls_a_second(gateway: Running, seconds: float, stream: bool = False) -> tuple[float, float]:
+    """With 64 connections, and the gateway's CPU ms for each call."""
+    gateway.settle()
+    before = cpu_seconds(gateway.pid)
+    crowd = gateway.load.run(64, seconds, stream=stream)
+    return len(crowd.whole) / crowd.seconds, 1000 * (cpu_seconds(gateway.pid) - before) / len(crowd.whole)
+
+
+def measure_short(gateway: Running, direct: Load, seconds: float) -> dict[str, float]:
+    load, figures = gateway.load, dict(zip((RATE, CPU), calls_a_second(gateway, seconds), strict=True))
+    gateway.settle()
+    through, bare = load.run(1, seconds / 4), direct.run(1, seconds / 16)
+    figures[DELAY] = 1000 * (median(through.whole) - median(bare.whole))
+    if gateway.streams:
+        through, bare = load.run(1, seconds / 4, stream=True), direct.run(1, seconds / 16, stream=True)
+        figures[FIRST] = 1000 * (median(through.first_token) - median(bare.first_token))
+        figures[STREAMED_RATE] = calls_a_second(gateway, seconds, stream=True)[0]
+    return figures
+
+
+def measure_long(gateway: Running, direct: Load, seconds: float) -> dict[str, float]:
+    return {LONG_RATE: calls_a_second(gateway, seconds)[0]}
 
 
 def run(options: Options) -> Result:
-    result = Result()
-    with canned_engine(options.scratch) as port:
-        engine, direct = f"http://127.0.0.1:{port}", Load(port, "/v1/chat/completions")
-        for place, (name, start) in enumerate((OURS | PEERS if options.peers else OURS).items()):
-            (folder := options.scratch / str(place)).mkdir()
-            spans = fetch(f"{engine}/counts")["spans"]
-            with start(folder, engine) as gateway, pinned(cores()[1]):
-                measure(name, gateway, direct, options, result)
-            if exported := fetch(f"{engine}/counts")["spans"] - spans:
-                result.add(f"{name}: share of spans delivered", exported / gateway.load.sent)
-        with pinned(cores()[1]):
-            for _ in range(options.repeats):
-                crowd = direct.run(64, options.size(1.0, 0.1))
-                result.add(f"no gateway: {RATE}", len(crowd.whole) / crowd.seconds)
+    result, seconds = Result(), options.size(4.0, 0.2)
+    for history, measure in ((0, measure_short), (HISTORY_TOKENS, measure_long)):
+        with canned_engine(options.scratch, PROMPT_TOKENS + history) as port:
+            engine, direct = f"http://127.0.0.1:{port}", Load(port, "/v1/chat/completions")
+            for place, (name, start) in enumerate((OURS | PEERS if options.peers else OURS).items()):
+                (folder := options.scratch / f"{history}-{place}").mkdir()
+                spans = fetch(f"{engine}/counts")["spans"]
+                with start(folder, engine) as gateway, pinned(cores()[1]):
+                    gateway.load.lengthen_history(history)
+                    gateway.load.run(64, seconds / 2)
+                    for _ in range(options.repeats):
+                        for figure, value in measure(gateway, direct, seconds).items():
+                            result.add(f"{name}: {figure}", value)
+                if exported := fetch(f"{engine}/counts")["spans"] - spans:
+                    result.add(f"{name}: share of spans delivered", exported / gateway.load.sent)
+            direct.lengthen_history(history)
+            with pinned(cores()[1]):
+                crowd = direct.run(64, seconds / 4)
+            result.add(f"no gateway: {LONG_RATE if history else RATE}", len(crowd.whole) / crowd.seconds)
 
-    for figure, best, goal in ((RATE, max, 5), (DELAY, min, 0.25), (FIRST, min, 0.25)):
+    for figure, best, goal in GOALS:
         if rivals := [key for name in PEERS if (key := f"{name}: {figure}") in result.rounds]:
-            for name in OURS:
-                label = f"Gateway{name.removeprefix('lightning-rl')}: {figure} / best peer's"
-                result.compare(label, f"{name}: {figure}", best(rivals, key=result.median), goal, best is min)
+            rival = best(rivals, key=result.median)
+            result.compare(f"Gateway: {figure} / best peer's", f"lightning-rl: {figure}", rival, goal, best is min)
     return result

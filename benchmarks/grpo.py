@@ -1,7 +1,10 @@
-"""TRL's GRPOTrainer on the demo's prompts, with our recipe and the settings under which it is fastest."""
+"""TRL's GRPOTrainer, with our recipe and the settings under which it is fastest."""
 
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import pairwise
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -9,7 +12,7 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import demo
+from benchmarks import demo, replies
 from lightning_rl.config import Settings
 from lightning_rl.engines.modeling.loading import choose_dtype, load_model
 from lightning_rl.learning.learner.learner import default_learning_rate
@@ -18,6 +21,15 @@ from lightning_rl.learning.learner.policy import lora_config
 MICRO_BATCH = {"cpu": 8, "cuda": 64}
 CONTINUOUS_BATCHING = {"cpu": {"page_size": 16, "num_blocks": 1024, "max_batch_tokens": 96}, "cuda": {}}
 """It shares cached prefixes, in whole pages, and on a CPU it samples a batch sooner than `generate` does."""
+
+
+@dataclass
+class Work:
+    prompts: list[demo.Messages]
+    score: Callable[[str, str], float]  # of a prompt's last message, and a reply
+    batch_size: int
+    group_size: int
+    tokens: int
 
 
 class Clock(TrainerCallback):
@@ -44,25 +56,41 @@ class Clock(TrainerCallback):
 def train(model: str, device: str, prompts: list[demo.Messages], size: int, folder: str) -> dict[str, Any]:
     """Steps of `size` prompts by `size` samples, through the prompts in their order."""
     tasks = {task["question"]: task for task in demo.tasks("train")}
+    stop_ids = demo.stop_ids(AutoTokenizer.from_pretrained(model))
+    work = Work(prompts, lambda question, reply: demo.score(tasks[question], reply), size, size, demo.MAX_TOKENS)
+    return _timed(model, device, work, folder, CONTINUOUS_BATCHING[device], stop_ids)
+
+
+def train_on_stories(model: str, device: str, folder: str, is_continuous: bool, **sizes: Any) -> dict[str, Any]:
+    """The benchmark `replies`."""
+    prompts = [[{"role": "user", "content": request}] for request in sizes.pop("requests")]
+    batching = CONTINUOUS_BATCHING[device] if is_continuous else None
+    return _timed(model, device, Work(prompts, replies.variety, **sizes), folder, batching)
+
+
+def _timed(
+    model: str, device: str, work: Work, folder: str, batching: dict[str, int] | None, stop_ids: list[int] | None = None
+) -> dict[str, Any]:
     dtype = choose_dtype("auto", torch.device(device))
     network, tokenizer = load_model(model, torch.device(device), dtype), AutoTokenizer.from_pretrained(model)
-    network.generation_config.eos_token_id = demo.stop_ids(tokenizer)
+    network.generation_config.eos_token_id = stop_ids or tokenizer.eos_token_id
 
-    def execution_match(prompts: list[demo.Messages], completions: list[demo.Messages], **_: Any) -> list[float]:
+    def reward(prompts: list[demo.Messages], completions: list[demo.Messages], **_: Any) -> list[float]:
         pairs = zip(prompts, completions, strict=True)
-        return [demo.score(tasks[asked[-1]["content"]], said[0]["content"]) for asked, said in pairs]
+        return [work.score(asked[-1]["content"], said[0]["content"]) for asked, said in pairs]
 
-    micro_batch = min(MICRO_BATCH[device], size * size)
+    samples = work.batch_size * work.group_size
+    micro_batch = min(MICRO_BATCH[device], samples)
     config = GRPOConfig(
         output_dir=folder,
         use_cpu=device == "cpu",
         bf16=dtype == torch.bfloat16,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=size * size // micro_batch,
-        num_generations=size,
-        max_completion_length=demo.MAX_TOKENS,
-        max_steps=len(prompts) // size,
+        gradient_accumulation_steps=samples // micro_batch,
+        num_generations=work.group_size,
+        max_completion_length=work.tokens,
+        max_steps=len(work.prompts) // work.batch_size,
         shuffle_dataset=False,
         beta=0.0,
         loss_type="grpo",
@@ -73,17 +101,19 @@ def train(model: str, device: str, prompts: list[demo.Messages], size: int, fold
         logging_steps=1,
         disable_tqdm=True,
         seed=0,
-        use_transformers_continuous_batching=True,
-        transformers_continuous_batching_config=CONTINUOUS_BATCHING[device],
+        use_transformers_continuous_batching=batching is not None,
+        transformers_continuous_batching_config=batching,
     )
     trainer = GRPOTrainer(
         network,
-        execution_match,
+        reward,
         config,
-        Dataset.from_list([{"prompt": prompt} for prompt in prompts]),
+        Dataset.from_list([{"prompt": prompt} for prompt in work.prompts]),
         processing_class=tokenizer,
         peft_config=lora_config(Settings(), network),
         callbacks=[clock := Clock(folder)],
     )
     trainer.train()
-    return {"seconds": clock.seconds, "reward": [log["reward"] for log in trainer.state.log_history if "reward" in log]}
+    logs = [log for log in trainer.state.log_history if "reward" in log]
+    lengths = fmean(log["completions/mean_length"] for log in logs)
+    return {"seconds": clock.seconds, "reward": [log["reward"] for log in logs], "reply_tokens": lengths}

@@ -35,13 +35,18 @@ class Load:
     def __init__(self, port: int, path: str) -> None:
         """`path` may name the `{episode}`."""
         self._port, self._path, self._rng = port, path, random.Random(0)
-        self._system = {"role": "system", "content": "You are a helpful assistant. " + prose(self._rng, 512)}
+        self._history = [{"role": "system", "content": "You are a helpful assistant. " + prose(self._rng, 512)}]
         self.sent = 0
+
+    def lengthen_history(self, tokens: int) -> None:
+        """Puts earlier turns of 1 kB each between the system prompt and the call's own message."""
+        roles = ["user", "assistant"] * (tokens // 512)
+        self._history += [{"role": role, "content": prose(self._rng, 256)} for role in roles]
 
     def _request(self, stream: bool) -> bytes:
         path = self._path.format(episode=f"episode-{self.sent // CALLS_PER_EPISODE}")
         self.sent += 1
-        messages = [self._system, {"role": "user", "content": prose(self._rng, 512)}]
+        messages = [*self._history, {"role": "user", "content": prose(self._rng, 512)}]
         # What a trainer needs of a reply. Some gateways ask for it themselves, and the others pass this on.
         wanted = {"max_tokens": 64, "logprobs": True, "return_token_ids": True}
         body = orjson.dumps({"model": "canned", "messages": messages, "stream": stream, **wanted})

@@ -14,7 +14,8 @@ from lightning_rl.engines.adaptation import HARMONY_EFFORTS, nearest_efforts
 from lightning_rl.gateway.errors import BAD_REQUEST_STATUSES, TOO_LONG, ApiError, context_overflow, outage
 from lightning_rl.records import Episode, Json, Serving, Skip
 from lightning_rl.system.web_server import MAX_BODY_BYTES
-from lightning_rl.text import parse_json
+from lightning_rl.system.wire import joined
+from lightning_rl.text import as_text, parse_json
 
 REMEMBERED_EPISODES = 20_000
 
@@ -110,19 +111,18 @@ class Engines:
             if response.status != 200:
                 raise self._refusal(url, response.status, await response.text(errors="replace"))
             if response.content_type != "text/event-stream":
-                yield _object(await response.read())
+                yield _object(parse_json(await response.read()))
                 return
             pending = b""
             async for block in response.content.iter_any():
                 *lines, pending = (pending + block).split(b"\n")
                 if len(pending) > MAX_BODY_BYTES:
                     raise ValueError("a line of its stream never ends")
-                for line in lines:
-                    if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":
-                        chunk = _object(data)
-                        if chunk.get("error"):
-                            raise self._refusal(url, 500, data.decode(errors="replace"))
-                        yield chunk
+                events = [line[5:] for line in lines if line.startswith(b"data:") and line[5:].strip() != b"[DONE]"]
+                for chunk in map(_object, joined(parse_json(b"[%b]" % b",".join(events)))):
+                    if chunk.get("error"):
+                        raise self._refusal(url, 500, as_text(chunk))
+                    yield chunk
 
     def _refusal(self, url: str, status: int, text: str) -> ApiError:
         try:
@@ -136,8 +136,7 @@ class Engines:
         return context_overflow(message) if TOO_LONG.search(text) else ApiError(400, message)
 
 
-def _object(raw: bytes) -> Json:
-    value = parse_json(raw)
+def _object(value: object) -> Json:
     if not isinstance(value, dict):
         raise ValueError("its reply is not a JSON object")
     return value

@@ -63,11 +63,11 @@ class Stream:
         if any(value for choice in chunk["choices"] for name, value in choice["delta"].items() if name != "role"):
             await self.write(b"")
 
-    async def write(self, data: bytes) -> None:
+    async def write(self, data: bytes, is_last: bool = False) -> None:
         data, self._held = self._held + data, b""
         try:
             await self.response.prepare(self._request)
-            await self.response.write(data)
+            await (self.response.write_eof(data) if is_last else self.response.write(data))
         except ConnectionError:
             raise HungUp from None
 
@@ -170,7 +170,7 @@ class Relay:
                 return stream.response
         if stream is None:
             return json_response(wire().reply(completion), headers=headers)
-        await stream.write(wire().stream_end(completion))
+        await stream.write(wire().stream_end(completion), is_last=True)
         return stream.response
 
     def _passage(self, request: web.Request, protocol: Protocol, call: Call) -> Passage | None:

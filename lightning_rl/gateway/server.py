@@ -277,6 +277,7 @@ def main(channel: Channel, spec: GatewaySpec) -> None:
         gateway = Gateway(spec, exporter := Exporter())
         runner = await listen(gateway.application(), spec.settings.host, spec.port, handler_cancellation=True)
         gc.freeze()  # so that the collector never walks the imported modules
+        gc.set_threshold(20_000)  # nor, again and again, the parsed replies of the calls that are under way
         channel.send(runner.addresses[0][:2])
         sweeper = asyncio.create_task(gateway.sweep())
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, sweeper.cancel)

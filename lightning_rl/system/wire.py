@@ -1,12 +1,16 @@
 """The chat-completions wire format, which the gateway and the embedded engine both speak."""
 
 import secrets
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import orjson
 
 from lightning_rl.records import Json
 from lightning_rl.text import as_text, message_text
+
+_TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
 
 
 def event(data: Json, name: str | None = None) -> bytes:
@@ -51,6 +55,34 @@ def token_usage(prompt: int, sampled: int) -> Json:
     return {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}
 
 
+def joined(chunks: list[Json]) -> Iterator[Json]:
+    """Chunks that came together, with each run of plain text as one. So a reader that falls behind has less to do."""
+    for kind, run in groupby(chunks, _kind_of_text):
+        if kind is None:
+            yield from run
+            continue
+        *_, last = same = list(run)
+        parts, name = [chunk["choices"][0] for chunk in same], kind[1]
+        whole = {
+            "delta": {name: "".join([part["delta"][name] for part in parts])},
+            "token_ids": [token for part in parts for token in part["token_ids"]],
+            "logprobs": {"content": [entry for part in parts for entry in part["logprobs"]["content"]]},
+        }
+        yield last | {"choices": [parts[-1] | whole]}
+
+
+def _kind_of_text(chunk: Json) -> tuple[int, str] | None:
+    """Its choice's index and its field, if a chunk holds only some sampled text with its ids and log-probabilities."""
+    try:
+        (part,) = chunk["choices"]
+        (name,) = [name for name, value in part["delta"].items() if value]
+        is_plain = name in _TEXTS and part["token_ids"] and part["logprobs"]["content"]
+        has_more = part.get("finish_reason") or chunk.get("prompt_token_ids") or chunk.get("error")
+        return (part["index"], name) if is_plain and not has_more else None
+    except (KeyError, TypeError, ValueError, AttributeError):
+        return None
+
+
 class Assembler:
     """Adds streamed chunks up to the completion that an unstreamed call would have returned."""
 
@@ -68,7 +100,7 @@ class Assembler:
                 self._choices[index] = {"index": index, "message": message, "logprobs": None, "finish_reason": None}
             choice = self._choices[index]
             delta = part.get("delta") or {}
-            for name in ("content", "reasoning", "reasoning_content", "refusal"):
+            for name in _TEXTS:
                 if delta.get(name):
                     choice["message"][name] = choice["message"].get(name, "") + delta[name]
             for piece in delta.get("tool_calls") or []:
