@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, each process of a run spends seconds compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-agents test-vllm lint chaos bench gpu-check constraints
+.PHONY: install demo test test-agents test-vllm lint chaos bench gpu-check reference constraints
 
 install: .venv/.installed
 
@@ -37,6 +37,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mypy scripts/reference.py
 	$(BIN)/lint-imports
 
 chaos: install
@@ -48,6 +49,10 @@ bench: install
 # CHECK_PYTHON names an interpreter that has the packages already. It is not looked for in .venv.
 gpu-check: $(if $(CHECK_PYTHON),,install)
 	PATH="$(OUTER_PATH)" $(or $(CHECK_PYTHON),$(BIN)/python) -m benchmarks.gpu_check $(ARGS)
+
+# Writes the tables of docs/reference.md from the code.
+reference: install
+	$(BIN)/python scripts/reference.py
 
 # Pins what .venv holds now.
 constraints:
