@@ -1,10 +1,13 @@
 """The commands and their flags. A flag is a setting with dashes."""
 
 import argparse
+from collections.abc import Callable
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
+from lightning_rl.commands import help_screens
 from lightning_rl.config import Settings
 from lightning_rl.errors import InputError
 
@@ -30,9 +33,6 @@ FLAGS = {"Model": _MODEL, "Episodes": _EPISODES, "Learning": _LEARNING, "Gateway
 _REPEATABLE = ("engine", "nodes", "reward", "route", "train_agents", "ignore_agents")
 
 _DESCRIPTION = "Train the model behind an existing LLM agent with reinforcement learning, without changing the agent."
-_EXAMPLE = """example:
-  lightning-rl train --model HuggingFaceTB/SmolLM2-135M-Instruct --tasks tasks.jsonl --reward exact \\
-      -- python my_agent.py {question}"""
 _LEARNING_HELP = """With --learn it also takes train's --improve, --credit (discounted here), --staleness (16) and
 --start-from. For a gate on held-out tasks, give --eval-tasks, --reward and the agent's command."""
 
@@ -42,9 +42,21 @@ class _Parser(argparse.ArgumentParser):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False, **options)
+        self.first_screen: Callable[[], str] = self.format_help
+
+    def print_help(self, file: Any = None) -> None:
+        print(self.first_screen(), end="", file=file)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+class _ShowAllFlags(argparse._HelpAction):
+    """The action of --help-all."""
+
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        print(parser.format_help(), end="")
+        parser.exit()
 
 
 def _add_settings(parser: argparse.ArgumentParser, groups: tuple[str, ...]) -> None:
@@ -79,14 +91,18 @@ def _add_flag(group: argparse._ActionsContainer, setting: str, is_shown: bool = 
 
 def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The parser of the whole command line, and that of each command by its name."""
-    parser = _Parser(prog="lightning-rl", description=_DESCRIPTION, epilog=_EXAMPLE)
+    parser = _Parser(prog="lightning-rl", description=_DESCRIPTION, epilog=help_screens.EXAMPLE)
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.set_defaults(handler="inspect:about")
     commands = parser.add_subparsers(metavar="COMMAND", dest="name")
+    parser.first_screen = partial(help_screens.of_program, parser, commands._choices_actions)
 
     def command(name: str, handler: str, summary: str, *groups: str) -> argparse.ArgumentParser:
         added = commands.add_parser(name, help=summary, description=summary)
         added.set_defaults(handler=handler)
+        if screen := help_screens.FIRST_SCREENS.get(name):
+            added.first_screen = partial(help_screens.of_command, added, screen)
+            added.add_argument("--help-all", action=_ShowAllFlags, help="show every flag and exit")
         added.add_argument("--verbose", action="store_true", help="say more, here and in the run's logs")
         if groups:
             _add_settings(added, groups)
@@ -100,7 +116,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         "--seconds", type=float, default=25, help="about how long to spend on attempts (default: 25)"
     )
     summary = "run the agent on tasks and learn; resumes a run directory"
-    command("train", "handlers:train", summary, *running, "Learning").epilog = _EXAMPLE
+    command("train", "handlers:train", summary, *running, "Learning").epilog = help_screens.EXAMPLE
     command("eval", "handlers:evaluate", "run the agent on tasks, record and score, learn nothing", *running)
     summary = "run the gateway, for agents that run elsewhere; with --learn, learn from their rewards"
     serve = command("serve", "handlers:serve", summary, "Model", "Gateway")
@@ -199,7 +215,7 @@ def _advice(unknown_flag: str, command: argparse.ArgumentParser) -> str:
     if nearest := get_close_matches(unknown_flag, flags, n=1, cutoff=0.75):
         return f"Did you mean {nearest[0]!r}?"
     if "--set" in flags:
-        return "See --help; other settings are given with --set."
+        return f"See {'--help-all' if '--help-all' in flags else '--help'}; other settings are given with --set."
     return f"Use it as: {' '.join(command.format_usage().split()[1:])}"
 
 
@@ -207,7 +223,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     split = argv.index("--") if "--" in argv else len(argv)
     parser, commands = build()
     arguments, unknown = parser.parse_known_args(argv[:split])
-    arguments.command, arguments.help = argv[split + 1 :], parser.format_help
+    arguments.command, arguments.print_help = argv[split + 1 :], parser.print_help
     if unknown and unknown[0].startswith("-"):
         flag = unknown[0].partition("=")[0]
         raise InputError(f"There is no flag {flag}. {_advice(flag, commands.get(arguments.name, parser))}")

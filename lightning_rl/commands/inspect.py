@@ -26,7 +26,10 @@ _SETTING_OF_HOOK = {
 def about(arguments: Namespace) -> int:
     from importlib.metadata import version
 
-    print(f"lightning-rl {version('lightning-rl')}" if arguments.version else arguments.help())
+    if arguments.version:
+        print(f"lightning-rl {version('lightning-rl')}")
+    else:
+        arguments.print_help()
     return 0
 
 

@@ -1,9 +1,11 @@
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from lightning_rl import InputError
-from lightning_rl.commands import arguments, settings_files, sweep, sweep_folders
+from lightning_rl.commands import arguments, help_screens, settings_files, sweep, sweep_folders
 from lightning_rl.commands.settings import resolve
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
@@ -117,6 +119,27 @@ def test_bad_input_exits_2_before_anything_starts(project, flags, field, message
 def test_an_unknown_flag_gets_advice_that_its_command_can_follow(command, advice):
     with pytest.raises(InputError, match=advice):
         arguments.parse([command, "--folder", "runs/train"])
+
+
+def shown_by(capsys, *words):
+    with pytest.raises(SystemExit, match="0"):
+        arguments.parse(list(words))
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", help_screens.FIRST_SCREENS)
+def test_help_is_one_screen_whose_examples_are_accepted_and_help_all_has_the_rest(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    first, everything = shown_by(capsys, command, "--help"), shown_by(capsys, command, "--help-all")
+    assert len(first.splitlines()) <= 24 and f"lightning-rl {command} --help-all" in first
+    assert "--model" in first and "--max-context" not in first and "--max-context" in everything
+    examples = re.findall(r"^  lightning-rl (.*)", first.replace("\\\n", ""), re.M)
+    assert {arguments.parse(shlex.split(each)).name for each in examples} == {command}
+
+
+def test_the_list_of_commands_has_them_all_and_leads_with_those_of_a_first_run(capsys):
+    listed = re.findall(r"^  (\w+)  ", shown_by(capsys, "--help"), re.M)
+    assert listed[:3] == ["init", "plan", "train"] and sorted(listed) == sorted(arguments.build()[1])
 
 
 @pytest.mark.parametrize("command", [["--help"], ["status", "run"], ["eval"]])
