@@ -57,6 +57,42 @@ def _swept(command: str, run_dir: Path, stored: Json, given: Json) -> Json:
     return {name: value for name, value in chosen.items() if command == "train" or name in _ABOUT_THE_POLICY}
 
 
+def _inherited(command: str, stored: Json, values: Json, swept: Json) -> Json:
+    """What the command takes over from the run directory's settings. `values` are those of its file and flags."""
+    names_agent = bool(values.get("command") or values.get("agent"))
+    if command == "train":
+        return {} if names_agent else stored
+    names = set(_ABOUT_THE_POLICY)
+    if command == "eval" and not names_agent:
+        names.update(_ABOUT_THE_EPISODES)
+    if stored.get("improve") == "prompt" and not values.keys() & {"model", "engine", "route"}:
+        names.add("route")  # there it names the policy
+    if "model" in values.keys() - swept.keys() and stored.get("model") != values["model"]:
+        names.remove("engine")  # it serves the run's model
+    kept = {name: value for name, value in stored.items() if name in names}
+    plugins = _plugins_named_by(kept)
+    return kept | {"methods": {name: table for name, table in stored.get("methods", {}).items() if name in plugins}}
+
+
+def _plugins_named_by(inherited: Json) -> set[str]:
+    """As the table `methods` knows them."""
+    named = [inherited.get(name) or [] for name in ("redaction", "reward", "shaping")]
+    named.append(inherited.get("prompt", {}).get("methods", []))
+    return {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
+
+
+def _without_unused(command: str, settings: config.Settings) -> config.Settings:
+    """One settings file serves every command, so each drops what is meant for another."""
+    unused: Json = {} if command == "serve" else {"learn": False}
+    if command != "train" and not (command == "serve" and settings.learn and settings.improves_prompt):
+        unused["teacher"] = None
+    if command in ("doctor", "sft"):  # they have no episodes to keep
+        unused["store"] = None
+    if command == "serve" and not settings.learn:
+        unused |= {"command": [], "agent": None}
+    return settings.model_copy(update=unused)
+
+
 def resolve(command: str, file: Json, given: Json) -> config.Settings:
     """`given` holds the flags. Paths in both it and `file` are already absolute."""
     file = {name: value for name, value in file.items() if name != settings_files.SWEEP}
@@ -74,22 +110,7 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     swept = _swept(command, Path(str(run_dir)), stored, given)
     if command == "eval" and "tasks" not in given and training:
         values.pop("tasks", None)  # the run's own held-out tasks, and not those that it learnt from
-    names_agent = bool(values.get("command") or values.get("agent"))
-    if command != "train" or names_agent:
-        inherited = [] if command == "train" else [*_ABOUT_THE_POLICY]
-        if command == "eval" and not names_agent:
-            inherited += _ABOUT_THE_EPISODES
-        if inherited and stored.get("improve") == "prompt" and not values.keys() & {"model", "engine", "route"}:
-            inherited += ["route"]  # there it names the policy
-        tables = stored.get("methods", {})
-        stored = {name: value for name, value in stored.items() if name in inherited}
-        named = [stored.get(name) or [] for name in ("redaction", "reward", "shaping")]
-        named.append(stored.get("prompt", {}).get("methods", []))
-        plugins = {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
-        stored["methods"] = {name: table for name, table in tables.items() if name in plugins}
-        if "model" in values.keys() - swept.keys() and stored.get("model") != values["model"]:
-            stored.pop("engine", None)
-    chosen = settings_files.merged(stored, values, swept)
+    chosen = settings_files.merged(_inherited(command, stored, values, swept), values, swept)
     for_prompt = _DEFAULTS_FOR_A_PROMPT.get(command, {}) if chosen.get("improve") == "prompt" else {}
     settings: config.Settings = config.validated(
         config.Settings, settings_files.merged(_DEFAULTS.get(command, {}), for_prompt, chosen)
@@ -99,11 +120,4 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     for name in sorted(values.get("methods", {}).keys() - {Path(name).stem for name in settings.plugins}):
         keys = ", ".join(f"methods.{name}.{key}" for key in settings.methods[name])
         log.warning(f"The plugin {name!r} is not in use, so its settings have no effect: {keys}.")
-    unused: Json = {} if command == "serve" else {"learn": False}
-    if command != "train" and not (command == "serve" and settings.learn and settings.improves_prompt):
-        unused["teacher"] = None
-    if command in ("doctor", "sft"):  # they have no episodes to keep
-        unused["store"] = None
-    if command == "serve" and not settings.learn:
-        unused |= {"command": [], "agent": None}
-    return settings.model_copy(update=unused)
+    return _without_unused(command, settings)
