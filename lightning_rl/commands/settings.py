@@ -76,7 +76,7 @@ def _inherited(command: str, stored: Json, values: Json, swept: Json) -> Json:
 
 def _plugins_named_by(inherited: Json) -> set[str]:
     """As the table `methods` knows them."""
-    named = [inherited.get(name) or [] for name in ("redaction", "reward", "shaping")]
+    named = [inherited.get(name) or [] for name in ("redaction", "reward", "shaping", "environment")]
     named.append(inherited.get("prompt", {}).get("methods", []))
     return {Path(name).stem for names in named for name in ([names] if isinstance(names, str) else names)}
 

@@ -60,6 +60,16 @@ def test_eval_of_a_run_keeps_all_that_decides_its_scores(tmp_path):
     assert resolve("eval", {}, where | {"timeout": 8}).timeout == 8
 
 
+def test_eval_of_a_run_keeps_the_settings_of_the_plugins_that_it_uses_and_of_no_others(tmp_path):
+    methods = {"rooms": {"size": 3}, "overlong": {"limit": 5}, "clipped": {"low": 0.1}}
+    plugins = {"environment": [str(tmp_path / "rooms.py")], "shaping": ["overlong"], "methods": methods}
+    where = {"run_dir": str(tmp_path / "run")}
+    trained = resolve("train", {}, {"model": "a/b", "command": ["agent"], **plugins, **where})
+    with directory.opened(trained.run_dir) as store:
+        directory.remember(store, trained.run_dir, trained, training={})
+    assert resolve("eval", {}, where).methods == {"rooms": {"size": 3}, "overlong": {"limit": 5}}
+
+
 @pytest.mark.parametrize("file", [{}, {"command": ["agent"], "model": "x/y", "max_tokens": 9, "route": {"b": "p/b"}}])
 def test_a_sweeps_run_keeps_its_values_above_the_file_and_below_flags(tmp_path, file):
     lists = {"max_tokens": [4], "model": ["a/b"], "group_size": [6], "route": {"a.1": ["p/a"]}, "agent": ["a.py:run"]}
