@@ -1,95 +1,41 @@
-"""The commands that start processes: plan, train, eval, serve and doctor."""
+"""The commands that start processes: plan, train, eval, serve, replay and doctor."""
 
 import contextlib
-import json
-import os
 import shutil
-import sys
 import tempfile
-import tomllib
 from argparse import Namespace
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from lightning_rl import config
-from lightning_rl.commands import compare, settings_files, sweep
+from lightning_rl.commands import compare, flags, settings_files, sweep
 from lightning_rl.commands import doctor as doctor_command
 from lightning_rl.commands import evaluate as evaluate_command
 from lightning_rl.commands import replay as replay_command
 from lightning_rl.commands import serve as serve_command
 from lightning_rl.commands import train as train_command
-from lightning_rl.commands.arguments import FLAGS
+from lightning_rl.commands.output import result_channel
 from lightning_rl.commands.planning import plan as plan_command
 from lightning_rl.commands.planning import report
 from lightning_rl.commands.settings import resolve
 from lightning_rl.errors import InputError, RunError
-from lightning_rl.records import Json
 from lightning_rl.store import Store, exists
 from lightning_rl.system.concurrency import interruptible
 from lightning_rl.system.logs import log
 from lightning_rl.system.processes import RESUMES
 
-DEFAULT_FILE = Path("lightning-rl.toml")
-
 
 def settings_from(arguments: Namespace) -> config.Settings:
     """Of a sweep, those of its first run."""
-    file, given = _written_settings(arguments)
+    file, given = flags.written_settings(arguments)
     if arguments.name in ("train", "plan"):
         return next(iter(sweep.runs(file, given).values()), None) or resolve("train", file, given)
     return resolve(arguments.name, file, given)
 
 
-def _written_settings(arguments: Namespace) -> tuple[Json, Json]:
-    """Those of the file, and those of the flags."""
-    names = (name for group in FLAGS.values() for name in group)
-    flags = settings_files.merged(
-        *(settings_files.nested(name, value) for name in names if (value := vars(arguments).get(name)) is not None)
-    )
-    if "route" in flags:
-        flags["route"] = dict(_pair("--route", route, "NAME=PROVIDER/MODEL") for route in flags["route"])
-    if len(flags.get("reward", [])) == 1:
-        (flags["reward"],) = flags["reward"]
-    if getattr(arguments, "learn", False):
-        flags["learn"] = True
-    if arguments.command:
-        flags["command"] = arguments.command
-    given = settings_files.anchored(settings_files.merged(flags, *map(_assignment, arguments.set)), Path.cwd())
-    file = arguments.config or (DEFAULT_FILE if DEFAULT_FILE.is_file() else None)
-    return settings_files.read_file(file) if file else {}, given
-
-
-def _pair(flag: str, text: str, form: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not (name.strip() and equals):
-        raise InputError(f"{flag} {text} must have the form {form}.")
-    return name.strip(), value.strip()
-
-
-def _assignment(text: str) -> Json:
-    """The value is TOML if it can be, and otherwise plain text."""
-    key, raw = _pair("--set", text, "KEY=VALUE")
-    try:
-        value = tomllib.loads(f"value = {raw}")["value"]
-    except tomllib.TOMLDecodeError:
-        value = raw
-    return settings_files.nested(key, value)
-
-
-@contextlib.contextmanager
-def result_channel(as_json: bool, as_text: Callable[[Json], str] | None = None) -> Iterator[Callable[[Json], None]]:
-    """Keeps stdout for the result alone: what a reward function prints goes to stderr."""
-    written = json.dumps if as_json else as_text
-    sys.stdout.flush()
-    with os.fdopen(os.dup(1), "w") as stdout:
-        os.dup2(2, 1)
-        yield lambda result: print(written(result), file=stdout, flush=True) if written else None
-
-
 def plan(arguments: Namespace) -> int:
     if not arguments.seconds >= 0:
         raise InputError(f"--seconds cannot be {arguments.seconds:g}. Give 0 or more.")
-    if runs := sweep.runs(*_written_settings(arguments)):
+    if runs := sweep.runs(*flags.written_settings(arguments)):
         log.info(f"The sweep has {len(runs)} runs. This is the plan for the first, {next(iter(runs))}.")
     settings = settings_from(arguments)
     with result_channel(arguments.json, report.as_lines) as show:
@@ -98,7 +44,7 @@ def plan(arguments: Namespace) -> int:
 
 
 def train(arguments: Namespace) -> int:
-    if runs := sweep.runs(*(written := _written_settings(arguments))):
+    if runs := sweep.runs(*(written := flags.written_settings(arguments))):
         with result_channel(arguments.json, compare.as_lines) as show:
             job = sweep.train_all(runs, list(sweep.swept(*written)))
             show(result := interruptible(job, "The same command resumes the sweep."))
@@ -126,8 +72,7 @@ def serve(arguments: Namespace) -> int:
 def replay(arguments: Namespace) -> int:
     with contextlib.closing(Store(arguments.run_dir)) as store:
         stored = store.state.settings | {"run_dir": str(arguments.run_dir), "learn": False}
-    given = settings_files.anchored(settings_files.merged(*map(_assignment, arguments.set)), Path.cwd())
-    settings = config.validated(config.Settings, settings_files.merged(stored, given))
+    settings = config.validated(config.Settings, settings_files.merged(stored, flags.assigned(arguments.set)))
     with result_channel(arguments.json) as show:
         show(interruptible(replay_command.replay(settings, arguments.episode, arguments.point)))
     return 0

@@ -7,7 +7,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from lightning_rl import config
-from lightning_rl.commands.handlers import result_channel, settings_from
+from lightning_rl.commands.flags import written_settings
+from lightning_rl.commands.output import result_channel
+from lightning_rl.commands.settings import resolve
 from lightning_rl.episodes.judging import judge_episodes
 from lightning_rl.episodes.logs.entries import Log, Passed
 from lightning_rl.episodes.logs.reading import read_logs
@@ -30,7 +32,7 @@ _HINTS = {
 
 def import_logs(arguments: Namespace) -> int:
     """Every file is read before anything is stored."""
-    settings = settings_from(arguments)
+    settings = resolve("import", *written_settings(arguments))
     assert settings.run_dir
     with result_channel(arguments.json) as show:
         judge, redactors = Scorer(settings, live=True), _redactors(settings, settings.run_dir)

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import aiohttp
 
-from lightning_rl.commands.handlers import result_channel, settings_from
+from lightning_rl.commands.flags import written_settings
+from lightning_rl.commands.output import result_channel
+from lightning_rl.commands.settings import resolve
 from lightning_rl.config import LearnerSettings, Settings, WeightSettings
 from lightning_rl.engines import launch, memory, template
 from lightning_rl.engines.nodes.client import taken_nodes
@@ -29,7 +31,7 @@ _SHARED_WITH_TRAIN |= {"ranks", "parallel", "timeout", "max_call_tokens"}
 
 
 def sft(arguments: Namespace) -> int:
-    settings = settings_from(arguments)
+    settings = resolve("sft", *written_settings(arguments))
     out = arguments.out or settings.learner.start_from or Path("runs/sft")
     if not (settings.model and settings.sft.data):
         raise InputError("Name the model with --model, and the run directory or the file to imitate with --data.")
