@@ -8,8 +8,9 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from lightning_rl.commands.compare_report import as_lines, shortened
 from lightning_rl.commands.sweep_folders import runs_in
 from lightning_rl.errors import InputError
 from lightning_rl.observe.differences import differing_settings
@@ -17,11 +18,9 @@ from lightning_rl.observe.evaluations import TaskResults, are_alike, everything,
 from lightning_rl.records import Json
 from lightning_rl.store import Store, queries
 from lightning_rl.store.history import Evaluation, RunStatus
-from lightning_rl.system.logs import brief, duration, figure
-from lightning_rl.text import as_text, printable
+from lightning_rl.text import as_text
 from lightning_rl.versions import intervals
 
-LISTED_TASKS, WIDEST_SETTING = 8, 40
 _OF_THE_REWARD = ("reward", "answer", "expected_field", "reward_weights", "failure_reward", "shaping")
 
 
@@ -147,9 +146,13 @@ def _sides(runs: list[StoredRun]) -> Iterator[_Side]:
             yield _Side(run, entry, task_results(store, entry))
 
 
+def _have_same_conditions(side: _Side, base: _Side) -> bool:
+    return "conditions" in base.entry and side.entry.get("conditions") == base.entry["conditions"]
+
+
 def _have_same_tasks(side: _Side, base: _Side) -> bool:
-    same_conditions = "conditions" in base.entry and side.entry.get("conditions") == base.entry["conditions"]
-    return same_conditions or (side.checksum("tasks") is not None and side.checksum("tasks") == base.checksum("tasks"))
+    ours, theirs = side.checksum("tasks"), base.checksum("tasks")
+    return _have_same_conditions(side, base) or (ours is not None and ours == theirs)
 
 
 def _difference(side: _Side, base: _Side) -> Json | None:
@@ -174,8 +177,8 @@ def _difference(side: _Side, base: _Side) -> Json | None:
     }
 
 
-def _warnings(side: _Side, base: _Side) -> Iterator[str]:
-    name, both, version = side.run.name, f"{side.run.name} and {base.run.name}", side.entry["policy_version"]
+def _warnings_about(side: _Side) -> Iterator[str]:
+    name, version = side.run.name, side.entry["policy_version"]
     if version != side.run.wanted_version:
         yield f"Version {side.run.wanted_version} of {name} has not been evaluated, so version {version} is shown."
     if side.entry.get("stopped_at_max_cost"):
@@ -187,7 +190,7 @@ def _warnings(side: _Side, base: _Side) -> Iterator[str]:
         )
     if unlike := _unlike_its_run(side.run, side.entry):
         used, own = (
-            {key: _setting(of.get(key, "the default")) for key in unlike}
+            {key: shortened(of.get(key, "the default")) for key in unlike}
             for of in (side.deciding, side.run.deciding or {})
         )
         values = (f"{key} was {used[key]}, not {own[key]}" for key in unlike)
@@ -196,8 +199,12 @@ def _warnings(side: _Side, base: _Side) -> Iterator[str]:
         yield f"{name} has no score for {side.tasks.unscored} of its tasks, which are left out."
     if not (side.tasks.rewards or side.tasks.unscored):
         yield f"The episodes of the evaluation of {name} have been deleted."
-    if side is base or ("conditions" in base.entry and side.entry.get("conditions") == base.entry["conditions"]):
+
+
+def _warnings_about_pair(side: _Side, base: _Side) -> Iterator[str]:
+    if side is base or _have_same_conditions(side, base):
         return
+    both = f"{side.run.name} and {base.run.name}"
     if not (side.entry.get("setup") and base.entry.get("setup")):
         yield f"An earlier release did not record whether {both} have the same tasks and reward. Evaluate them again."
         return
@@ -223,6 +230,8 @@ def compared(runs: list[StoredRun]) -> Json:
     evaluated = [run for run in runs if run.evaluations]
     sides = list(_sides(evaluated)) if evaluated else []
     warnings = [f"{run.name} has not been evaluated, and is left out." for run in runs if not run.evaluations]
+    for side in sides:
+        warnings += [*_warnings_about(side), *_warnings_about_pair(side, sides[0])]
     return {
         "runs": [
             {
@@ -235,60 +244,5 @@ def compared(runs: list[StoredRun]) -> Json:
             for side in sides
         ],
         "settings": differing_settings({run.name: run.settings for run in evaluated}),
-        "warnings": warnings + [warning for side in sides for warning in _warnings(side, sides[0])],
+        "warnings": warnings,
     }
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-
-
-def _score_cells(run: Json, is_first: bool) -> list[str]:
-    if not (paired := run["difference"]):
-        return ["", "", "", "", ""] if is_first else ["0", "-", "-", "-", "-"]
-    bounds = "{:+.3f} to {:+.3f}".format(*paired["interval"]) if paired["interval"] else "-"
-    return [str(paired["tasks"]), f"{paired['mean']:+.3f}", bounds, str(len(paired["won"])), str(len(paired["lost"]))]
-
-
-def _cost_cells(run: Json) -> list[str]:
-    each = run["per_episode"]
-    episode = [f"{each['tokens']:,.0f}", f"${1000 * each['cost']:.2f}" if each["cost"] else "-"] if each else ["-", "-"]
-    return [str(run["steps"]), duration(run["seconds"]), f"${run['cost']:.4f}" if run["cost"] else "-", *episode]
-
-
-def _conclusion(run: Json, first: str) -> str:
-    if not (paired := run["difference"]):
-        return f"{run['name']} shares no scored task with {first}."
-    low, high = paired["interval"] or (0, 0)
-    verdict = "is better than" if low > 0 else "is worse than" if high < 0 else "cannot be told apart from"
-    lines = [f"{run['name']} {verdict} {first}."]
-    for kind in (kind for kind in ("won", "lost") if paired[kind]):
-        more = f", and {left:,} more" if (left := len(paired[kind]) - LISTED_TASKS) > 0 else ""
-        lines.append(f"  Tasks {kind}: {', '.join(brief(task, 40) for task in paired[kind][:LISTED_TASKS])}{more}")
-    return "\n".join(lines)
-
-
-def as_lines(result: Json) -> str:
-    runs, paragraphs = result["runs"], list[str]()
-    if runs:
-        scores = [["run", "version", "reward", "paired", "difference", "95% interval", "won", "lost"]] + [
-            [run["name"], str(run["policy_version"]), figure(run["reward"]), *_score_cells(run, run is runs[0])]
-            for run in runs
-        ]
-        costs = [["run", "steps", "their time", "spent", "tokens an episode", "1,000 episodes"]]
-        paragraphs += [_table(scores), _table(costs + [[run["name"], *_cost_cells(run)] for run in runs])]
-    if settings := result["settings"]:
-        rows = [["", *(run["name"] for run in runs)]]
-        rows += [[name, *map(_setting, by_run.values())] for name, by_run in settings.items()]
-        paragraphs.append(_table(rows if len(settings) > len(runs) else list(map(list, zip(*rows, strict=True)))))
-    paragraphs.append("\n".join(_conclusion(run, runs[0]["name"]) for run in runs[1:]))
-    paragraphs.append("\n".join(f"Warning: {warning}" for warning in result["warnings"]))
-    return printable("\n\n".join(filter(None, paragraphs)))
-
-
-def _setting(value: Any) -> str:
-    """A long path is told from another by its end."""
-    if isinstance(value, str) and value.startswith("/") and len(value) > WIDEST_SETTING:
-        return f"...{value[3 - WIDEST_SETTING :]}"
-    return "-" if value is None else brief(as_text(value), WIDEST_SETTING)

@@ -7,7 +7,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from lightning_rl import config
-from lightning_rl.commands import compare, flags, settings_files, sweep
+from lightning_rl.commands import compare_report, flags, settings_files, sweep
 from lightning_rl.commands import doctor as doctor_command
 from lightning_rl.commands import evaluate as evaluate_command
 from lightning_rl.commands import replay as replay_command
@@ -45,7 +45,7 @@ def plan(arguments: Namespace) -> int:
 
 def train(arguments: Namespace) -> int:
     if runs := sweep.runs(*(written := flags.written_settings(arguments))):
-        with result_channel(arguments.json, compare.as_lines) as show:
+        with result_channel(arguments.json, compare_report.as_lines) as show:
             job = sweep.train_all(runs, list(sweep.swept(*written)))
             show(result := interruptible(job, "The same command resumes the sweep."))
         return 1 if result["failed"] else 0
