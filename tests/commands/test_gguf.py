@@ -221,8 +221,8 @@ def test_without_the_converter_the_error_says_how_to_get_it(project):
 def test_the_loss_of_vision_is_said_and_is_refused_after_training_on_images(tmp_path, monkeypatch, capsys):
     run_dir = shutil.copytree(Path(__file__).parents[1] / "compatibility/format-1/run", tmp_path / "run")
     (tmp_path / "config.json").write_text('{"vision_config": {"patch_size": 8}}')
-    monkeypatch.setattr("lightning_rl.commands.export.find_converter", lambda: CONVERTER)
-    monkeypatch.setattr("lightning_rl.commands.export._write_gguf", lambda *_: [])
+    monkeypatch.setattr("lightning_rl.commands.export_model.find_converter", lambda: CONVERTER)
+    monkeypatch.setattr("lightning_rl.commands.export_model._write_gguf", lambda *_: [])
 
     def export_with_image(name, **facts):
         with contextlib.closing(Store(run_dir)) as store:
