@@ -93,7 +93,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     """The parser of the whole command line, and that of each command by its name."""
     parser = _Parser(prog="lightning-rl", description=_DESCRIPTION, epilog=help_screens.EXAMPLE)
     parser.add_argument("--version", action="store_true", help="print the version")
-    parser.set_defaults(handler="inspect:about")
+    parser.set_defaults(handler="about:about")
     commands = parser.add_subparsers(metavar="COMMAND", dest="name")
     parser.first_screen = partial(help_screens.of_program, parser, commands._choices_actions)
 
@@ -163,7 +163,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
         added.add_argument("--json", action="store_true", help="print one JSON object")
         return added
 
-    on_run("status", "inspect:status", "show how far a run has come, and what is wrong with it")
+    on_run("status", "status:status", "show how far a run has come, and what is wrong with it")
     compare = command("compare", "compare:compare", "compare runs with the first, task by task")
     compare.add_argument(
         "run_dirs", nargs="+", metavar="run_dir", help="or a sweep's folder. RUN_DIR@N takes version N"
@@ -179,7 +179,7 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     replay.add_argument(
         "--set", action="append", default=[], metavar="KEY=VALUE", help="change one of the run's settings"
     )
-    plugins = command("plugins", "inspect:plugins", "list the installed methods and their settings")
+    plugins = command("plugins", "plugins:plugins", "list the installed methods and their settings")
     plugins.add_argument("--json", action="store_true", help="print one JSON object")
 
     on_run("versions", "manage:versions", "list a run's versions, and the decisions about them")
