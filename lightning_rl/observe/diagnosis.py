@@ -11,8 +11,9 @@ from msgspec import Struct
 
 from lightning_rl.observe import failures
 from lightning_rl.observe.evaluations import comparable
+from lightning_rl.observe.explanations import FAULTS, INEXACT, OTHER_SKIP, RUN_DOCTOR, SKIPS
 from lightning_rl.observe.failures import Failures
-from lightning_rl.records import NOT_THE_POLICYS, Fault, Phase, Skip
+from lightning_rl.records import NOT_THE_POLICYS, Phase, Skip
 from lightning_rl.store import Store
 from lightning_rl.store.history import Evaluation, RunStatus, Step
 
@@ -22,66 +23,7 @@ TREND = 1000
 """A trend is looked for in at most this many."""
 
 _INTENDED = {*NOT_THE_POLICYS, Skip.NOT_SELECTED, Skip.REPLAYED, Skip.IMPORTED, Skip.SHOWN_EXAMPLES}
-_INEXACT = {Skip.NO_TOKEN_IDS, Skip.INCOMPLETE_IDS, Skip.BAD_LOGPROBS, Skip.OUT_OF_VOCABULARY}
 _UNREAD = (Skip.NOT_TEXT, Skip.IMAGE_BY_URL)
-_DOCTOR = "Run `lightning-rl doctor` against the engine."
-_ENGINE = "See the engine's log, and try a lower --concurrency."
-SKIPS: dict[str, tuple[str, str]] = {
-    **dict.fromkeys(_INEXACT, ("came back without an exact record of their tokens", _DOCTOR)),
-    Skip.NOT_TEXT: ("hold something other than text and images", "Leave those agents out of --train-agents."),
-    Skip.IMAGE_BY_URL: ("give an image by its address, which is never fetched", "Have the agent send `data:` URLs."),
-    Skip.IMAGES_UNSUPPORTED: ("hold images that the learner cannot compute", "The run's log says why."),
-    Skip.IMAGE_MISMATCH: (
-        "hold images that the engine prepared otherwise than the learner",
-        "Start the engine with image_processor_kwargs as its --mm-processor-kwargs.",
-    ),
-    Skip.CONTEXT_OVERFLOW: ("outgrew the context", "Raise --max-context, or lower --max-tokens or --max-calls."),
-    Skip.TOO_LONG: (
-        "are too long for the learner",
-        "Give it more memory. If it has enough, raise learner.max_call_tokens.",
-    ),
-    Skip.REFUSED: ("were refused, by the gateway or the engine", "Open one of their episodes to read the refusal."),
-    Skip.ENGINE_ERROR: ("failed at the engine", _ENGINE),
-    Skip.OUTAGE: ("are in episodes lost to an outage", _ENGINE),
-    Skip.HUNG_UP: ("never reached the agent", "Raise the agent's own timeout, or lower --concurrency."),
-    Skip.NO_REWARD: ("are in episodes without a score", "Check that --reward returns a number for them."),
-    Skip.INTERRUPTED: ("are in episodes that were under way when the run stopped", "Let the run go on."),
-    Skip.STALE: ("were sampled too many versions ago", "Raise --staleness."),
-    Skip.NOT_SAMPLED: (
-        "were decoded greedily, or with a seed, a penalty or truncation",
-        "Have the agent ask for a temperature above 0, and for no seed, top_p, top_k or penalty.",
-    ),
-    Skip.LEARNER_FAILED: (
-        "are in a batch that kept killing the learner",
-        "Lower learner.token_budget, and see its log.",
-    ),
-    Skip.REOPENED: ("are in episodes that went on after they were trained", "Raise idle_seconds."),
-    Skip.REJECTED: ("are in guided episodes that the reward rejected", "Check --reference or --teacher."),
-    Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
-    Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
-    Skip.IGNORED: ("come from callers that are not the policy", "Check the names in --ignore-agents."),
-    Skip.SIDE_CALL: ("are side calls, such as titles and summaries", "Name their caller in --train-agents."),
-    Skip.HOSTED: ("were answered by a hosted model", "Check --route."),
-    Skip.NOT_SELECTED: ("were passed over by a selection plugin", "Check the setting `selection`."),
-    Skip.IMPORTED: ("were logged elsewhere", "`sft` and --improve prompt can use them."),
-    Skip.SHOWN_EXAMPLES: ("were shown users' examples, so their prompt's ids are not kept", "Use --improve both."),
-    Skip.REPLAYED: ("were replayed from the record, to begin a branch", "Check --branches."),
-}
-"""For each reason: what is true of such calls, and what to try."""
-_OTHER_SKIP = ("were set aside", "Open one of their episodes.")
-FAULTS: dict[str, tuple[str, str]] = {
-    Fault.NO_START: ("crash before their first model call", "Mend the agent, its command or its environment."),
-    Fault.CRASH: ("crash", "Have the agent cope with any reply. The episode shows the reply and the traceback."),
-    Fault.TIMEOUT: ("time out", "Raise --timeout, or see in the episode what the agent waits for."),
-    Fault.CONTEXT_OVERFLOW: ("outgrow the context", SKIPS[Skip.CONTEXT_OVERFLOW][1]),
-    Fault.TOO_MANY_CALLS: ("run out of calls", "Raise --max-calls, or set score_unfinished = true."),
-    Fault.TOO_MUCH_OUTPUT: ("print too much", "Have the agent print less."),
-    Fault.OVER_LIMIT: ("go over a limit of the sandbox", "Raise it in the table `[isolation]`."),
-    Fault.SLOW_REWARD: ("leave an answer on which the reward hangs", "Give --reward a time limit of its own."),
-    "outage": ("are lost to outages", _ENGINE),
-    "unscored": ("cannot be scored", "Mend --reward."),
-}
-"""For each way to go wrong: what such episodes do, and what to try."""
 
 
 class Finding(Struct, frozen=True):
@@ -175,12 +117,12 @@ def _skipped(status: RunStatus) -> Iterator[Finding]:
         if reason in _INTENDED:
             has_other_use = any(step.get("prompt") or step.get("corrections") for step in steps)
             matters = bool(steps) and not (trainable or has_other_use) and reason != Skip.NOT_SELECTED
-        elif steps and _is_prompt_alone(steps[-1]) and reason in (*_INEXACT, *_UNREAD, Skip.REDACTED):
+        elif steps and _is_prompt_alone(steps[-1]) and reason in (*INEXACT, *_UNREAD, Skip.REDACTED):
             matters = False
         else:
-            matters = reason in _INEXACT or count >= 0.05 * recorded
+            matters = reason in INEXACT or count >= 0.05 * recorded
         if matters:
-            why, setting = SKIPS.get(reason, _OTHER_SKIP)
+            why, setting = SKIPS.get(reason, OTHER_SKIP)
             where = f" in {_during(steps)}" if steps else ""
             evidence = f"Of {recorded:,} calls{where}, {trainable:,} were trainable. Skipped: {count:,} {reason}."
             yield Finding(f"skipped_{reason}", f"Calls are not trained because they {why}.", evidence, setting)
@@ -190,7 +132,7 @@ def _dropping(status: RunStatus) -> Iterator[Finding]:
     """Live episodes without a trainable call never reach a step, so the steps cannot show them."""
     if counts := Counter(status.get("dropping") or {}):
         ((reason, count),) = counts.most_common(1)
-        why, setting = SKIPS.get(reason, _OTHER_SKIP)
+        why, setting = SKIPS.get(reason, OTHER_SKIP)
         evidence = f"None of the last {counts.total():,} rewarded episodes could be used; {count:,} were {reason}."
         yield Finding("dropping", f"Learning has stopped, because the calls {why}.", evidence, setting)
 
@@ -289,7 +231,7 @@ def _gap(steps: list[Step]) -> Iterator[Finding]:
             "The engine may have other weights or sampling than the learner.",
             f"The engine and the learner differ by {gaps[-1]:.2g} per token in log-probability, where rounding "
             f"explains {alarm:.2g} at most.",
-            _DOCTOR,
+            RUN_DOCTOR,
         )
     elif late > max(4 * early, alarm / 2):
         yield Finding(

@@ -2,7 +2,8 @@
 
 import pytest
 
-from lightning_rl.observe.diagnosis import FAULTS, SKIPS, findings
+from lightning_rl.observe.diagnosis import findings
+from lightning_rl.observe.explanations import FAULTS, SKIPS
 from lightning_rl.records import Fault, Skip
 from support import loaded_by
 

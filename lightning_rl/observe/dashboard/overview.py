@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from lightning_rl.observe import diagnosis, evaluations
+from lightning_rl.observe import diagnosis, evaluations, explanations
 from lightning_rl.observe.dashboard.asking import Query
 from lightning_rl.records import Json
 from lightning_rl.store import Store, directory, queries
@@ -48,7 +48,7 @@ def overview(store: Store, query: Query, run_dir: Path) -> Json:
             "gain": ([places["evals"], places["other_evals"], shown["served_version"]], _gain),
             "findings": (news, diagnosis.diagnose),
             "traffic": (news, _traffic),
-            "skips": (None, lambda _: {str(reason): why for reason, (why, _) in diagnosis.SKIPS.items()}),
+            "skips": (None, lambda _: {str(reason): why for reason, (why, _) in explanations.SKIPS.items()}),
         }
         for name, (basis, make) in parts.items():
             places[name] = f"{zlib.crc32(msgspec.json.encode(basis)):x}"
