@@ -6,7 +6,7 @@ from lightning_rl.config import Settings
 from lightning_rl.observe import plot
 from lightning_rl.store.history import Evaluation, RunStatus
 from lightning_rl.system.logs import figure, log
-from lightning_rl.versions.evaluation import added_expense, spread
+from lightning_rl.versions.tally import added_expense, interval_text
 
 
 def conclude(settings: Settings, status: RunStatus, conditions: str | None) -> None:
@@ -19,13 +19,14 @@ def conclude(settings: Settings, status: RunStatus, conditions: str | None) -> N
     if evals:
         start = f"at step {evals[0]['step']}" if evals[0]["policy_version"] else "before"
         before, after, interval = figure(evals[0]["reward"]), figure(evals[-1]["reward"]), evals[-1].get("interval")
-        log.info(f"Held-out reward: {before} {start}, {after} after{spread(interval)}.", extra={"style": "bold green"})
+        gain = f"{before} {start}, {after} after{interval_text(interval)}"
+        log.info(f"Held-out reward: {gain}.", extra={"style": "bold green"})
         if settings.improves_prompt and evals[-1]["policy_version"]:
             _report_additions(evals[0], evals[-1])
     if best and best["policy_version"] != status["policy_version"]:
         log.info(
             f"Version {best['policy_version']} did best on half of the held-out tasks, and has {figure(best['reward'])}"
-            f"{spread(best['interval'])} on the other half. "
+            f"{interval_text(best['interval'])} on the other half. "
             f"To use it: lightning-rl promote {folder} {best['policy_version']}"
         )
     log.info(f"The curve: {run_dir / 'reward.png'}. Every episode: lightning-rl ui {folder}")

@@ -16,7 +16,8 @@ from lightning_rl.records import Json, Task
 from lightning_rl.store import Store, directory
 from lightning_rl.system.logs import BOLD, figure, log
 from lightning_rl.versions import conditions
-from lightning_rl.versions.evaluation import Record, Tally, play_tasks, spread
+from lightning_rl.versions.evaluation import EvaluationUnderway, play_tasks
+from lightning_rl.versions.tally import Tally, interval_text
 
 LAST_LOOK_SECONDS = 3
 """If a page has been following the evaluation, the dashboard lasts this much longer, for it to show the score."""
@@ -49,9 +50,9 @@ async def evaluate(settings: Settings) -> Json:
         before, name, file = run.store.tallies(), secrets.token_hex(4), settings.tasks or settings.eval_tasks
         (state := run.store.state).note_task_file(name, str(file) if file else None)
         scoring = conditions.of(state, settings, command, scorer, tasks)
-        record = Record(state, name, version.number, len(tasks), size)
+        underway = EvaluationUnderway(state, name, version.number, len(tasks), size)
         try:
-            await run.supervised(play_tasks(runner, tasks, name, size, version.number, tally, record.note))
+            await run.supervised(play_tasks(runner, tasks, name, size, version.number, tally, underway.note))
         except CostReached as reached:
             log.warning(str(reached))
             stopped = True
@@ -60,7 +61,7 @@ async def evaluate(settings: Settings) -> Json:
         result: Any = {**tally.summary(), **usage, "policy_version": version.number, "stopped_at_max_cost": stopped}
         about = {"model": settings.model or state.serving.base or None, "task_file": file.name if file else None}
         with run.store.transaction():
-            entry = record.finish(tally, _step_that_made(run.store, version.number), scoring) | result | about
+            entry = underway.finish(tally, _step_that_made(run.store, version.number), scoring) | result | about
             # What a run measured as it learnt stays its own curve, on which versions are chosen.
             (state.evaluations if state.progress is None else state.other_evaluations).append(entry)
         if time.time() - state.watched < 2 * LAST_LOOK_SECONDS:
@@ -68,7 +69,7 @@ async def evaluate(settings: Settings) -> Json:
     for reason, count in after["calls"]["skipped"].items() if settings.improves_weights else []:
         if count := count - before["calls"]["skipped"].get(reason, 0):
             log.info(f"{count} calls are recorded but could not be trained on: {reason}")
-    interval = spread(result["interval"])
+    interval = interval_text(result["interval"])
     cost = f", ${usage['cost']:.4f}" if usage["cost"] else ""
     log.info(
         f"Reward {figure(result['reward'])} on {tally.episodes} episodes{interval}{tally.troubles()}; "

@@ -7,7 +7,7 @@ from statistics import StatisticsError, correlation, fmean, median
 from lightning_rl.learning.improver import own_attempts
 from lightning_rl.records import Advantages, Batch, Episode, Skip
 from lightning_rl.store.history import BatchFigures, Step
-from lightning_rl.versions.evaluation import Tally
+from lightning_rl.versions.tally import Tally
 
 
 def of_batch(groups: list[list[Episode]], advantages: Advantages, skips: dict[int, Skip]) -> BatchFigures:

@@ -16,7 +16,7 @@ from lightning_rl.store import Store
 from lightning_rl.store.history import Step
 from lightning_rl.store.state import Progress
 from lightning_rl.system.logs import duration, figure, log, once
-from lightning_rl.versions.evaluation import Tally
+from lightning_rl.versions.tally import Tally
 
 BARREN_STEPS = 3
 """This many steps in a row without a trainable call end the run."""

@@ -8,7 +8,8 @@ from lightning_rl.store.state import Progress, RunState
 from lightning_rl.system.logs import BOLD, figure, log
 from lightning_rl.versions import comparison, intervals
 from lightning_rl.versions.chooser import Choice
-from lightning_rl.versions.evaluation import Evaluator, Tally, spread
+from lightning_rl.versions.evaluation import Evaluator
+from lightning_rl.versions.tally import Tally, interval_text
 
 
 class Always:
@@ -37,8 +38,8 @@ class Always:
     def _note_result(self, entry: Evaluation, tally: Tally) -> None:
         """Half of the tasks choose the best version, and the others report on it: its luck is not in its score."""
         assert self._evaluator
-        result = f"{figure(entry['reward'])} on {tally.episodes} tasks{spread(entry['interval'])}{tally.troubles()}"
-        log.info(f"Held-out reward at step {entry['step']}: {result}", extra=BOLD)
+        result = f"{figure(entry['reward'])} on {tally.episodes} tasks{interval_text(entry['interval'])}"
+        log.info(f"Held-out reward at step {entry['step']}: {result}{tally.troubles()}", extra=BOLD)
         ids, failure_reward = [task.id for task in self._evaluator.tasks], self._evaluator.failure_reward
         best, scores, rival = self._state.best_version, tally.scores, tally.scores
         if best and best["conditions"] == entry["conditions"]:

@@ -14,7 +14,8 @@ from lightning_rl.versions import comparison, intervals, releases
 from lightning_rl.versions.catalogue import Versions
 from lightning_rl.versions.chooser import Choice
 from lightning_rl.versions.comparison import LOOKS, Verdict
-from lightning_rl.versions.evaluation import Evaluator, added_expense
+from lightning_rl.versions.evaluation import Evaluator
+from lightning_rl.versions.tally import added_expense
 
 COLLAPSE_WINDOW, COLLAPSE_RISK = 200, 1e-5
 

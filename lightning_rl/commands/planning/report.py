@@ -14,7 +14,7 @@ from lightning_rl.records import Json, Skip
 from lightning_rl.system.logs import duration, figure
 from lightning_rl.text import printable
 from lightning_rl.versions import intervals
-from lightning_rl.versions.evaluation import Tally
+from lightning_rl.versions.tally import Tally
 
 
 def as_json(found: Findings, forecast: Forecast, settings: Settings, memory: Estimate | None, spent: float) -> Json:

@@ -1,7 +1,7 @@
 import pytest
 
 from lightning_rl.records import Episode, Phase
-from lightning_rl.versions.evaluation import Tally
+from lightning_rl.versions.tally import Tally
 
 
 def tally(**rewards):
