@@ -115,9 +115,9 @@ def resolve(command: str, file: Json, given: Json) -> config.Settings:
     settings: config.Settings = config.validated(
         config.Settings, settings_files.merged(_DEFAULTS.get(command, {}), for_prompt, chosen)
     )
-    if settings.methods:
-        check_configured(settings.methods, settings.plugins)
-    for name in sorted(values.get("methods", {}).keys() - {Path(name).stem for name in settings.plugins}):
+    if tables := values.get("methods", {}):  # an inherited one may be that of a plugin which a flag has replaced
+        check_configured(tables, settings.plugins)
+    for name in sorted(tables.keys() - {Path(name).stem for name in settings.plugins}):
         keys = ", ".join(f"methods.{name}.{key}" for key in settings.methods[name])
         log.warning(f"The plugin {name!r} is not in use, so its settings have no effect: {keys}.")
     return _without_unused(command, settings)

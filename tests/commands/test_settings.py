@@ -70,6 +70,16 @@ def test_eval_of_a_run_keeps_the_settings_of_the_plugins_that_it_uses_and_of_no_
     assert resolve("eval", {}, where).methods == {"rooms": {"size": 3}, "overlong": {"limit": 5}}
 
 
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_runs_own_plugin_that_had_settings_can_be_replaced(tmp_path, command):
+    own = {"shaping": [str(tmp_path / "bonus.py")], "methods": {"bonus": {"size": 3}}}
+    where = {"run_dir": str(tmp_path / "run")}
+    trained = resolve("train", {}, {"model": "a/b", "command": ["agent"], **own, **where})
+    with directory.opened(trained.run_dir) as store:
+        directory.remember(store, trained.run_dir, trained, training={})
+    assert resolve(command, {}, where | {"shaping": ["overlong"]}).shaping == ["overlong"]
+
+
 @pytest.mark.parametrize("file", [{}, {"command": ["agent"], "model": "x/y", "max_tokens": 9, "route": {"b": "p/b"}}])
 def test_a_sweeps_run_keeps_its_values_above_the_file_and_below_flags(tmp_path, file):
     lists = {"max_tokens": [4], "model": ["a/b"], "group_size": [6], "route": {"a.1": ["p/a"]}, "agent": ["a.py:run"]}
