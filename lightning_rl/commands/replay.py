@@ -16,7 +16,7 @@ from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_sets import load_tasks, training_and_held_out
 from lightning_rl.errors import InputError
 from lightning_rl.records import Episode, Json, Phase
-from lightning_rl.store import Store
+from lightning_rl.store import Store, queries
 from lightning_rl.system.logs import brief, figure, log
 from lightning_rl.text import as_text
 
@@ -30,8 +30,9 @@ async def replay(settings: Settings, episode_id: str, point: int | None) -> Json
             )
         parent, trained = store.with_details(found, settings.reward_weights), bool(store.state.training)
         file = store.state.task_file(parent.group_id.split("/")[1]) if parent.phase == Phase.EVAL else None
-    if parent.phase == Phase.LIVE:
-        raise InputError("That episode's agent ran elsewhere and called `serve`, so there is no task to run it on.")
+    if parent.phase in queries.RAN_ELSEWHERE:
+        how = "called `serve`" if parent.phase == Phase.LIVE else "its log was imported"
+        raise InputError(f"That episode's agent ran elsewhere and {how}, so there is no task to run it on.")
     point = len(parent.calls) if point is None else point
     if not 0 <= point <= len(parent.calls):
         raise InputError(f"--from must be from 0 to {len(parent.calls)}, the number of calls in that episode.")
@@ -75,11 +76,9 @@ def _difference(episode: Episode, parent: Episode, point: int) -> str | None:
     then = next((c for c in parent.calls if c.delivered and c.index <= point and c.response_id not in matched), None)
     now = next((call for call in episode.calls if not (call.replay_of or call.sibling_of)), None)
     if then is None:
-        return (
-            f"The agent went on after the record's end, from call {now.index}."
-            if now and point >= len(parent.calls)
-            else None
-        )
+        if now and point >= len(parent.calls):
+            return f"The agent went on after the record's end, from call {now.index}."
+        return None
     if now is None:
         return f"The agent ended without making call {then.index} of the record."
     old, new = as_text(then.request), as_text(now.request)
