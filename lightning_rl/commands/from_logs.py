@@ -70,13 +70,9 @@ async def train_on_logs(settings: Settings) -> Json:
             store.state.release = Release()
         if not evaluator:
             log.warning("Nothing is evaluated. To measure the gain, give --eval-tasks, --reward and the agent.")
-        improver, chooser = (
-            improvers.combined(run, None, prompters),
-            Always(store.state, evaluator),
-        )
-        await run.supervised(
-            Loop(source, improver, chooser, deployment, store, versions, observer.report_progress).run()
-        )
+        improver, chooser = improvers.combined(run, None, prompters), Always(store.state, evaluator)
+        loop = Loop(source, improver, chooser, deployment, store, versions, observer.report_progress)
+        await run.supervised(loop.run())
         status, conditions = store.status(), store.state.conditions.name
     conclude(settings, status, conditions if evaluator else None)
     return {**status, "run_dir": str(settings.run_dir)}

@@ -42,8 +42,8 @@ async def of_weights(
     ]
     if not settings.learn:  # there it is started again
         run.watchers.append(learner.watch)
-    distils = bool(teacher and settings.learner.distill)
-    if distils and not (distils := await learner.take_teacher(str(teacher))):
+    distils = False
+    if teacher and settings.learner.distill and not (distils := await learner.take_teacher(teacher)):
         log.info("The teacher has another tokenizer, so its successes are imitated, and nothing is distilled.")
     decay_steps = settings.steps if settings.guides and not settings.learn else None
     retriever = Retrieval(settings, run.store, run.gateways.embed)

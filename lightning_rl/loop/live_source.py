@@ -18,9 +18,9 @@ from lightning_rl.store.history import Step
 from lightning_rl.system.logs import duration, figure, log, once
 from lightning_rl.versions.catalogue import Versions
 
-TRIES = 3
+MOST_TRIES = 3
 """A batch on which the step has failed this often is given up."""
-DROPS = 50
+MOST_DROPPED = 50
 """So many unusable episodes in a row are a finding."""
 MOST_FOR_A_PROMPT = 1000
 """Episodes in a step that changes no weights. It takes all that wait, since the gate's look at it is what costs."""
@@ -53,7 +53,7 @@ class LiveSource:
         is_in_reach = self._versions.distance(version, release.promoted[-1]) <= self._settings.staleness
         may_learn = self._settings.improves_weights or self._settings.prompt.live_examples  # or they go on waiting
         groups = self._batch(version) if release.head == version and is_in_reach and may_learn else []
-        if dropped_before < DROPS <= self._dropped.total():
+        if dropped_before < MOST_DROPPED <= self._dropped.total():
             self._diagnose()
         await asyncio.sleep(0 if groups else 0.5)
         return groups
@@ -62,17 +62,14 @@ class LiveSource:
         return []
 
     def commit(self, step: int, groups: Groups) -> None:
-        self._store.state.learnt_live |= bool(groups)
+        store = self._store
+        store.state.learnt_live |= bool(groups)
         for episode in (episode for group in groups for episode in group):
-            if self._store.episode(episode.id) and not live.is_unchanged(
-                self._store, episode
-            ):  # a call came during the step
-                live.skip_later_calls(self._store, episode)
-                self._store.put_rewards(episode.id, [each for each in episode.rewards if each.judge is not None])
-            if late := [
-                each for each in self._store.rewards(episode.id) if each.correction and each not in episode.rewards
-            ]:
-                self._store.put_rewards(episode.id, late)  # it came during the step, so the episode is due again
+            if store.episode(episode.id) and not live.is_unchanged(store, episode):  # a call came during the step
+                live.skip_later_calls(store, episode)
+                store.put_rewards(episode.id, [each for each in episode.rewards if each.judge is not None])
+            if late := [each for each in store.rewards(episode.id) if each.correction and each not in episode.rewards]:
+                store.put_rewards(episode.id, late)  # it came during the step, so the episode is due again
 
     def note_step(self, record: Step, groups: Groups) -> None:
         self._failed_steps = 0
@@ -86,7 +83,7 @@ class LiveSource:
             self._reward_names.warn_of_unused_weights()
 
     def note_failure(self, groups: Groups) -> None:
-        self._failed_steps = (self._failed_steps + 1) % TRIES
+        self._failed_steps = (self._failed_steps + 1) % MOST_TRIES
         if not self._failed_steps:
             for episode in (episode for group in groups for episode in group):
                 self._store.skip_episode(episode.id, Skip.LEARNER_FAILED)
@@ -120,10 +117,7 @@ class LiveSource:
             read = [self._store.with_details(each, weights) for each in queued if each.id not in usable]
             with self._store.transaction():  # what has changed since it was read is read again in the next round
                 for episode in read:
-                    if (
-                        not live.is_unchanged(self._store, episode)
-                        or self._store.rewards(episode.id) != episode.rewards
-                    ):
+                    if self._has_changed(episode):
                         continue
                     episode.reward = episode.score(weights, with_calls=True)
                     if not episode.rewards:  # a later reward puts it back
@@ -133,6 +127,10 @@ class LiveSource:
             if all(episode.id in usable for episode in queued):
                 return _grouped([usable[episode.id] for episode in queued])
         return []
+
+    def _has_changed(self, episode: Episode) -> bool:
+        """Since it was read."""
+        return not live.is_unchanged(self._store, episode) or self._store.rewards(episode.id) != episode.rewards
 
     def _is_usable(self, episode: Episode, version: int) -> bool:
         """Skips the calls that cannot teach, and takes an episode without others off the queue."""
@@ -155,7 +153,7 @@ class LiveSource:
             self._dropped.update(str(call.skipped) for call in episode.calls[:1])
         elif episode.id in self._waiting:  # it is no news that learning goes on
             return True
-        if self._dropped.total() >= DROPS:
+        if self._dropped.total() >= MOST_DROPPED:
             self._store.state.dropping = None if usable else self._dropped
         if usable:
             self._dropped.clear()

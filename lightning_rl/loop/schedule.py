@@ -40,25 +40,24 @@ class Schedule:
     def __init__(
         self, settings: TaskSettings, store: Store, runner: Runner, tasks: list[Task], progress: Progress
     ) -> None:
-        self._settings, self._store, self._runner, self._tasks, self.progress = settings, store, runner, tasks, progress
+        self._settings, self._store, self._runner = settings, store, runner
+        self._tasks, self._progress = tasks, progress
         self._groups: dict[int, _Group] = {}
         self._durations: deque[float] = deque(maxlen=64)
-        self._order: tuple[int, list[Task]] = (-1, [])
+        self._epoch, self._order = -1, list[Task]()
         self._by_id = {task.id: task for task in tasks}
         self._plugins = [Method("schedule", name, settings.methods) for name in settings.schedule]
 
     def _task(self, position: int) -> Task:
         epoch, place = divmod(position, len(self._tasks))
-        if epoch != self._order[0]:
-            self._order = (
-                epoch,
-                random.Random(f"order {self._settings.seed} {epoch}").sample(self._tasks, len(self._tasks)),
-            )
-        return self._order[1][place]
+        if epoch != self._epoch:
+            seeded = random.Random(f"order {self._settings.seed} {epoch}")
+            self._epoch, self._order = epoch, seeded.sample(self._tasks, len(self._tasks))
+        return self._order[place]
 
     def _plan(self, position: int) -> tuple[Task, int | None]:
         """The task and its cap on calls. They are decided once, so that a resumed run keeps them."""
-        settings, progress = self._settings, self.progress
+        settings, progress = self._settings, self._progress
         if position not in progress.plans:
             plan, seeded = Plan(self._task(position).id), random.Random(f"plan {settings.seed} {position}")
             for plugin in self._plugins:
@@ -68,17 +67,16 @@ class Schedule:
                     raise RunError(f"The schedule plugin {plugin.name!r} must return a Plan with a training task's id.")
             progress.plans[position] = plan
         plan = progress.plans[position]
-        return self._by_id[plan.task_id], plan.call_limit and min(
-            plan.call_limit, settings.max_calls or plan.call_limit
-        )
+        limit = plan.call_limit and min(plan.call_limit, settings.max_calls or plan.call_limit)
+        return self._by_id[plan.task_id], limit
 
     def _group_id(self, position: int) -> str:
-        restarts = self.progress.open.get(position)
+        restarts = self._progress.open.get(position)
         return f"train/{position}" + (f"/{restarts}" if restarts else "")
 
     async def first_episode(self) -> Episode:
         """One episode of the next group, which that group then keeps."""
-        position = min(self.progress.open, default=self.progress.next_position)
+        position = min(self._progress.open, default=self._progress.next_position)
         task, limit = self._plan(position)
         blank = Episode(task_id=task.id, phase=Phase.TRAIN, group_id=self._group_id(position), call_limit=limit)
         return await self._runner.alone(task, blank)
@@ -91,12 +89,12 @@ class Schedule:
             self._durations.append(time.monotonic() - group.began)
             return episodes
 
-        self.progress.open.setdefault(position, 0)
+        self._progress.open.setdefault(position, 0)
         task, limit = self._plan(position)
         group = self._groups[position] = _Group(self._group_id(position), asyncio.create_task(run()))
 
     def _fill(self) -> None:
-        settings, progress = self._settings, self.progress
+        settings, progress = self._settings, self._progress
         wanted = settings.batch_size * min(settings.staleness + 1, settings.steps - progress.step)
         for position in sorted(progress.open.keys() - self._groups.keys()):
             self._begin(position)
@@ -118,13 +116,13 @@ class Schedule:
         with self._store.transaction():
             for episode in self._store.group(group.id):
                 self._store.skip_episode(episode.id, Skip.STALE)
-        self.progress.open[position] += 1
+        self._progress.open[position] += 1
         self._begin(position)
 
     def _may_overtake(self, position: int) -> bool:
         """Only once for each group, and only when it is slow."""
         slow = time.monotonic() - self._groups[position].began > PATIENCE * median(self._durations)
-        return bool(self._settings.staleness) and slow and not self.progress.open[position]
+        return bool(self._settings.staleness) and slow and not self._progress.open[position]
 
     async def next_batch(self, version: int) -> list[list[Episode]]:
         """Groups whose episodes are all at most `staleness` versions behind `version`."""
@@ -149,15 +147,18 @@ class Schedule:
         finished.sort(key=lambda position: position not in at_bound)
         chosen = sorted(finished[: max(size, len(at_bound - late))])
         for position in chosen:
-            del self.progress.open[position], self.progress.plans[position]
+            del self._progress.open[position], self._progress.plans[position]
         groups = [self._groups.pop(position).result.result() for position in chosen]
-        if not self._plugins:
-            return groups
+        if self._plugins:
+            self._note_scores(groups)
+        return groups
+
+    def _note_scores(self, groups: list[list[Episode]]) -> None:
+        """The latest of each task, for the schedule plugins."""
         for group in groups:
             rewards = Batch.returns([episode for episode in group if not episode.parent_id])
-            known = self.progress.scores.get(group[0].task_id, [])
-            self.progress.scores[group[0].task_id] = (known + rewards)[-2 * (self._settings.group_size or 1) :]
-        return groups
+            known = self._progress.scores.get(group[0].task_id, [])
+            self._progress.scores[group[0].task_id] = (known + rewards)[-2 * (self._settings.group_size or 1) :]
 
     async def close(self) -> None:
         await cancel_all(group.result for group in self._groups.values())

@@ -44,10 +44,8 @@ class Always:
         best, scores, rival = self._state.best_version, tally.scores, tally.scores
         if best and best["conditions"] == entry["conditions"]:
             rival = self._evaluator.known_scores().get(best["policy_version"]) or dict.fromkeys(ids, best["chosen_by"])
-        choosing, reporting = (
-            [task for task in ids[::2] if task in rival],
-            [task for task in ids[1::2] if task in scores],
-        )
+        choosing = [task for task in ids[::2] if task in rival]
+        reporting = [task for task in ids[1::2] if task in scores]
         if choosing and reporting and comparison.is_no_worse(scores, rival, choosing, failure_reward):
             chosen_by, reported = (
                 comparison.paired(scores, rival, half, failure_reward)[0] for half in (choosing, reporting)

@@ -28,13 +28,11 @@ class Deployment:
         async with self._one_at_a_time:
             (served, _, on_trial), serving = choose(), self._store.state.serving
             if (served, on_trial) != (serving.version, serving.candidate):
-                try:
-                    if on_trial is not None:
+                if on_trial is not None:
+                    try:
                         await self._engine.load(self._versions.get(on_trial))
-                except (InputError, RunError) as error:
-                    return releases.pass_over(
-                        self._store, on_trial or 0, f"it cannot be loaded. {error}", abandon=False
-                    )
+                    except (InputError, RunError) as error:
+                        return releases.pass_over(self._store, on_trial, f"it cannot be loaded. {error}", abandon=False)
                 await self._engine.publish(self._versions.get(served), on_trial)
             if self._engine.loaded - {served, on_trial}:
                 await self._engine.retire(self._in_use() | self._held)

@@ -28,7 +28,8 @@ class Gate:
     ) -> None:
         self._settings, self._store, self._state = settings, store, store.state
         self._versions, self._evaluator = versions, evaluator
-        self._doubted = self._resting_until = 0.0
+        self._cleared_promotion = 0.0  # the time of one whose live reward fell, but whose held-out reward held
+        self._resting_until = 0.0  # the live rewards are not read again before then
 
     def choice(self) -> Choice:
         release = self._state.release
@@ -41,11 +42,8 @@ class Gate:
         else:  # its parent was rolled back during the step
             release.judged = version
         # Only the latest few promotions and the best can be returned to.
-        kept = {
-            self._best(release.promoted),
-            release.fallback,
-            *release.promoted[-self._settings.learner.keep_versions :],
-        }
+        latest = release.promoted[-self._settings.learner.keep_versions :]
+        kept = {self._best(release.promoted), release.fallback, *latest}
         release.promoted = [each for each in release.promoted if each in kept]
         self._state.release = release
 
@@ -146,19 +144,13 @@ class Gate:
                 return
             if looks > release.looks:
                 if by_complaints:
-                    verdict, what = (
-                        comparison.on_complaints(ours, theirs, gate, release.tries),
-                        "share without a complaint",
-                    )
+                    verdict = comparison.on_complaints(ours, theirs, gate, release.tries)
                 else:
-                    verdict, what = (
-                        comparison.on_traffic(new, old, missing, gate, release.tries, release.behind),
-                        "live reward",
-                    )
+                    verdict = comparison.on_traffic(new, old, missing, gate, release.tries, release.behind)
                 if verdict.promote or verdict.is_worse or looks == len(LOOKS):
-                    reason = (
-                        f"{what} {verdict.reward:.3f} on {compared[0]} episodes, {verdict} against version {served}"
-                    )
+                    what = "share without a complaint" if by_complaints else "live reward"
+                    reason = f"{what} {verdict.reward:.3f} on {compared[0]} episodes, "
+                    reason += f"{verdict} against version {served}"
                     return self._decide(candidate, verdict, reason, verdict.is_worse, verdict.behind)
                 release.looks = looks
                 self._state.release = release
@@ -169,7 +161,7 @@ class Gate:
         """Compares its latest live rewards with the last that the version before it earned."""
         release = self._state.release
         served, fallback = release.promoted[-1], release.fallback
-        if fallback is None or self._doubted == release.since:
+        if fallback is None or self._cleared_promotion == release.since:
             return
         new = self._rewards(served, release.since, math.inf, COLLAPSE_WINDOW)
         old = self._rewards(fallback, 0, release.since, COLLAPSE_WINDOW)
@@ -179,7 +171,7 @@ class Gate:
             return
         reason = f"live reward fell from {fmean(old):.3f} to {fmean(new):.3f} after version {served} was promoted"
         if self._evaluator and not await self._is_worse_on_tasks(self._evaluator, served, fallback):
-            self._doubted = release.since
+            self._cleared_promotion = release.since
             return log.warning(f"The {reason}, but held-out reward holds, so it stays. Check the feedback.")
         with self._store.transaction():
             if self._state.release.since == release.since:

@@ -61,12 +61,10 @@ def promote(store: Store, version: int, by: Decider, reason: str, behind: float 
 def roll_back(store: Store, version: int, by: Decider, reason: str) -> None:
     """Returns to this version, and forgets that those after it were promoted."""
     with _deciding(store, "rolled_back", version, by, reason) as release:
-        standing = release.promoted
-        release.promoted = (
-            standing[: standing.index(version)]
-            if version in standing
-            else [each for each in standing if each < version]
-        )
+        if version in release.promoted:
+            release.promoted = release.promoted[: release.promoted.index(version)]
+        else:
+            release.promoted = [each for each in release.promoted if each < version]
         _serve(release, version)
         release.fallback = None
         _go_on_from_served(store, release)

@@ -23,6 +23,8 @@ _DEFINING_ATTRIBUTES = """
 """.split()  # noqa: SIM905
 """Where Python's wrappers keep their function, and the frameworks their prompts, tools and members."""
 _CHANGING_METHODS = ("append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop", "clear")
+_SHARED_BY_THE_COMPILER = (tuple, frozenset, CodeType)
+"""Whether two equal ones are the same object says nothing about the code."""
 
 
 def fingerprint(root: object) -> str:
@@ -46,11 +48,7 @@ class _Walk:
             value = pending.pop()
             if issubclass(type(value), str | bytes | Number | None):
                 digest.update(ascii(value).encode() + b",")
-            elif id(value) not in visited or type(value) in (
-                tuple,
-                frozenset,
-                CodeType,
-            ):  # the compiler may share these
+            elif id(value) not in visited or type(value) in _SHARED_BY_THE_COMPILER:
                 visited[id(value)] = value
                 pending += [*(parts := self._parts(value)), len(parts), type(value).__name__]
         return digest.hexdigest()[:12]
