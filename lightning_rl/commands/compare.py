@@ -14,7 +14,8 @@ from lightning_rl.commands.compare_report import as_lines, shortened
 from lightning_rl.commands.sweep_folders import runs_in
 from lightning_rl.errors import InputError
 from lightning_rl.observe.differences import differing_settings
-from lightning_rl.observe.evaluations import TaskResults, are_alike, everything, task_results
+from lightning_rl.observe.evaluations import are_alike, everything
+from lightning_rl.observe.task_results import TaskResults, task_results
 from lightning_rl.records import Json
 from lightning_rl.store import Store, queries
 from lightning_rl.store.history import Evaluation, RunStatus
