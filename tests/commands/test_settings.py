@@ -1,9 +1,11 @@
+import re
+import shlex
 from pathlib import Path
 
 import pytest
 
 from lightning_rl import InputError
-from lightning_rl.commands import arguments, settings_files, sweep, sweep_folders
+from lightning_rl.commands import arguments, help_screens, settings_files, sweep, sweep_folders
 from lightning_rl.commands.settings import resolve
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.scoring import Scorer
@@ -56,6 +58,26 @@ def test_eval_of_a_run_keeps_all_that_decides_its_scores(tmp_path):
     again = resolve("eval", {}, where)
     assert again.model_dump(include=set(deciding)) == trained.model_dump(include=set(deciding))
     assert resolve("eval", {}, where | {"timeout": 8}).timeout == 8
+
+
+def test_eval_of_a_run_keeps_the_settings_of_the_plugins_that_it_uses_and_of_no_others(tmp_path):
+    methods = {"rooms": {"size": 3}, "overlong": {"limit": 5}, "clipped": {"low": 0.1}}
+    plugins = {"environment": [str(tmp_path / "rooms.py")], "shaping": ["overlong"], "methods": methods}
+    where = {"run_dir": str(tmp_path / "run")}
+    trained = resolve("train", {}, {"model": "a/b", "command": ["agent"], **plugins, **where})
+    with directory.opened(trained.run_dir) as store:
+        directory.remember(store, trained.run_dir, trained, training={})
+    assert resolve("eval", {}, where).methods == {"rooms": {"size": 3}, "overlong": {"limit": 5}}
+
+
+@pytest.mark.parametrize("command", ["train", "eval"])
+def test_a_runs_own_plugin_that_had_settings_can_be_replaced(tmp_path, command):
+    own = {"shaping": [str(tmp_path / "bonus.py")], "methods": {"bonus": {"size": 3}}}
+    where = {"run_dir": str(tmp_path / "run")}
+    trained = resolve("train", {}, {"model": "a/b", "command": ["agent"], **own, **where})
+    with directory.opened(trained.run_dir) as store:
+        directory.remember(store, trained.run_dir, trained, training={})
+    assert resolve(command, {}, where | {"shaping": ["overlong"]}).shaping == ["overlong"]
 
 
 @pytest.mark.parametrize("file", [{}, {"command": ["agent"], "model": "x/y", "max_tokens": 9, "route": {"b": "p/b"}}])
@@ -117,6 +139,27 @@ def test_bad_input_exits_2_before_anything_starts(project, flags, field, message
 def test_an_unknown_flag_gets_advice_that_its_command_can_follow(command, advice):
     with pytest.raises(InputError, match=advice):
         arguments.parse([command, "--folder", "runs/train"])
+
+
+def shown_by(capsys, *words):
+    with pytest.raises(SystemExit, match="0"):
+        arguments.parse(list(words))
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", help_screens.FIRST_SCREENS)
+def test_help_is_one_screen_whose_examples_are_accepted_and_help_all_has_the_rest(command, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    first, everything = shown_by(capsys, command, "--help"), shown_by(capsys, command, "--help-all")
+    assert len(first.splitlines()) <= 24 and f"lightning-rl {command} --help-all" in first
+    assert "--model" in first and "--max-context" not in first and "--max-context" in everything
+    examples = re.findall(r"^  lightning-rl (.*)", first.replace("\\\n", ""), re.M)
+    assert {arguments.parse(shlex.split(each)).name for each in examples} == {command}
+
+
+def test_the_list_of_commands_has_them_all_and_leads_with_those_of_a_first_run(capsys):
+    listed = re.findall(r"^  (\w+)  ", shown_by(capsys, "--help"), re.M)
+    assert listed[:3] == ["init", "plan", "train"] and sorted(listed) == sorted(arguments.build()[1])
 
 
 @pytest.mark.parametrize("command", [["--help"], ["status", "run"], ["eval"]])
