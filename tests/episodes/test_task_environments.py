@@ -181,6 +181,7 @@ def test_an_answer_that_hangs_the_reward_fails_unless_all_do(project, engine):
 FAKE_ENGINE = """
 import json, os, pathlib, sys
 arguments = sys.argv[1:]
+assert not os.environ.keys() & {"LIGHTNING_RL_API_KEY", "LIGHTNING_RL_STORE_PASSWORD"}, "it has the run's secrets"
 with open(os.environ["COMMANDS"], "a") as file:
     print(json.dumps(arguments), file=file)
 if arguments[0] == "inspect":
@@ -203,6 +204,7 @@ if "--env=OPENAI_API_KEY" in arguments:  # the agent's call, as the relay's cont
 def test_the_commands_that_a_container_engine_is_given(project, engine, name):
     project.write(f"bin/{name}", f"#!{sys.executable} -I{FAKE_ENGINE}").chmod(0o755)
     project.env |= {"PATH": f"{project.folder}/bin:{os.environ['PATH']}", "COMMANDS": str(project.folder / "commands")}
+    project.env |= {"LIGHTNING_RL_API_KEY": "a-key-for-the-test", "LIGHTNING_RL_STORE_PASSWORD": "a-password"}
     harbor_task(project, "one", "environment.memory_mb = 512", **{"environment/Dockerfile": "FROM scratch"})
     result = evaluate_folder(project, engine, "--sandbox", name, "--", "agent-of-the-image", "{id}")
     assert result.json["reward"] == 0.75 and project.export("episodes")[0]["answer"] == "HTTP/1.1 200"

@@ -21,6 +21,7 @@ from lightning_rl.episodes.sandboxes.unconfined import Unconfined
 from lightning_rl.episodes.sandboxes.view import agents_folders, image_view, is_system, machine_view
 from lightning_rl.errors import InputError
 from lightning_rl.records import Task, TaskEnvironment
+from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.logs import log
 
 _TRIALS = {
@@ -47,7 +48,9 @@ def why_unusable(kind: str) -> str | None:
     if not shutil.which(program):
         return f"{kind} is not installed"
     try:
-        trial = subprocess.run(_TRIALS[kind], capture_output=True, text=True, timeout=30, check=False)
+        trial = subprocess.run(
+            _TRIALS[kind], env=without_secrets(os.environ), capture_output=True, text=True, timeout=30, check=False
+        )
     except subprocess.TimeoutExpired:
         return f"{program} does not answer"
     return f"{program} says: {' '.join(trial.stderr.split())[:200]}" if trial.returncode else None

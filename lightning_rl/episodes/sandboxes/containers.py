@@ -14,6 +14,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from subprocess import PIPE
 
 from lightning_rl.config import IsolationSettings
 from lightning_rl.episodes.sandboxes import links, relay
@@ -31,7 +32,7 @@ from lightning_rl.episodes.sandboxes.room import (
 )
 from lightning_rl.episodes.sandboxes.view import View
 from lightning_rl.records import TaskEnvironment
-from lightning_rl.system.keys import digest
+from lightning_rl.system.keys import digest, without_secrets
 from lightning_rl.system.logs import log
 
 RELAY_IMAGE = "docker.io/alpine/socat"
@@ -50,8 +51,9 @@ class Containers:
             build.cancel()
 
     async def run(self, *arguments: object) -> str:
-        pipe = asyncio.subprocess.PIPE
-        process = await asyncio.create_subprocess_exec(self.engine, *map(str, arguments), stdout=pipe, stderr=pipe)
+        process = await asyncio.create_subprocess_exec(
+            self.engine, *map(str, arguments), stdout=PIPE, stderr=PIPE, env=without_secrets(os.environ)
+        )
         try:
             stdout, stderr = await process.communicate()
         finally:
@@ -168,7 +170,7 @@ class _Room:
         is_brought_along = self.containers.view.shows(Path(program)) or not os.path.isabs(program)
         command = [program if is_brought_along or job.stage != "agent" else Path(program).name, *arguments]
         argv = [self.containers.engine, "exec", *options, self.name, *command]
-        env = dict(os.environ) | job.key_variables
+        env = without_secrets(os.environ) | job.key_variables  # the client's, which needs DOCKER_HOST and the like
         yield Start(argv, env, self.folders.root, may_fork=False, end_the_rest=self._restart)
         for name in {"agent": ["exchange"], "verifier": ["logs"]}.get(job.stage, []):
             await self._copy_out(self.inside(job.stage, name), self.folders.of(job.stage, name))
