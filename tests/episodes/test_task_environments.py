@@ -10,6 +10,7 @@ from lightning_rl.config import Settings
 from lightning_rl.episodes.sandboxes import choice
 from lightning_rl.episodes.task_environments import TaskEnvironments
 from lightning_rl.errors import InputError
+from lightning_rl.records import Task, TaskEnvironment
 from support.agents import evaluate
 from support.coding import evaluate_folder, harbor_task, require_bubblewrap
 
@@ -83,6 +84,24 @@ def test_a_task_is_refused_where_no_sandbox_can_run_it(project, monkeypatch, con
     harbor_task(project, "odd-one", config)
     with pytest.raises(InputError, match=f"odd-one.*{words}"):
         choice.kind_for(read(project)[0], Settings(sandbox=sandbox))
+
+
+@pytest.mark.parametrize(
+    ("environment", "sandbox", "kind"),
+    [
+        (None, None, "none"),
+        (None, "none", "none"),
+        (None, "bubblewrap", "bubblewrap"),
+        (TaskEnvironment(verifier="true"), None, "none"),
+        (TaskEnvironment(writes_reward=True), None, "bubblewrap"),
+        (TaskEnvironment(image="x"), None, "docker"),
+        (TaskEnvironment(image_folder="x"), "podman", "podman"),
+    ],
+)
+def test_a_task_gets_the_sandbox_that_was_asked_for_or_the_least_that_it_needs(monkeypatch, environment, sandbox, kind):
+    monkeypatch.setattr(choice, "why_unusable", lambda kind: None)
+    task, settings = Task("t", {}, environment), Settings(sandbox=sandbox)
+    assert (choice.kind_for(task, settings), choice.is_unconfined(task, settings)) == (kind, kind == "none")
 
 
 def test_a_verifiers_reward_is_read_and_a_missing_one_is_not_zero(project, engine):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import shlex
 import shutil
 import stat
 import subprocess
@@ -24,19 +25,9 @@ from lightning_rl.records import Task, TaskEnvironment
 from lightning_rl.system.keys import without_secrets
 from lightning_rl.system.logs import log
 
+_CONTAINER_ENGINES = ["docker", "podman"]
 _TRIALS = {
-    "bubblewrap": [
-        "bwrap",
-        "--unshare-user",
-        "--unshare-net",
-        "--unshare-pid",
-        "--bind",
-        "/",
-        "/",
-        "--proc",
-        "/proc",
-        "true",
-    ],
+    "bubblewrap": shlex.split("bwrap --unshare-user --unshare-net --unshare-pid --bind / / --proc /proc true"),
     "docker": ["docker", "info"],
     "podman": ["podman", "info"],
 }
@@ -56,22 +47,27 @@ def why_unusable(kind: str) -> str | None:
     return f"{program} says: {' '.join(trial.stderr.split())[:200]}" if trial.returncode else None
 
 
+def _suitable_kinds(environment: TaskEnvironment, settings: AgentSettings) -> list[str]:
+    """Those that could run the task if the machine had them, the preferred one first."""
+    if environment.image or environment.image_folder:
+        return _CONTAINER_ENGINES
+    sandboxes = ["bubblewrap", *(_CONTAINER_ENGINES if settings.isolation.image else [])]
+    return sandboxes if environment.needs_sandbox else ["none", *sandboxes]
+
+
 def is_unconfined(task: Task, settings: AgentSettings) -> bool:
-    environment = task.environment or TaskEnvironment()
-    needs_one = environment.needs_sandbox or environment.image or environment.image_folder
-    return settings.sandbox in (None, "none") and not needs_one
+    """Unlike `kind_for`, it does not try this machine, so it holds for workers too."""
+    kinds = _suitable_kinds(task.environment or TaskEnvironment(), settings)
+    return "none" in kinds and settings.sandbox in (None, "none")
 
 
 def kind_for(task: Task, settings: AgentSettings) -> str:
     """Raises InputError if this machine, or the kind that was asked for, cannot run the task."""
     environment = task.environment or TaskEnvironment()
-    if environment.image or environment.image_folder:
-        need, kinds = "has its own image", ["docker", "podman"]
-    else:
-        need, kinds = "needs a sandbox", ["bubblewrap", *(["docker", "podman"] if settings.isolation.image else [])]
-        kinds = kinds if environment.needs_sandbox else ["none", *kinds]
+    kinds = _suitable_kinds(environment, settings)
+    need = "has its own image" if kinds == _CONTAINER_ENGINES else "needs a sandbox"
     if settings.sandbox and settings.sandbox not in kinds:
-        if settings.sandbox in ("docker", "podman"):
+        if settings.sandbox in _CONTAINER_ENGINES:
             raise InputError(
                 f"Task {task.id} has no image. Name one with --set isolation.image=NAME, or use bubblewrap."
             )
