@@ -14,10 +14,11 @@ import msgspec
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes.command import RESERVED, Command
 from lightning_rl.episodes.execution import Outcome, Waited, execute, never_waits
+from lightning_rl.episodes.fields import field_name
 from lightning_rl.episodes.programs import Connection
 from lightning_rl.episodes.sandboxes.choice import Sandboxes
 from lightning_rl.episodes.sandboxes.room import Job, Room, SandboxFailed, Start
-from lightning_rl.episodes.tasks import field_name, outer_names
+from lightning_rl.episodes.tasks import outer_names
 from lightning_rl.episodes.variables import QUIET, episode_environment, keep_own_environment, shared_environment
 from lightning_rl.errors import InputError, RunError, suggest
 from lightning_rl.records import Episode, Fault, Json, Phase, Task, TaskEnvironment

@@ -12,8 +12,8 @@ from typing import Any
 
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes import programs
+from lightning_rl.episodes.fields import Fields, field_name
 from lightning_rl.episodes.task_environments import TaskEnvironments
-from lightning_rl.episodes.tasks import Fields, field_name
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import Task
 from lightning_rl.text import as_text

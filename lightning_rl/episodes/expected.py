@@ -1,7 +1,7 @@
 """What a task wanted, in words that a person can hold against the agent's answer."""
 
 from lightning_rl.config import AgentSettings
-from lightning_rl.episodes.tasks import Fields
+from lightning_rl.episodes.fields import Fields
 from lightning_rl.records import Task
 from lightning_rl.text import as_text
 

@@ -8,11 +8,11 @@ from typing import Any
 import msgspec
 
 from lightning_rl.config import GuidanceSettings
+from lightning_rl.episodes.fields import field_name
 from lightning_rl.episodes.narration import what_happened
 from lightning_rl.episodes.programs import Program
 from lightning_rl.episodes.runner import Runner
 from lightning_rl.episodes.successes import Successes
-from lightning_rl.episodes.tasks import field_name
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Method
 from lightning_rl.records import NOT_THE_POLICYS, Episode, Guidance, Phase, Skip, Status, Task

@@ -18,8 +18,8 @@ from typing import Any
 
 import msgspec
 
+from lightning_rl.episodes.fields import Fields
 from lightning_rl.episodes.inside.invoke import class_refusal
-from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import import_function
 from lightning_rl.ids import shared_prompt

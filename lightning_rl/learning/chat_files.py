@@ -4,7 +4,7 @@ import contextlib
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_rl.episodes.tasks import Fields
+from lightning_rl.episodes.fields import Fields
 from lightning_rl.records import Json
 from lightning_rl.system.logs import log, once
 from lightning_rl.system.wire import tool_call

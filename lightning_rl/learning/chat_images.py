@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.episodes.tasks import Fields
+from lightning_rl.episodes.fields import Fields
 from lightning_rl.images import data_url, is_inline
 from lightning_rl.records import Json
 

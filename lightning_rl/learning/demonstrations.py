@@ -8,7 +8,9 @@ from typing import Any
 from msgspec.structs import replace
 
 from lightning_rl.engines.template import renderable
-from lightning_rl.episodes.tasks import Fields, is_arrow, read_rows
+from lightning_rl.episodes.fields import Fields
+from lightning_rl.episodes.row_files import is_arrow
+from lightning_rl.episodes.tasks import read_rows
 from lightning_rl.errors import InputError
 from lightning_rl.gateway import requests
 from lightning_rl.gateway.errors import ApiError

@@ -8,7 +8,7 @@ from typing import Any
 from lightning_rl.episodes.logs import exchanges, langfuse, langsmith, otlp
 from lightning_rl.episodes.logs.entries import WRONG_SHAPE, Log, Passed, plain_keys
 from lightning_rl.episodes.logs.messages import gist
-from lightning_rl.episodes.tasks import placed_rows
+from lightning_rl.episodes.row_files import placed_rows
 from lightning_rl.errors import InputError
 from lightning_rl.gateway.protocols import FindReply
 from lightning_rl.records import Json

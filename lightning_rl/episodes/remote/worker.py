@@ -21,11 +21,11 @@ from lightning_rl.config import AgentSettings, validated
 from lightning_rl.episodes.agent import Agent
 from lightning_rl.episodes.answer_key import Watch, reward_files
 from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.fields import Fields
 from lightning_rl.episodes.play import Player
 from lightning_rl.episodes.reward_worker import Unscorable
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.episodes.task_commands import TaskCommands
-from lightning_rl.episodes.tasks import Fields
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.gateway.leases import Renew, Settle, Take, Taken
 from lightning_rl.gateway.pool import LOST_CALL, LOST_GATEWAY, Closed
