@@ -5,27 +5,20 @@ import contextlib
 import copy
 import inspect
 import os
-import socket
-import sys
-import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from lightning_rl.config import AgentSettings, RewardSettings
-from lightning_rl.episodes import reward_worker
+from lightning_rl.episodes.reward_pool import RewardPool
 from lightning_rl.episodes.reward_worker import CutShort, Unscorable, as_rewards, why_unscored
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Cache, Method
 from lightning_rl.records import Episode, Json, Reward, Span, Task
 from lightning_rl.store import Store
-from lightning_rl.system.compact import CompactEpisode
-from lightning_rl.system.keys import without_secrets
-from lightning_rl.system.launcher import Launcher, Process
 from lightning_rl.system.logs import log, once
 from lightning_rl.text import read_text, without_keys
 
@@ -33,93 +26,6 @@ SERVER_VARIABLE = "LIGHTNING_RL_REWARD_SERVER"
 """The socket of a fork server that already holds the reward function."""
 FAILURE = "failure"
 """The name of the failure reward."""
-MAX_WORKERS = 32
-SLOW_SECONDS = 0.5
-
-
-@dataclass(eq=False)
-class _Worker:
-    """A process that holds a reward function."""
-
-    process: Process
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
-
-    async def receive(self) -> Json:
-        with contextlib.suppress(ConnectionError):
-            if (line := await self.reader.readline()).endswith(b"\n"):
-                return msgspec.json.decode(line)
-        raise Unscorable("the reward function's process died")
-
-
-class _Workers:
-    """One process for a quick function. More are started, one at a time, while episodes wait for a slow one."""
-
-    def __init__(self, target: str, seconds: float) -> None:
-        self._target, self._seconds = target, seconds
-        running = os.environ.pop(SERVER_VARIABLE, None)
-        self._launcher, self._forks = Launcher(running=int(running) if running else None), bool(running)
-        self._idle = asyncio.Queue[_Worker]()
-        self._began: dict[_Worker, float] = {}  # every worker, with when its call began
-        self._starting, self._slow = False, False
-        self._arguments: list[str] = []
-
-    async def add(self) -> None:
-        ours, theirs = socket.socketpair()
-        argv = [sys.executable, "-P", "-m", reward_worker.__name__, self._target]
-        self._starting, worker = True, None
-        try:
-            with theirs:
-                streams, forked = (theirs.fileno(), 2, 2), [self._target] if self._forks else []
-                process = await self._launcher.start(argv, without_secrets(os.environ), Path.cwd(), streams, 0, forked)
-            worker = _Worker(process, *await asyncio.open_connection(sock=ours, limit=2**24))
-            self._began[worker] = float("inf")
-            if "error" in (hello := await worker.receive()):
-                raise InputError(hello["error"])
-            self._arguments = hello["arguments"]
-            self._idle.put_nowait(worker)
-        except Unscorable:
-            raise InputError(f"Importing {self._target} ended the process.") from None
-        finally:
-            self._starting = False
-
-    async def _free_worker(self) -> _Worker:
-        while True:
-            slow = self._slow or min(self._began.values(), default=0) < time.monotonic() - SLOW_SECONDS
-            if slow and self._idle.empty() and not self._starting and len(self._began) < MAX_WORKERS:
-                await asyncio.shield(self.add())
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(SLOW_SECONDS):
-                    return await self._idle.get()
-
-    async def score(self, offered: Json) -> list[Reward]:
-        arguments = {name: offered[name] for name in self._arguments}
-        if "episode" in arguments:
-            arguments["episode"] = CompactEpisode.of(arguments["episode"])
-        worker = await self._free_worker()
-        self._began[worker] = time.monotonic()
-        worker.writer.write(msgspec.json.encode(arguments, enc_hook=str) + b"\n")
-        try:
-            async with asyncio.timeout(self._seconds):
-                reply = await worker.receive()
-        except BaseException:
-            self._remove(worker)
-            raise
-        self._slow, self._began[worker] = self._began[worker] < time.monotonic() - SLOW_SECONDS, float("inf")
-        self._idle.put_nowait(worker)
-        if "error" in reply:
-            raise Unscorable(reply["error"])
-        return msgspec.convert(reply["rewards"], list[Reward])
-
-    def _remove(self, worker: _Worker) -> None:
-        del self._began[worker]
-        worker.writer.close()
-        worker.process.abandon()
-
-    def close(self) -> None:
-        for worker in list(self._began):
-            self._remove(worker)
-        self._launcher.close()
 
 
 @dataclass
@@ -162,7 +68,7 @@ class Scorer:
         self._settings, self.several = settings, len(settings.rewards) > 1
         self._shapers = [Method("shape", name, settings.methods) for name in settings.shaping if not live]
         self.functions = [target for target in settings.rewards if ".py:" in target and not live]
-        self._workers: dict[str, _Workers] = {}
+        self._pools: dict[str, RewardPool] = {}  # by function
         self.plugins: list[Method] = []
         self.source, self.gives_rewards = "", bool(settings.reward)
         for target in settings.rewards:
@@ -206,9 +112,10 @@ class Scorer:
         with contextlib.ExitStack() as stack:
             called_here = [] if self._settings.runner.remote else self.functions
             for target in called_here:
-                workers = stack.enter_context(contextlib.closing(_Workers(target, self._settings.timeout)))
-                self._workers[target] = workers
-                await workers.add()
+                fork_server = os.environ.pop(SERVER_VARIABLE, None)
+                pool = RewardPool(target, self._settings.timeout, int(fork_server) if fork_server else None)
+                self._pools[target] = stack.enter_context(contextlib.closing(pool))
+                await pool.add()
             yield
 
     def _offered(self, task: Task, episode: Episode, workdir: Path | None) -> Json:
@@ -218,8 +125,8 @@ class Scorer:
         """The part of `score` that happens where the agent ran. Raises Unscorable."""
         rewards = list[Reward]()
         with self._failures():
-            for target, workers in self._workers.items():
-                scored = await workers.score(self._offered(task, episode, workdir))
+            for target, pool in self._pools.items():
+                scored = await pool.score(self._offered(task, episode, workdir))
                 rewards += self._named(scored, target.rpartition(":")[2])
         return rewards
 
