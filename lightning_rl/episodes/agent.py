@@ -134,21 +134,24 @@ class Agent:
 
         if outcome.exit_code and not outcome.stderr.strip() and command.adapter:  # some print their errors there
             outcome.stderr = outcome.stdout[-2000:].decode(errors="replace")
-        source = self._settings.answer
-        if source.startswith("file:"):
-            file = room.workspace / source.removeprefix("file:")
-            is_inside = file.is_relative_to(room.workspace)
-            answer = _read_start(room.folders.workspace / file.relative_to(room.workspace) if is_inside else file)
-        elif source == "last-line" and self._settings.agent:
-            answer = _read_start(room.folders.of("agent", "exchange") / "out")
-        elif source == "last-line":
-            answer = outcome.stdout.rstrip().rpartition(b"\n")[2]
-        else:
-            answer = outcome.stdout if source == "stdout" else b""
+        answer = self._answer(room, outcome.stdout)
         if len(answer) > MAX_ANSWER_BYTES and not outcome.fault:
             outcome.fault, outcome.error = Fault.TOO_MUCH_OUTPUT, "gave an answer over the limit of 1 MiB"
         outcome.answer = answer[:MAX_ANSWER_BYTES].decode("utf-8-sig", "replace")
         return outcome
+
+    def _answer(self, room: Room, stdout: bytes) -> bytes:
+        """Empty for `last-reply`, which the `Player` takes from the recorded calls."""
+        source = self._settings.answer
+        if source.startswith("file:"):
+            file = room.workspace / source.removeprefix("file:")
+            is_inside = file.is_relative_to(room.workspace)
+            return _read_start(room.folders.workspace / file.relative_to(room.workspace) if is_inside else file)
+        if source == "last-line" and self._settings.agent:
+            return _read_start(room.folders.of("agent", "exchange") / "out")
+        if source == "last-line":
+            return stdout.rstrip().rpartition(b"\n")[2]
+        return stdout if source == "stdout" else b""
 
     def _seconds(self, environment: TaskEnvironment) -> float:
         """A task's own limit takes the place of the default."""

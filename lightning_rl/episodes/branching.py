@@ -46,9 +46,8 @@ def diverged(branch: Episode, parent: Episode) -> bool:
     """Whether it failed to repeat the parent's calls up to its point, and then to ask the same policy the same."""
     point = branch.branch_point or 0
     record = [call for call in parent.calls if call.delivered]
-    if {call.response_id for call in record if call.index < point} != {call.replay_of for call in branch.calls} - {
-        None
-    }:
+    to_replay = {call.response_id for call in record if call.index < point}
+    if to_replay != {call.replay_of for call in branch.calls if call.replay_of is not None}:
         return True
     original = next((call for call in record if call.index >= point), None)
     fresh = [call for call in branch.calls if call.delivered and not call.replay_of]

@@ -129,7 +129,7 @@ class Command:
                     raise InputError(f"The tasks have no {name!r}. Did you mean {near[0]!r}?")
         for task in tasks:
             try:
-                arguments = self.filled({"episode": "", "workdir": "", **task.fields})
+                arguments = self.filled({**dict.fromkeys(RESERVED, ""), **task.fields})
             except KeyError as error:
                 nearest = suggest(error.args[0], Fields(task.fields).names())
                 raise InputError(f"Task {task.id} has no {error.args[0]!r}. {nearest}") from None

@@ -63,7 +63,7 @@ async def never_waits() -> float:
     return 0.0
 
 
-def plainly(launcher: Launcher) -> Launch:
+def launched_by(launcher: Launcher) -> Launch:
     return lambda start, streams: launcher.start(start.argv, start.env, start.cwd, streams, 0.5, entry=start.entry)
 
 
@@ -112,7 +112,8 @@ async def _run(room: Room, start: Start, launch: Launch, seconds: float, waited:
     if (code := process.exit.result()) and (exceeded := start.exceeded_limit()):
         fault, error = Fault.OVER_LIMIT, exceeded
     error = error or (describe_exit(code) if code != 0 else None)
-    outcome = Outcome(code, "", stderr.data.decode(errors="replace"), fault, error, stdout=bytes(stdout.data))
+    outcome = Outcome(code, fault=fault, error=error)
+    outcome.stdout, outcome.stderr = bytes(stdout.data), stderr.data.decode(errors="replace")
     if fault != Fault.OVER_LIMIT:
         outcome.outage = _outage(room, start, process, ran_out_of_memory=machine.kills_for_memory() > kills)
     return outcome

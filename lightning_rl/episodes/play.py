@@ -67,7 +67,7 @@ class Player:
             except SandboxFailed as error:
                 outcome = Outcome(None, fault=Fault.NO_START, error=f"could not be run: {error}")
             recorded, outage = await link.close(episode)
-            result = self._judge(task, recorded, outcome, outage)
+            result = self._result(task, recorded, outcome, outage)
             if self.settings.answer == "last-reply":
                 own = [call for call in recorded.calls if call.response is not None and not call.is_aside]
                 outcome.answer = message_text(own[-1].response or {}) if own else ""
@@ -90,18 +90,13 @@ class Player:
             self.watch.check(task)
         return outcome
 
-    def _judge(self, task: Task, episode: Episode, outcome: Outcome, outage: str | None) -> Result:
-        answered = [call for call in episode.calls if call.response is not None]
-        # An error that the client's own retry got past did no harm.
-        unmet = [
-            call.error
-            for call in episode.calls
-            if call.skipped == Skip.ENGINE_ERROR
-            and not any(later.index > call.index and later.messages == call.messages for later in answered)
-        ]
-        if unmet or outage or outcome.outage:
-            return Result(status=Status.OUTAGE, error=unmet[0] if unmet else outage or outcome.outage)
+    def _result(self, task: Task, episode: Episode, outcome: Outcome, gateway_outage: str | None) -> Result:
+        engine_errors = _unrecovered_engine_errors(episode)
+        if engine_errors or gateway_outage or outcome.outage:
+            error = engine_errors[0] if engine_errors else gateway_outage or outcome.outage
+            return Result(status=Status.OUTAGE, error=error)
 
+        was_answered = any(call.response is not None for call in episode.calls)
         refusal = next((call.error for call in episode.calls if call.skipped == Skip.REFUSED), None)
         fault, error = outcome.fault, outcome.error
         if episode.fault == Fault.TOO_MANY_CALLS:
@@ -111,14 +106,27 @@ class Player:
             if episode.calls and episode.calls[-1].skipped == Skip.CONTEXT_OVERFLOW:  # it did not get past the refusal
                 fault, error = Fault.CONTEXT_OVERFLOW, f"outgrew the model's context: {episode.calls[-1].error}"
             elif not self.scores_crashes:
-                fault = Fault.CRASH if answered else Fault.NO_START
+                fault = Fault.CRASH if was_answered else Fault.NO_START
                 error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
         stated = self.settings.score_unfinished
         scores_unfinished = task.has_verifier if stated is None else stated
         if fault in (Fault.TOO_MANY_CALLS, Fault.TIMEOUT):
             error = f"{error}. To score such episodes as they stand: --set score_unfinished=true"
             fault = None if scores_unfinished else fault
-        elif fault in (Fault.CRASH, Fault.CONTEXT_OVERFLOW) and answered and task.has_verifier and scores_unfinished:
+        elif (
+            fault in (Fault.CRASH, Fault.CONTEXT_OVERFLOW) and was_answered and task.has_verifier and scores_unfinished
+        ):
             fault = None  # coding agents exit with an error when a reply is cut off, whatever they have done by then
         status = Status.TIMED_OUT if fault == Fault.TIMEOUT else Status.FAILED if fault else Status.COMPLETED
         return Result(status=status, fault=fault, error=error if fault else None)
+
+
+def _unrecovered_engine_errors(episode: Episode) -> list[str | None]:
+    """An error that the client's own retry got past did no harm."""
+    answered = [call for call in episode.calls if call.response is not None]
+    return [
+        call.error
+        for call in episode.calls
+        if call.skipped == Skip.ENGINE_ERROR
+        and not any(later.index > call.index and later.messages == call.messages for later in answered)
+    ]

@@ -161,11 +161,10 @@ class Runner:
 
     def _is_verdict(self, episode: Episode) -> bool:
         """Whether the episode says something about the policy. Others may go better now that the user has acted."""
-        failed = episode.status in (Status.FAILED, Status.TIMED_OUT)
-        current = episode.started >= self._reusable_since
-        return (
-            current and bool(episode.turns) and (failed or (episode.status == Status.COMPLETED and not episode.error))
-        )
+        if episode.started < self._reusable_since or not episode.turns:
+            return False
+        is_scored = episode.status == Status.COMPLETED and not episode.error
+        return is_scored or episode.status in (Status.FAILED, Status.TIMED_OUT)
 
     def _warn_if_failing_pays(self, group: list[Episode]) -> None:
         """A failure is ranked within its group only. In a mean over groups its 0 would beat negative scores."""
@@ -195,9 +194,8 @@ class Runner:
         unseen = [episode for episode in failures if not episode.rewards]
         weights, agents = self._settings.reward_weights, {each.agent for episode in group for each in episode.rewards}
         finished = [episode for episode in group if not episode.fault]
-        scores = [each.reward for each in finished] + [
-            each.total(weights, agent) for each in finished for agent in agents
-        ]
+        scores = [each.reward for each in finished]
+        scores += [each.total(weights, agent) for each in finished for agent in agents]
         lowest = min([0.0, *(score for score in scores if score is not None)])
         value = lowest if self._settings.failure_reward is None else self._settings.failure_reward
         with self._store.transaction():

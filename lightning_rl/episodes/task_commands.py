@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from lightning_rl.config import AgentSettings
-from lightning_rl.episodes.execution import Outcome, execute, plainly
+from lightning_rl.episodes.execution import Outcome, execute, launched_by
 from lightning_rl.episodes.reward_worker import CutShort, Unscorable
 from lightning_rl.episodes.sandboxes import links
 from lightning_rl.episodes.sandboxes.room import Job, Room, SandboxFailed
@@ -31,7 +31,7 @@ class TaskCommands:
         self._launcher.close()
 
     async def _run(self, room: Room, job: Job, seconds: float | None) -> Outcome:
-        return await execute(room, job, plainly(self._launcher), seconds or self._settings.timeout)
+        return await execute(room, job, launched_by(self._launcher), seconds or self._settings.timeout)
 
     async def set_up(self, room: Room, environment: TaskEnvironment) -> None:
         """Raises SandboxFailed."""

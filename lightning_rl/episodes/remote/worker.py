@@ -43,20 +43,12 @@ VERSION = f"{version('lightning-rl')} (worker protocol 4)"
 """A run and its workers must have the same. Raise the number when their messages change."""
 MAX_TAKEN = 8
 """The most episodes taken at once, so that workers share them."""
-_SHARED = {
-    "command",
-    "agent",
-    "python",
-    "directory",
-    "workspace",
-    "fork",
-    "answer",
-    "expected_field",
-    "reference",
-    "timeout",
+_SETTINGS = {
+    *("command", "agent", "python", "directory", "workspace", "fork", "route"),
+    *("answer", "expected_field", "reference", "timeout", "max_calls"),
 }
-_SHARED |= {"max_calls", "route"}
-_ALSO_SHARED = {"sandbox", "isolation", "reward_weights", "max_tokens"}
+_MORE_SETTINGS = {"sandbox", "isolation", "reward_weights", "max_tokens"}
+"""What workers are told, in the two fields of `Work` that have these names. A new setting goes into the second."""
 
 
 def describe_work(
@@ -68,14 +60,14 @@ def describe_work(
 ) -> Work:
     """Reward plugins stay with the trainer, and so do their settings."""
     work = Work(
-        settings=settings.model_dump(mode="json", include=_SHARED) | {"reward": scorer.functions},
+        settings=settings.model_dump(mode="json", include=_SETTINGS) | {"reward": scorer.functions},
         version=VERSION,
         several_rewards=scorer.several,
         scores_crashes=scorer.scores_crashes,
         lease_seconds=settings.runner.lease_seconds,
         sources=_sources(command, scorer),
         score_unfinished=settings.score_unfinished,
-        more_settings=settings.model_dump(mode="json", include=_ALSO_SHARED),
+        more_settings=settings.model_dump(mode="json", include=_MORE_SETTINGS),
         secrets=list(map(str, secrets)),
         watched=list(map(str, guarded)),
     )
