@@ -88,9 +88,8 @@ class Credit:
         for episode in [*everything, *earlier.values()]:
             if calls := [call for call in episode.calls if call.id in result.advantages or call.id in result.recalled]:
                 result.episodes.append(replace(episode, calls=calls))
-        for episode in [] if self._uses_call_rewards else everything:
-            summed = {each.name for each in episode.rewards if _sums_call_rewards(each, episode)}
-            result.ignored_call_rewards += sum(each.name not in summed for each in episode.rewards if each.response_id)
+        if not self._uses_call_rewards:
+            result.ignored_call_rewards = sum(map(_count_unsummed_call_rewards, everything))
         return result
 
     def _batch(self, groups: Iterable[list[Episode]]) -> Batch:
@@ -105,8 +104,9 @@ class Credit:
 
     def _view(self, episode: Episode, agent: str | None, named: list[str]) -> Episode:
         """The episode as plugins see it for this agent: its reward, and a trainable call for each of its turns."""
-        own, rated = {call.id for call in calls_of(episode, agent, named)}, None
+        own = {call.id for call in calls_of(episode, agent, named)}
         calls: list[Call] = []
+        rated: int | None = None  # how many of them come no later than the last call with a reward
         for call, *_ in self._turns(episode):
             if call.skipped is None and call.id in own:
                 calls.append(replace(call, reward=call.reward if self._uses_call_rewards else None))
@@ -167,6 +167,12 @@ def named_agents(episodes: list[Episode]) -> list[str]:
 def calls_of(episode: Episode, agent: str | None, named: list[str]) -> list[Call]:
     """None stands for all the agents that are not named."""
     return [call for call in episode.calls if (call.agent if call.agent in named else None) == agent]
+
+
+def _count_unsummed_call_rewards(episode: Episode) -> int:
+    """Those that no reward for the whole episode repeats."""
+    summed = {each.name for each in episode.rewards if _sums_call_rewards(each, episode)}
+    return sum(each.name not in summed for each in episode.rewards if each.response_id)
 
 
 def _sums_call_rewards(reward: Reward, episode: Episode) -> bool:

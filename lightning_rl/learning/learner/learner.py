@@ -93,13 +93,14 @@ class Learner:
         self, samples: list[Sample], totals: Totals, number: int | None = None, pace: Pace = FULL_PACE
     ) -> tuple[PolicyVersion, StepFigures]:
         """Trains on the sampled calls, then imitates the others. Saves the next version, under `number` if given."""
-        samples, shown = ([each for each in samples if bool(each.logprobs) == kind] for kind in (True, False))
-        parts = self._minibatches(samples) if samples else []
+        sampled = [each for each in samples if each.logprobs]
+        to_imitate = [each for each in samples if not each.logprobs]
+        parts = self._minibatches(sampled) if sampled else []
         _set_rate(self._optimiser, self._rate * pace.run)
         if len(parts) > 1:
-            self._fix_old_logprobs(samples)
+            self._fix_old_logprobs(sampled)
         updates = [self.update(part, totals, len(parts) / self._epochs) for part in parts]
-        imitations = [self.imitate(batch, pace) for batch in imitation_batches(shown)]
+        imitations = [self.imitate(batch, pace) for batch in imitation_batches(to_imitate)]
         packed = sum(measured.tokens_packed for measured, _ in updates) // self._epochs
         packed += sum(measured.tokens_packed for measured, _ in imitations)
         updates += imitations
@@ -145,9 +146,8 @@ class Learner:
         if self._muon:  # its updates are all of one size, which a few replies should not have
             _set_rate(self._muon, min(pace.run, pace.imitation) * min(1, len(samples) / SMALLEST_BATCH))
             return self.update(*imitated(samples), optimiser=self._muon)
-        _set_rate(
-            self._optimiser, self._rate * pace.run * (1 if self._settings.learning_rate else IMITATION_RATE_FACTOR)
-        )
+        factor = 1 if self._settings.learning_rate else IMITATION_RATE_FACTOR
+        _set_rate(self._optimiser, self._rate * pace.run * factor)
         return self.update(*imitated(samples))
 
     @torch.no_grad()
@@ -182,14 +182,13 @@ class Learner:
     def _within_memory(self, samples: list[Sample], work: Callable[[list[Sample]], T]) -> list[T]:
         """Every rank's result of the work on the samples that fit. If one runs out of memory, the longest do not."""
         while True:
-            fitting, budget = (
-                [each for each in samples if each.length <= (self.longest_call or each.length)],
-                self._budget,
-            )
+            fitting = [each for each in samples if not self.longest_call or each.length <= self.longest_call]
+            budget_before = self._budget
             results = ranks.gathered(self._with_smaller_budgets(partial(work, fitting)))
             if None not in results:
                 return [result for result in results if result is not None]
-            longest, self._budget = max(sample.length for sample in fitting), budget
+            self._budget = budget_before
+            longest = max(sample.length for sample in fitting)
             if longest <= self._least_budget:
                 raise RunError(
                     f"The learner ran out of memory on calls of only {longest:,} tokens. "
@@ -261,7 +260,7 @@ class Learner:
         return [found.get(place, []) for place in range(len(samples))]
 
     def _accumulate_own(self, totals: Totals, samples: list[Sample]) -> Measured:
-        measured, wanted = Measured(), self._settings.gradient_checkpointing
+        measured, stated = Measured(), self._settings.gradient_checkpointing
         for role, own in self._own_share(samples):
             base = {}
             if self._settings.kl:
@@ -269,8 +268,8 @@ class Learner:
                 with self.policy.at_the_start(role) as reference:
                     base = dict(zip(map(id, sampled), self._passes(reference).logprobs(sampled), strict=True))
             has_long_row = not self.policy.kernel and any(sample.length > self._budget for sample in own)
-            usual = self._on_gpu or self._settings.sharded or has_long_row
-            self.policy.checkpoint_layers(usual if wanted is None else wanted)
+            by_default = self._on_gpu or self._settings.sharded or has_long_row
+            self.policy.checkpoint_layers(by_default if stated is None else stated)
             for part in self._passes(role).over(own):
                 loss = self._loss.of(self.policy.model, part, totals, base, measured)
                 if torch.is_grad_enabled():

@@ -53,6 +53,8 @@ class _Trunk:
 
 
 class _Work(IntEnum):
+    """What a rank wants to do next. The ranks together do the lowest."""
+
     FORWARD = 0
     FORWARD_AND_BACKWARD = 1
     NONE = 2
@@ -195,9 +197,9 @@ class Passes:
 
     def _wait_for_turn(self, work: _Work) -> None:
         """Under FSDP every pass needs every rank's shards, so a rank joins the others' passes, with a lone token."""
-        while self.sharded and (due := min(ranks.gathered(work))) < work:
+        while self.sharded and (next_work := min(ranks.gathered(work))) < work:
             idle = pack([Sample(prompt_ids=Ids.of([0]), response_ids=[0])])
-            with torch.set_grad_enabled(due == _Work.FORWARD_AND_BACKWARD), self.acting():
+            with torch.set_grad_enabled(next_work == _Work.FORWARD_AND_BACKWARD), self.acting():
                 hidden, _ = self._run(idle, range(1), np.zeros(0, int), [])
             if hidden.requires_grad:
                 hidden[:0].sum().backward()

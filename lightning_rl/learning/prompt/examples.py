@@ -110,11 +110,9 @@ def _plain(thread: list[Json]) -> list[Json]:
         elif text:
             turns.append({"role": message["role"], "content": text})
     # An agent may stop at a tool's result. The next turn is the user's, which some templates take only after a reply.
-    return (
-        [*turns, {"role": "assistant", "content": turns[-1]["content"]}]
-        if turns[-1:] and turns[-1]["role"] == "tool"
-        else turns
-    )
+    if turns and turns[-1]["role"] == "tool":
+        turns.append({"role": "assistant", "content": turns[-1]["content"]})
+    return turns
 
 
 def with_call_ids(turns: list[Json]) -> list[Json]:

@@ -1,10 +1,10 @@
 """The improver that learns in the prompt: plugins make instructions and examples of a batch. It needs no torch."""
 
 import copy
+import dataclasses
 import inspect
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import replace as replace_in
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -78,9 +78,10 @@ class PromptImprover:
             await self._weights.go_on_from(version)
 
     async def improve(self, groups: Groups, progress: Progress, more: Callable[[], Awaitable[Groups]]) -> Improvement:
-        so_far = (
-            await self._weights.improve(groups, progress, more) if self._weights else self._nothing(groups, progress)
-        )
+        if self._weights:
+            so_far = await self._weights.improve(groups, progress, more)
+        else:
+            so_far = self._unchanged(groups, progress)
         began, state, before = time.monotonic(), so_far.plugin_state, self._head.prompt or Additions()
         instructions, solved, new = dict(before.instructions), self._solved(so_far.groups, state), list[Episode]()
         for plugin in self._plugins:
@@ -102,9 +103,9 @@ class PromptImprover:
         version = so_far.version
         if added or instructions != before.instructions:
             version = replace(self._next_version() if version == self._head else version, prompt=after)
-        return replace_in(so_far, version=version, figures=figures, examples=added)
+        return dataclasses.replace(so_far, version=version, figures=figures, examples=added)
 
-    def _nothing(self, groups: Groups, progress: Progress) -> Improvement:
+    def _unchanged(self, groups: Groups, progress: Progress) -> Improvement:
         figures = ImproverFigures(
             tokens_flat=0, tokens_sent=0, tokens_packed=0, logprob_gap=None, drift=None, gap_alarm=0, learner_seconds=0
         )
