@@ -108,14 +108,13 @@ class Player:
             elif not self.scores_crashes:
                 fault = Fault.CRASH if was_answered else Fault.NO_START
                 error = f"{error}, after the engine refused a call: {refusal}" if refusal else error
+        can_be_verified = was_answered and task.has_verifier
         stated = self.settings.score_unfinished
         scores_unfinished = task.has_verifier if stated is None else stated
         if fault in (Fault.TOO_MANY_CALLS, Fault.TIMEOUT):
             error = f"{error}. To score such episodes as they stand: --set score_unfinished=true"
             fault = None if scores_unfinished else fault
-        elif (
-            fault in (Fault.CRASH, Fault.CONTEXT_OVERFLOW) and was_answered and task.has_verifier and scores_unfinished
-        ):
+        elif fault in (Fault.CRASH, Fault.CONTEXT_OVERFLOW) and can_be_verified and scores_unfinished:
             fault = None  # coding agents exit with an error when a reply is cut off, whatever they have done by then
         status = Status.TIMED_OUT if fault == Fault.TIMEOUT else Status.FAILED if fault else Status.COMPLETED
         return Result(status=status, fault=fault, error=error if fault else None)
