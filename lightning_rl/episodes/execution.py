@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.episodes.sandboxes import links
 from lightning_rl.episodes.sandboxes.room import Job, Room, Start
 from lightning_rl.errors import RunError
 from lightning_rl.records import Fault
@@ -148,10 +147,15 @@ async def _until_disk_limit(room: Room) -> str:
 
 
 def _bytes_in(folder: Path) -> int:
-    total = 0
-    with contextlib.suppress(OSError):  # the agent is still at work
-        for entry in links.entries(folder):
-            total += entry.stat(follow_symlinks=False).st_blocks * 512
+    """Less what goes away or cannot be read, since the agent is still at work. It follows no link."""
+    total, folders = 0, [str(folder)]
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    total += entry.stat(follow_symlinks=False).st_blocks * 512
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
     return total
 
 

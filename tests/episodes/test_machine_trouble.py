@@ -107,6 +107,22 @@ def test_a_full_disk_is_an_outage_unless_the_episode_filled_it(tmp_path, monkeyp
     assert machine.is_full(tmp_path, tmp_path, copied_from=tmp_path)
 
 
+@pytest.mark.parametrize("locked", ["one", "other"])
+def test_a_folder_that_cannot_be_read_hides_no_other_from_the_disk_limit(tmp_path, monkeypatch, locked):
+    for name in ("one", "other"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "data").write_bytes(os.urandom(2**20))
+    scandir = os.scandir
+
+    def refusing(path):  # permissions do not bind root
+        if path == str(tmp_path / locked):
+            raise PermissionError(path)
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert execution._bytes_in(tmp_path) // 2**20 == 1
+
+
 def test_a_pause_of_the_machine_is_not_the_agents_time(monkeypatch):
     async def episode():
         ended = asyncio.get_running_loop().create_future()

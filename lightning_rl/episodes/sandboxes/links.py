@@ -7,7 +7,7 @@ from itertools import dropwhile
 from pathlib import Path
 
 
-def entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
     """All that is under it, following no link."""
     folders = [str(folder)]
     while folders:
@@ -24,7 +24,7 @@ def disarm(folder: Path, seen_at: Path, is_program: Callable[[Path], bool]) -> N
     `seen_at` is where the agent saw the folder. Raises OSError for paths that are too long to follow.
     """
     _unlock(str(folder))
-    for entry in entries(folder):
+    for entry in _entries(folder):
         if entry.is_symlink():
             _check_link(Path(entry.path), folder, seen_at, is_program)
         elif entry.is_dir() or entry.is_file():
@@ -35,7 +35,7 @@ def disarm(folder: Path, seen_at: Path, is_program: Callable[[Path], bool]) -> N
 
 def make_writable(folder: Path) -> None:
     _unlock(str(folder))
-    for entry in entries(folder):
+    for entry in _entries(folder):
         if not entry.is_symlink():
             _unlock(entry.path, stat.S_IWUSR)
 
