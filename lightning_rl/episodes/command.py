@@ -12,8 +12,8 @@ from typing import Any
 
 from lightning_rl.config import AgentSettings
 from lightning_rl.episodes import programs
+from lightning_rl.episodes.fields import Fields, field_name
 from lightning_rl.episodes.task_environments import TaskEnvironments
-from lightning_rl.episodes.tasks import Fields, field_name
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.records import Task
 from lightning_rl.text import as_text
@@ -129,7 +129,7 @@ class Command:
                     raise InputError(f"The tasks have no {name!r}. Did you mean {near[0]!r}?")
         for task in tasks:
             try:
-                arguments = self.filled({"episode": "", "workdir": "", **task.fields})
+                arguments = self.filled({**dict.fromkeys(RESERVED, ""), **task.fields})
             except KeyError as error:
                 nearest = suggest(error.args[0], Fields(task.fields).names())
                 raise InputError(f"Task {task.id} has no {error.args[0]!r}. {nearest}") from None

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lightning_rl.episodes.sandboxes import links
 from lightning_rl.episodes.sandboxes.room import Job, Room, Start
 from lightning_rl.errors import RunError
 from lightning_rl.records import Fault
@@ -63,7 +62,7 @@ async def never_waits() -> float:
     return 0.0
 
 
-def plainly(launcher: Launcher) -> Launch:
+def launched_by(launcher: Launcher) -> Launch:
     return lambda start, streams: launcher.start(start.argv, start.env, start.cwd, streams, 0.5, entry=start.entry)
 
 
@@ -112,7 +111,8 @@ async def _run(room: Room, start: Start, launch: Launch, seconds: float, waited:
     if (code := process.exit.result()) and (exceeded := start.exceeded_limit()):
         fault, error = Fault.OVER_LIMIT, exceeded
     error = error or (describe_exit(code) if code != 0 else None)
-    outcome = Outcome(code, "", stderr.data.decode(errors="replace"), fault, error, stdout=bytes(stdout.data))
+    outcome = Outcome(code, fault=fault, error=error)
+    outcome.stdout, outcome.stderr = bytes(stdout.data), stderr.data.decode(errors="replace")
     if fault != Fault.OVER_LIMIT:
         outcome.outage = _outage(room, start, process, ran_out_of_memory=machine.kills_for_memory() > kills)
     return outcome
@@ -147,10 +147,15 @@ async def _until_disk_limit(room: Room) -> str:
 
 
 def _bytes_in(folder: Path) -> int:
-    total = 0
-    with contextlib.suppress(OSError):  # the agent is still at work
-        for entry in links.entries(folder):
-            total += entry.stat(follow_symlinks=False).st_blocks * 512
+    """Less what goes away or cannot be read, since the agent is still at work. It follows no link."""
+    total, folders = 0, [str(folder)]
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    total += entry.stat(follow_symlinks=False).st_blocks * 512
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
     return total
 
 

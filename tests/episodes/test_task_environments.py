@@ -10,6 +10,7 @@ from lightning_rl.config import Settings
 from lightning_rl.episodes.sandboxes import choice
 from lightning_rl.episodes.task_environments import TaskEnvironments
 from lightning_rl.errors import InputError
+from lightning_rl.records import Task, TaskEnvironment
 from support.agents import evaluate
 from support.coding import evaluate_folder, harbor_task, require_bubblewrap
 
@@ -83,6 +84,24 @@ def test_a_task_is_refused_where_no_sandbox_can_run_it(project, monkeypatch, con
     harbor_task(project, "odd-one", config)
     with pytest.raises(InputError, match=f"odd-one.*{words}"):
         choice.kind_for(read(project)[0], Settings(sandbox=sandbox))
+
+
+@pytest.mark.parametrize(
+    ("environment", "sandbox", "kind"),
+    [
+        (None, None, "none"),
+        (None, "none", "none"),
+        (None, "bubblewrap", "bubblewrap"),
+        (TaskEnvironment(verifier="true"), None, "none"),
+        (TaskEnvironment(writes_reward=True), None, "bubblewrap"),
+        (TaskEnvironment(image="x"), None, "docker"),
+        (TaskEnvironment(image_folder="x"), "podman", "podman"),
+    ],
+)
+def test_a_task_gets_the_sandbox_that_was_asked_for_or_the_least_that_it_needs(monkeypatch, environment, sandbox, kind):
+    monkeypatch.setattr(choice, "why_unusable", lambda kind: None)
+    task, settings = Task("t", {}, environment), Settings(sandbox=sandbox)
+    assert (choice.kind_for(task, settings), choice.is_unconfined(task, settings)) == (kind, kind == "none")
 
 
 def test_a_verifiers_reward_is_read_and_a_missing_one_is_not_zero(project, engine):
@@ -181,6 +200,7 @@ def test_an_answer_that_hangs_the_reward_fails_unless_all_do(project, engine):
 FAKE_ENGINE = """
 import json, os, pathlib, sys
 arguments = sys.argv[1:]
+assert not os.environ.keys() & {"LIGHTNING_RL_API_KEY", "LIGHTNING_RL_STORE_PASSWORD"}, "it has the run's secrets"
 with open(os.environ["COMMANDS"], "a") as file:
     print(json.dumps(arguments), file=file)
 if arguments[0] == "inspect":
@@ -203,6 +223,7 @@ if "--env=OPENAI_API_KEY" in arguments:  # the agent's call, as the relay's cont
 def test_the_commands_that_a_container_engine_is_given(project, engine, name):
     project.write(f"bin/{name}", f"#!{sys.executable} -I{FAKE_ENGINE}").chmod(0o755)
     project.env |= {"PATH": f"{project.folder}/bin:{os.environ['PATH']}", "COMMANDS": str(project.folder / "commands")}
+    project.env |= {"LIGHTNING_RL_API_KEY": "a-key-for-the-test", "LIGHTNING_RL_STORE_PASSWORD": "a-password"}
     harbor_task(project, "one", "environment.memory_mb = 512", **{"environment/Dockerfile": "FROM scratch"})
     result = evaluate_folder(project, engine, "--sandbox", name, "--", "agent-of-the-image", "{id}")
     assert result.json["reward"] == 0.75 and project.export("episodes")[0]["answer"] == "HTTP/1.1 200"
