@@ -103,6 +103,6 @@ def printable(text: str) -> str:
 def without_keys(text: str) -> str:
     """An error's text without this environment's secrets, since providers quote a wrong key back."""
     for name, value in os.environ.items():
-        if re.search("KEY|TOKEN|SECRET", name) and len(value) >= 8:
+        if re.search("KEY|TOKEN|SECRET|PASSWORD", name) and len(value) >= 8:
             text = text.replace(value, "[key]")
     return text

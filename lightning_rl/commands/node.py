@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 from argparse import Namespace
 from pathlib import Path
 
@@ -13,13 +12,13 @@ from lightning_rl.engines.nodes.server import NodeServer
 from lightning_rl.errors import InputError
 from lightning_rl.store.directory import locked
 from lightning_rl.system.concurrency import interruptible
-from lightning_rl.system.keys import KEY_VARIABLE
+from lightning_rl.system.keys import KEY_VARIABLE, key_in_environment
 from lightning_rl.system.logs import BOLD, log
 from lightning_rl.system.web_server import listen, url_of
 
 
 def node(arguments: Namespace) -> int:
-    if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
+    if not (key := key_in_environment()):
         raise InputError(f"A node runs what a run tells it to. Set {KEY_VARIABLE} to a secret, here and for the run.")
     with locked(folder := arguments.directory.absolute(), "--directory"), contextlib.suppress(KeyboardInterrupt):
         interruptible(_serve(folder, key, arguments.host, arguments.port))

@@ -31,7 +31,7 @@ _ABOUT_THE_POLICY = (
 _ABOUT_THE_EPISODES = (
     *("command", "agent", "python", "directory", "workspace", "answer", "sandbox", "isolation", "environment"),
     *("reward", "expected_field", "success_above", "reference", "max_tokens", "max_calls", "route", "max_cost"),
-    *("timeout", "evaluation", "shaping", "failure_reward", "score_unfinished"),
+    *("timeout", "evaluation", "shaping", "failure_reward", "score_unfinished", "fork"),
 )
 
 

@@ -1,14 +1,13 @@
 """The command that runs episodes for a trainer elsewhere."""
 
 import contextlib
-import os
 from argparse import Namespace
 
 from lightning_rl.config import server_url
 from lightning_rl.episodes.remote.worker import work
 from lightning_rl.errors import InputError
 from lightning_rl.system.concurrency import interruptible
-from lightning_rl.system.keys import KEY_VARIABLE
+from lightning_rl.system.keys import KEY_VARIABLE, key_in_environment
 
 
 def worker(arguments: Namespace) -> int:
@@ -17,7 +16,7 @@ def worker(arguments: Namespace) -> int:
         raise InputError(f"--url {wrong[0]} must be a gateway's address, such as http://trainer:8765.")
     if arguments.concurrency < 1:
         raise InputError("--concurrency must be at least 1.")
-    if not (key := os.environ.get(KEY_VARIABLE, "").strip()):
+    if not (key := key_in_environment()):
         raise InputError(f"Set {KEY_VARIABLE} to the key that the run was started with.")
     with contextlib.suppress(KeyboardInterrupt):
         interruptible(work([*urls.values()], key, arguments.concurrency, arguments.directory, arguments.python))

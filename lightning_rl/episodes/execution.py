@@ -8,7 +8,6 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from lightning_rl.episodes.sandboxes.room import Job, Room, Start
@@ -16,6 +15,7 @@ from lightning_rl.errors import RunError
 from lightning_rl.records import Fault
 from lightning_rl.system import machine
 from lightning_rl.system.launcher import Launcher, Process, describe_exit
+from lightning_rl.system.machine import bytes_in
 
 MAX_OUTPUT_BYTES = 64 * 2**20
 KEPT_STDOUT_BYTES, KEPT_STDERR_BYTES = 2**21, 2**13
@@ -142,21 +142,8 @@ async def _until_disk_limit(room: Room) -> str:
     while True:
         await asyncio.sleep(0.5)
         most_free = max(most_free, free := shutil.disk_usage(root).free)
-        if most_free - free > most / 2 and await asyncio.to_thread(_bytes_in, root) > most:
+        if most_free - free > most / 2 and await asyncio.to_thread(bytes_in, root) > most:
             return f"wrote over {room.limits.disk_mb} MB to the disk (isolation.disk_mb)"
-
-
-def _bytes_in(folder: Path) -> int:
-    """Less what goes away or cannot be read, since the agent is still at work. It follows no link."""
-    total, folders = 0, [str(folder)]
-    while folders:
-        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
-            for entry in entries:
-                with contextlib.suppress(OSError):
-                    total += entry.stat(follow_symlinks=False).st_blocks * 512
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append(entry.path)
-    return total
 
 
 async def _ends_in_time(endings: list[asyncio.Future[Any]], seconds: float, waited: Waited) -> bool:

@@ -36,9 +36,14 @@ def is_loopback(host: str) -> bool:
         return False
 
 
+def key_in_environment() -> str:
+    """Empty if none is set."""
+    return os.environ.get(KEY_VARIABLE, "").strip()
+
+
 def users_key(host: str) -> str:
     """Empty if none is set, which will do only on loopback."""
-    if not (key := os.environ.get(KEY_VARIABLE, "").strip()) and not is_loopback(host):
+    if not (key := key_in_environment()) and not is_loopback(host):
         raise InputError(f"Listening on {host} lets others in. Set {KEY_VARIABLE} to a secret first.")
     return key
 

@@ -46,10 +46,19 @@ def is_full(folder: Path, own: Path, copied_from: Path | None = None) -> bool:
         has_room = disk.f_bavail * disk.f_frsize >= NEARLY_FULL_BYTES and (disk.f_favail or not disk.f_files)
         if has_room or not disk.f_blocks:
             return False
-        return _bytes_in(own) - (_bytes_in(copied_from) if copied_from else 0) < disk.f_blocks * disk.f_frsize / 10
+        return bytes_in(own) - (bytes_in(copied_from) if copied_from else 0) < disk.f_blocks * disk.f_frsize / 10
     except OSError:  # the agent has removed its folder
         return False
 
 
-def _bytes_in(folder: Path) -> int:
-    return sum(file.lstat().st_blocks * 512 for file in folder.rglob("*"))
+def bytes_in(folder: Path) -> int:
+    """Less what goes away or cannot be read, since the agent is still at work. It follows no link."""
+    total, folders = 0, [str(folder)]
+    while folders:
+        with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with contextlib.suppress(OSError):
+                    total += entry.stat(follow_symlinks=False).st_blocks * 512
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+    return total

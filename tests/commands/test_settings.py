@@ -50,7 +50,7 @@ def test_settings_from_windows_and_paths_beside_the_file(tmp_path, encoding):
 
 def test_eval_of_a_run_keeps_all_that_decides_its_scores(tmp_path):
     deciding = {"timeout": 7, "failure_reward": -1, "score_unfinished": True, "evaluation": {"temperature": 0.5}}
-    deciding |= {"shaping": ["overlong"], "max_tokens": 9, "max_calls": 3}
+    deciding |= {"shaping": ["overlong"], "max_tokens": 9, "max_calls": 3, "fork": False}
     where = {"run_dir": str(tmp_path / "run")}
     trained = resolve("train", {}, {"model": "a/b", "command": ["agent"], **deciding, **where})
     with directory.opened(trained.run_dir) as store:

@@ -120,7 +120,7 @@ def test_a_folder_that_cannot_be_read_hides_no_other_from_the_disk_limit(tmp_pat
         return scandir(path)
 
     monkeypatch.setattr(os, "scandir", refusing)
-    assert execution._bytes_in(tmp_path) // 2**20 == 1
+    assert machine.bytes_in(tmp_path) // 2**20 == 1
 
 
 def test_a_pause_of_the_machine_is_not_the_agents_time(monkeypatch):

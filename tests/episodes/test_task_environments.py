@@ -58,12 +58,14 @@ def test_a_task_folder_is_read_as_harbor_reads_it(project, monkeypatch):
         ("[[steps]]\nname = 'a'", "several steps"),
         ("environment.network_mode = 'allowlist'", "allowed hosts"),
         ("environment.env.A = '${ABSENT_HERE}'", "ABSENT_HERE"),
+        ("environment.env.A = '${LIGHTNING_RL_API_KEY}'", "own secret"),
         ("environment.memory = 'lots'", "no size"),
         ("environment.memory_mb = 'lots'", "memory_mb"),
         ("[environment", "line 1|end of document"),
     ],
 )
-def test_a_task_folder_that_cannot_be_run_is_refused_by_name(project, config, words):
+def test_a_task_folder_that_cannot_be_run_is_refused_by_name(project, config, words, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_RL_API_KEY", "the run's key")
     harbor_task(project, "odd-one", config)
     with pytest.raises(InputError, match=f"odd-one.*({words})"):
         read(project)

@@ -1,7 +1,6 @@
 """A run's side of a node: takes it, copies files to it, and starts processes there."""
 
 import asyncio
-import os
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -17,7 +16,7 @@ from lightning_rl.engines.launch import Machine, Placement
 from lightning_rl.engines.nodes.messages import HEARTBEAT_SECONDS, VERSION, Ended, RanksJob, Welcome
 from lightning_rl.errors import InputError, RunError
 from lightning_rl.system.concurrency import cancel_all, gather_all, watched
-from lightning_rl.system.keys import KEY_VARIABLE
+from lightning_rl.system.keys import KEY_VARIABLE, key_in_environment
 from lightning_rl.system.logs import log
 from lightning_rl.system.service import decode, encode
 
@@ -186,7 +185,7 @@ class Node:
 
 async def taken_nodes(settings: EngineSettings, session: aiohttp.ClientSession, stack: AsyncExitStack) -> list[Node]:
     """Those that --nodes names, held until the stack closes."""
-    key = os.environ.get(KEY_VARIABLE, "").strip()
+    key = key_in_environment()
     if settings.nodes and not key:
         raise InputError(f"Nodes need a key. Set {KEY_VARIABLE} to the one that they were started with.")
     nodes = [Node(url, key, settings.vllm.command, session) for url in settings.nodes]

@@ -12,6 +12,7 @@ import msgspec
 
 from lightning_rl import hookimpl
 from lightning_rl.records import Json, Task, TaskEnvironment
+from lightning_rl.system.keys import without_secrets
 from lightning_rl.text import read_text
 
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
@@ -106,8 +107,8 @@ def _megabytes(size: Any) -> int | None:
 
 def _variables(table: Json) -> dict[str, str]:
     def value_of(named: re.Match[str]) -> str:
-        if (value := os.environ.get(named[1]) or named[2]) is None:
-            raise ValueError(f"it needs the environment variable {named[1]}, which is not set")
+        if (value := without_secrets(os.environ).get(named[1]) or named[2]) is None:
+            raise ValueError(f"it needs the variable {named[1]}, which is not set or is the run's own secret")
         return value
 
     return {name: re.sub(r"\$\{(\w+)(?::-(.*?))?}", value_of, str(text)) for name, text in table.items()}
