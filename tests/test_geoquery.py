@@ -87,6 +87,8 @@ def test_downloaded_questions_are_filled_in_split_and_given_their_shortest_query
     ]
     (chat,) = rows(example, "demonstrations")
     assert [message["content"] for message in chat["messages"][1:]] == ["towns in south", count.format("south")]
+    assert rows(example, "tenth_demonstrations") == [chat]
+    assert [task["reference"] for task in rows(example, "tenth")] == [count.format("south")]
 
 
 def test_only_the_same_set_of_rows_is_rewarded_and_a_runaway_query_is_just_wrong(example):

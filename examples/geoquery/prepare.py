@@ -76,6 +76,10 @@ if __name__ == "__main__":
     DATABASE.write_bytes(fetch(source, DATABASE_FILE))
     files = tasks_by_split(entries)
     files["demonstrations"] = [chat(task) for task in files["train"]]
+    files["tenth"] = [
+        task | {"reference": task["sql"]} if place % 10 == 0 else task for place, task in enumerate(files["train"])
+    ]
+    files["tenth_demonstrations"] = files["demonstrations"][::10]
     for name, rows in files.items():
         DATABASE.with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
         print(f"{name}.jsonl: {len(rows)} rows")
