@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import struct
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from os.path import commonprefix
@@ -14,8 +13,7 @@ BLOCK_BYTES = BLOCK_IDS * ID_BYTES
 
 
 def packed(ids: Iterable[int]) -> bytes:
-    listed = tuple(ids)
-    return struct.pack(f"{len(listed)}i", *listed)  # in half the time that `array` takes
+    return array("i", ids).tobytes()
 
 
 def blocks_of(data: bytes) -> list[bytes]:
