@@ -58,17 +58,17 @@ def token_usage(prompt: int, sampled: int) -> Json:
 def joined(chunks: list[Json]) -> Iterator[Json]:
     """Chunks that came together, with each run of plain text as one. So a reader that falls behind has less to do."""
     for kind, run in groupby(chunks, _kind_of_text):
-        if kind is None:
-            yield from run
+        same = list(run)
+        if kind is None or len(same) == 1:
+            yield from same
             continue
-        *_, last = same = list(run)
         parts, name = [chunk["choices"][0] for chunk in same], kind[1]
         whole = {
             "delta": {name: "".join([part["delta"][name] for part in parts])},
             "token_ids": [token for part in parts for token in part["token_ids"]],
             "logprobs": {"content": [entry for part in parts for entry in part["logprobs"]["content"]]},
         }
-        yield last | {"choices": [parts[-1] | whole]}
+        yield same[-1] | {"choices": [parts[-1] | whole]}
 
 
 def _kind_of_text(chunk: Json) -> tuple[int, str] | None:
