@@ -54,6 +54,7 @@ class Replica:
     gpus: list[str]
     child: Supervised | None = None
     is_cut_off: bool = False  # its node is lost
+    refuses: bool = False  # it is up, and will not take the current version
     problem: str | None = "it has not started"
     down_since: float | None = None
     took_weights: bool = False
@@ -161,7 +162,7 @@ class Fleet:
         """An engine that we started is waited for as long as it takes: if it cannot start, the run ends anyway."""
         deadline = time.monotonic() + self._settings.engine_wait
         while self.replicas and not self.ready:
-            is_beyond_us = self._settings.attached or all(replica.is_cut_off for replica in self.replicas)
+            is_beyond_us = self._settings.attached or all(each.is_cut_off or each.refuses for each in self.replicas)
             if is_beyond_us and time.monotonic() > deadline:
                 raise RunError(f"{self.replicas[0].problem} When it is back, the same command resumes the run.")
             await asyncio.sleep(0.1)
@@ -302,12 +303,12 @@ class Fleet:
                 while aligned != self._wanted:  # a version may be published meanwhile
                     aligned = dict(self._wanted)
                     await replica.host.while_reachable(self._load(replica, list(aligned.values())))
-                replica.problem = replica.down_since = None
+                replica.problem, replica.down_since, replica.refuses = None, None, False
             except RunError as error:
                 if not (lenient or isinstance(error, EngineDown)):
                     raise
-                replica.problem = str(error)
-                replica.down_since = (replica.down_since or time.monotonic()) if isinstance(error, EngineDown) else None
+                replica.problem, replica.refuses = str(error), not isinstance(error, EngineDown)
+                replica.down_since = None if replica.refuses else replica.down_since or time.monotonic()
 
     async def _load(self, replica: Replica, versions: list[PolicyVersion]) -> None:
         client = replica.client
@@ -354,7 +355,7 @@ class Fleet:
         template = self._run_dir / (TEACHERS_TEMPLATE_FILE if self._is_teacher else TEMPLATE_FILE)
         job = EngineJob(name, self._settings, self._placement, replica.gpus, template, str(self._key))
         async with replica.lock:
-            replica.down_since = None
+            replica.down_since, replica.refuses = None, False
             replica.child, replica.client.url = await replica.host.start_engine(job)
 
     async def release(self) -> None:

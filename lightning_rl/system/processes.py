@@ -78,7 +78,8 @@ class Child:
         ending = "\n".join([causes[0], "...", *lines[-12:]] if causes else lines[-12:])
         advice = RESUMES
         if self.end == describe_exit(-signal.SIGKILL) and kills_for_memory() > self._kills_before:
-            advice = f"The machine ran out of memory. Lower {USES_MEMORY.get(self.name, '--concurrency')}, and resume."
+            setting = USES_MEMORY.get(self.name.split()[0], "--concurrency")  # replicas are numbered
+            advice = f"The machine ran out of memory. Lower {setting}, and resume."
         return RunError(f"The {self.name} {self.end}. {advice} {self.log} ends with:\n{ending}")
 
     @property

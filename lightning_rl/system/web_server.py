@@ -1,5 +1,6 @@
 """Serving HTTP, as the gateway, the embedded engine and the dashboard all need it."""
 
+import hmac
 import os
 from typing import Any
 
@@ -20,6 +21,11 @@ async def listen(app: web.Application, host: str, port: int, **options: Any) -> 
         reason = os.strerror(number) if number > 0 else error
         raise InputError(f"Cannot listen on {host}, port {port}: {reason}. Choose another --port or --host.") from None
     return runner
+
+
+def has_key(request: web.Request, key: str) -> bool:
+    given = request.headers.get("Authorization", "").encode(errors="replace")
+    return hmac.compare_digest(given, f"Bearer {key}".encode())
 
 
 def url_of(host: str, port: int) -> str:

@@ -111,6 +111,14 @@ def test_a_step_that_fails_tells_its_sequences_and_later_ones_run(tiny_model):
     assert len(generate(scheduler, [[1, 2, 3]], 4)[0]) == 4
 
 
+def test_a_reply_that_cannot_be_read_ends_no_other(tiny_model):
+    scheduler, errors = Scheduler(CachedModel(str(tiny_model()), CPU, torch.float32, 2**20)), queue.Queue()
+    fails_late = Mock(side_effect=[*[True] * 50, ValueError()])
+    scheduler.submit(Sequence([1], None, Sampler(random.Random(0), Options()), fails_late, errors.put))
+    assert len(generate(scheduler, [[1, 2, 3]], 60)[0]) == 60
+    assert isinstance(errors.get(timeout=120), ValueError)
+
+
 def test_a_request_sets_the_templates_variables_but_not_the_template(tiny_model):
     model = CachedModel(str(tiny_model()), CPU, torch.float32, 2**20)
     chat = Chat(model, AutoTokenizer.from_pretrained(tiny_model()), "{{ mood }}", 100)

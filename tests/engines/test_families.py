@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoTokenizer, GenerationConfig
+from tokenizers import Tokenizer, decoders, models
+from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from lightning_rl.engines.adaptation import adapted
@@ -179,17 +180,69 @@ def test_what_is_no_call_stays_text(parser, rest):
     assert FORMATS[parser].parse(text, TOOLS) == (text, [])
 
 
-@pytest.mark.parametrize("stream", [False, True])
-def test_a_call_between_special_tokens_is_a_call(tiny_model, stream):
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model())
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
+CALL = '<tool_call>\n{"name": "tide_table", "arguments": {}}\n</tool_call>'
+
+
+def deltas_of(tokenizer, family, body, reply):
+    """What the engine sends if its model samples `reply`, which any grammar must allow."""
     config = SimpleNamespace(vocab_size=len(tokenizer))
     model = SimpleNamespace(config=config, generation_config=GenerationConfig(), vision=None)
-    chat, sent = Chat(model, tokenizer, template_of("qwen2_5"), 1024), []
-    [sequence] = chat.sequences({"tools": TOOLS, "stream": stream}, [1], None, sent.append)
-    for token in [*tokenizer.encode('<tool_call>\n{"name": "tide_table"}\n</tool_call>'), tokenizer.eos_token_id]:
+    chat, sent = Chat(model, tokenizer, template_of(family), 4096), []
+    body = {"messages": [{"role": "user", "content": "When?"}]} | body
+    [sequence] = chat.sequences(body, chat.prompt(body), None, sent.append)
+    for token in [*(tokenizer.encode(reply) if isinstance(reply, str) else reply), tokenizer.eos_token_id]:
+        if constraint := sequence.sampler.constraint:
+            assert not constraint.forbidden()[token], tokenizer.decode(token)
+            constraint.advance(token)
         sequence.on_token(Draw(token, 0.0, []))
-    assert [list(each["delta"]) for each in sent if each["delta"]] == [["tool_calls"]]
+    return [each["delta"] for each in sent if each["delta"]]
+
+
+@pytest.fixture
+def tokenizer(tiny_model):
+    return AutoTokenizer.from_pretrained(tiny_model())
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_between_special_tokens_is_a_call(tokenizer, stream):
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"], special_tokens=True)
+    deltas = deltas_of(tokenizer, "qwen2_5", {"tools": TOOLS, "stream": stream}, CALL)
+    assert list(map(list, deltas)) == [["tool_calls"]]
+
+
+@pytest.mark.parametrize("call_tags", [[], ["<tool_call>", "</tool_call>"]])
+@pytest.mark.parametrize("answer", [CALL, "At six."])
+def test_a_strict_tool_leaves_room_to_reason(tokenizer, call_tags, answer):
+    tokenizer.add_tokens(["<think>", "</think>", *call_tags])
+    strict = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
+    (delta,) = deltas_of(tokenizer, "qwen3", {"tools": strict}, f"<think>Hm.</think>{answer}")
+    assert (delta["reasoning"], "tool_calls" in delta) == ("Hm.", answer == CALL)
+
+
+def test_an_answer_under_a_schema_is_content_even_if_the_template_always_opens_reasoning(tokenizer):
+    body = {"response_format": {"type": "json_object"}}
+    assert deltas_of(tokenizer, "deepseek_r1_distill", body, '{"hour": 6}') == [{"content": '{"hour": 6}'}]
+
+
+@pytest.mark.parametrize(("parallel", "calls"), [(None, 2), (True, 2), (False, 1)])
+def test_a_request_can_allow_only_one_call(tokenizer, parallel, calls):
+    (delta,) = deltas_of(tokenizer, "qwen2_5", {"tools": TOOLS, "parallel_tool_calls": parallel}, f"{CALL}\n{CALL}")
+    assert len(delta["tool_calls"]) == calls
+
+
+def test_a_stray_byte_spoils_only_itself():
+    backend = Tokenizer(models.BPE({"<0x0A>": 0, "<0xF0>": 1, "a": 2, "</s>": 3}, []))
+    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
+    assert deltas_of(tokenizer, "qwen2_5", {}, [2, 0, 1, 2, 2]) == [{"content": "a\n\ufffdaa"}]
+
+
+def test_a_schema_may_have_a_choice_that_is_only_true():
+    tools = [
+        {"function": {"name": "ring", "parameters": {"properties": {"n": {"anyOf": [True, {"type": "integer"}]}}}}}
+    ]
+    text = "<tool_call>ring<arg_key>n</arg_key><arg_value>2</arg_value></tool_call>"
+    assert FORMATS["glm45"].parse(text, tools) == ("", [{"name": "ring", "arguments": {"n": 2}}])
 
 
 def test_a_developers_message_is_shown_as_the_systems():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import shutil
 from contextlib import closing
 
 import pytest
@@ -34,7 +35,8 @@ def test_an_attached_engine_that_dies_ends_the_run_and_is_never_reward_0(project
     assert {body["model"][-5:] for body in engine.requests[8:]} == {"-v1-0"}
 
 
-def test_an_engine_of_ours_is_started_again_with_the_current_version(project, tiny_model):
+@pytest.mark.parametrize("has_version", [True, False])
+def test_an_engine_of_ours_is_started_again_with_the_current_version(project, tiny_model, has_version):
     project.tasks(1)
     project.write("reward.py", "def score(episode): return 1 + episode.calls[0].response_ids[0]")
     (project.folder / "hold").touch()
@@ -49,15 +51,21 @@ def test_an_engine_of_ours_is_started_again_with_the_current_version(project, ti
     )
     trainer = project.start(
         *("train", "--model", tiny_model(), "--tasks", "tasks.jsonl", "--reward", "reward.py:score", "--json"),
-        *("--steps", 2, "--batch-size", 1, "--max-tokens", 2, "--dtype", "float32", "--engine", "embedded", *agent),
+        *("--steps", 2, "--batch-size", 1, "--max-tokens", 2, "--dtype", "float32", "--engine", "embedded"),
+        *("--set", "engine_wait=1", *agent),
     )
     eventually((project.folder / "waiting").exists, 180)
     (victim,) = project.processes("lightning_rl.engines.embedded")
     assert {each.laddr.ip for each in victim.net_connections() if each.status == "LISTEN"} == {"127.0.0.1"}
+    if not has_version:
+        shutil.rmtree(project.run_dir / "versions/1")
     victim.kill()
     (project.folder / "hold").unlink()
-    result = project.finish(trainer)
+    result = project.finish(trainer, 0 if has_version else 1)
     assert "started again" in result.stderr
+    if not has_version:  # and it does not wait for ever
+        assert "versions/1" in result.stderr.rpartition("error: ")[2]
+        return
     assert [(step["scored"], step["failed"], step["logprob_gap"] < 1e-3) for step in result.json["steps"]] == [
         (8, 0, True)
     ] * 2

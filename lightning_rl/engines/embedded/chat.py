@@ -24,6 +24,20 @@ from lightning_rl.records import Json
 _CALL_MARKUP = re.compile(r"tool.calls?|tool.sep|function|parameter|arg_(key|value)|\[(ARGS|CALL_ID)\]|\|\"\|", re.I)
 
 
+class _Decoder:
+    """The text of a reply, a token at a time."""
+
+    def __init__(self, tokenizer: Any, context: list[int]) -> None:
+        self._tokenizer, self._stream = tokenizer, DecodeStream(context, skip_special_tokens=False)
+
+    def text_of(self, token: int) -> str:
+        try:
+            return self._stream.step(self._tokenizer, token) or ""
+        except Exception:  # the library's own kind, when a stray byte spoils the bytes before it
+            self._stream = DecodeStream([token], skip_special_tokens=False)
+            return "\ufffd" + self._tokenizer.decode([token], skip_special_tokens=False)
+
+
 class Chat:
     """The text side of the engine: it renders prompts, and reads what is sampled as an assistant's message."""
 
@@ -35,12 +49,12 @@ class Chat:
         tool_parser, reasoning_parser = parsers(template)
         self._call_format, self._may_reason = FORMATS.get(tool_parser or ""), reasoning_parser is not None
         self._reasoning = REASONINGS.get(reasoning_parser or "", THINK)
-        self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._end_tokens), tool_parser == "hermes")
+        added = tokenizer.added_tokens_decoder
+        marks = [id for id, token in added.items() if self._may_reason and self._reasoning.is_markup(token.content)]
+        self._grammars = Grammars(tokenizer, self._vocabulary, sorted(self._end_tokens), tool_parser == "hermes", marks)
         # Special tokens are no part of a reply's text, but for those that mark its reasoning and its calls.
-        special = {id: token.content for id, token in tokenizer.added_tokens_decoder.items() if token.special}
-        self._unspoken = {
-            id for id, text in special.items() if not (self._may_reason and self._reasoning.is_markup(text))
-        }
+        special = {id: token.content for id, token in added.items() if token.special}
+        self._unspoken = special.keys() - marks
         self._call_markup = {id for id, text in special.items() if _CALL_MARKUP.search(text)}
 
     def prompt_with_images(self, body: Json, images: list[Image]) -> tuple[list[int], list[Placed]]:
@@ -114,16 +128,16 @@ class Chat:
         limit = min(options.max_completion_tokens or options.max_tokens or room, room)
         stops = [stop for stop in ([options.stop] if isinstance(options.stop, str) else options.stop) if stop]
         prompts_end = self._tokenizer.decode(prompt[-16:]).rstrip()
-        thinking = prompts_end.endswith(self._reasoning.opening.rstrip()) if self._may_reason else None
+        is_opened = prompts_end.endswith(self._reasoning.opening.rstrip())
+        thinking = is_opened and not _constrained(body) if self._may_reason else None
         draws: list[Draw] = []
         parse_calls = self._call_parser(body, prompt, draws)
-        reply = Reply(
-            stops, parse_calls, self._call_format.opening if self._call_format else "", thinking, self._reasoning
-        )
+        opening, most_calls = self._call_format.opening if self._call_format else "", _most_calls(body)
+        reply = Reply(stops, parse_calls, opening, thinking, self._reasoning, most_calls)
         unspoken = self._unspoken - self._call_markup if parse_calls else self._unspoken
         # It starts from the prompt's end, or SentencePiece would drop the space that a continuation begins with.
         context = prompt[-4:] if body.get("continue_final_message") else []
-        decoder, sent = DecodeStream(context, skip_special_tokens=False), 0
+        decoder, sent = _Decoder(self._tokenizer.backend_tokenizer, context), 0
 
         def on_token(drawn: Draw) -> bool:
             nonlocal sent
@@ -131,7 +145,7 @@ class Chat:
             stop_token = drawn.token if drawn.token in options.stop_token_ids else None
             ended = stop_token is not None or (drawn.token in self._end_tokens and not options.ignore_eos)
             if not ended and drawn.token not in unspoken:
-                reply.add(decoder.step(self._tokenizer.backend_tokenizer, drawn.token) or "")
+                reply.add(decoder.text_of(drawn.token))
             finish = "stop" if ended or reply.stopped_by else "length" if len(draws) == limit else None
             if finish or body.get("stream"):
                 delta, unsent, sent = reply.delta(final=bool(finish)), draws[sent:], len(draws)
@@ -178,6 +192,11 @@ class Chat:
             return (message["content"], calls) if calls else (text, [])
 
         return parse
+
+
+def _most_calls(body: Json) -> int | None:
+    """As in vLLM, calls after the first are dropped where the request allows only one."""
+    return 1 if body.get("parallel_tool_calls") is False else None
 
 
 def _constrained(body: Json) -> bool:

@@ -42,6 +42,7 @@ class Grammars:
     vocabulary_size: int
     end_tokens: list[int]
     tagged_calls: bool  # whether the model writes its calls between <tool_call> tags
+    reasoning_tokens: list[int]  # those that mark its reasoning, which llguidance does not count as text
 
     @cached_property
     def _indexed_tokenizer(self) -> llguidance.LLTokenizer:
@@ -73,6 +74,8 @@ class Grammars:
                 start = f"{opening} calls" + ("" if forced else " | answer")
             else:
                 start = "TEXT | lead calls"
+                if self.reasoning_tokens:
+                    start = f"(TEXT <[{','.join(map(str, self.reasoning_tokens))}]>)* ({start})"
                 lazy = "[lazy]" if opening.startswith('"') else ""
                 rules += [f"lead{lazy}: TEXT {opening}", r"TEXT: /(.|\n)*/"]
         else:

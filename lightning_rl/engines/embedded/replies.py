@@ -21,10 +21,12 @@ class Reply:
         opening: str,
         thinking: bool | None,
         reasoning: Reasoning = THINK,
+        most_calls: int | None = None,
     ) -> None:
         """`opening` is the text that every call starts with. `thinking` is None for a model that never reasons,
         and True if the prompt has already opened the reasoning."""
         self._stops, self._parse_calls, self._opening = stops, parse_calls, opening
+        self._most_calls = most_calls
         self._reasoning = None if thinking is None else reasoning
         self._lead = reasoning.opening if thinking else ""
         self._text = ""
@@ -54,7 +56,7 @@ class Reply:
             if new := so_far[self._sent[name] :]:
                 delta[name], self._sent[name] = new, len(so_far)
         if calls:
-            delta["tool_calls"] = [_wire_call(place, call) for place, call in enumerate(calls)]
+            delta["tool_calls"] = [_wire_call(place, call) for place, call in enumerate(calls[: self._most_calls])]
         return delta
 
 

@@ -141,5 +141,10 @@ class Scheduler:
             sequence.tokens.append(drawn.token)
             if sequence.sampler.constraint:
                 sequence.sampler.constraint.advance(drawn.token)
-            if not sequence.on_token(drawn):
+            try:
+                if not sequence.on_token(drawn):
+                    sequence.done = True
+            except Exception as error:  # in reading one reply, which is no reason to end the others
+                logging.exception("A reply failed")
                 sequence.done = True
+                sequence.on_error(error)

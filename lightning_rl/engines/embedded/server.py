@@ -1,7 +1,6 @@
 """The embedded engine's routes: the part of vLLM's contract that the gateway and the trainer use."""
 
 import asyncio
-import hmac
 import secrets
 import time
 from collections.abc import AsyncIterator
@@ -24,7 +23,7 @@ from lightning_rl.engines.modeling.vision import Placed
 from lightning_rl.images import images_in
 from lightning_rl.records import Json
 from lightning_rl.system.service import Channel
-from lightning_rl.system.web_server import MAX_BODY_BYTES, json_response, listen
+from lightning_rl.system.web_server import MAX_BODY_BYTES, has_key, json_response, listen
 from lightning_rl.system.wire import Assembler, event, token_usage
 
 
@@ -70,8 +69,7 @@ class Engine:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        given = request.headers.get("Authorization", "").encode(errors="replace")
-        if request.path != "/health" and not hmac.compare_digest(given, f"Bearer {self._key}".encode()):
+        if request.path != "/health" and not has_key(request, self._key):
             return _error(401, "Unauthorized")
         try:
             return await handler(request)

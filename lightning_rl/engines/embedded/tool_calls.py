@@ -143,7 +143,7 @@ def _unquoted(head: str, argument: str, tail: str) -> _Read:
 
 def _typed(value: str, schema: Any) -> Any:
     choices = [schema, *schema.get("anyOf", []), *schema.get("oneOf", [])] if isinstance(schema, dict) else []
-    kinds = json.dumps([choice.get("type") for choice in choices if choice.get("type")])
+    kinds = json.dumps([choice.get("type") for choice in choices if isinstance(choice, dict) and choice.get("type")])
     if kinds == "[]" or ('"string"' in kinds and not ('"null"' in kinds and value in ("null", "None"))):
         return value
     for read in (json.loads, ast.literal_eval):  # templates print True and None as Python does

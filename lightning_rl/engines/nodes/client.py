@@ -1,6 +1,7 @@
 """A run's side of a node: takes it, copies files to it, and starts processes there."""
 
 import asyncio
+import secrets
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -172,7 +173,9 @@ class Node:
             job, settings=settings, placement=placement, template_file=template, served_name=job.settings.model
         )
         child = await self._start("engines", job.name, there)
-        return child, f"{self.url}/runs/{self.welcome.lease}/engines/{job.name.replace(' ', '-')}"
+        # Each start has a URL of its own, or gateways would hold the silence of the one before against it.
+        name = f"{job.name.replace(' ', '-')}~{secrets.token_hex(4)}"
+        return child, f"{self.url}/runs/{self.welcome.lease}/engines/{name}"
 
     async def start_ranks(self, job: RanksJob) -> RemoteChild:
         return await self._start("ranks", job.name, job)

@@ -4,7 +4,6 @@ Its engines listen on loopback, and are reached through it. So every route of th
 """
 
 import asyncio
-import hmac
 import os
 import secrets
 import shutil
@@ -27,6 +26,7 @@ from lightning_rl.system.machine import SHARED_MEMORY
 from lightning_rl.system.processes import Child, Children
 from lightning_rl.system.service import decode, encode
 from lightning_rl.system.torchrun import COPIES_VARIABLE
+from lightning_rl.system.web_server import has_key
 
 HANDOVER_SECONDS = 10
 """For which a run waits while the one before it is cleared away."""
@@ -42,11 +42,6 @@ class Lease:
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     processes: dict[str, tuple[Child, asyncio.Task[None]]] = field(default_factory=dict)  # each with its reporter
     engines: dict[str, tuple[str, str]] = field(default_factory=dict)  # the URL and key of each
-
-
-def _has_key(request: web.Request, key: str) -> bool:
-    given = request.headers.get("Authorization", "").encode(errors="replace")
-    return hmac.compare_digest(given, f"Bearer {key}".encode())
 
 
 class NodeServer:
@@ -75,7 +70,7 @@ class NodeServer:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if "engine" not in request.match_info and not _has_key(request, self._key):  # an engine has its own key
+        if "engine" not in request.match_info and not has_key(request, self._key):  # an engine has its own key
             raise web.HTTPUnauthorized
         try:
             return await handler(request)
@@ -185,10 +180,10 @@ class NodeServer:
             await child.process.stop()
 
     async def pass_to_engine(self, request: web.Request) -> web.StreamResponse:
-        if not (engine := self._lease_of(request).engines.get(request.match_info["engine"])):
+        if not (engine := self._lease_of(request).engines.get(request.match_info["engine"].partition("~")[0])):
             raise web.HTTPBadGateway(text="There is no such engine.")
         url, key = engine
-        if not _has_key(request, key):
+        if not has_key(request, key):
             raise web.HTTPUnauthorized
         headers = {name: request.headers[name] for name in ("Authorization", "Content-Type") if name in request.headers}
         target, body = f"{url}/{request.match_info['route']}", await request.content.read()
