@@ -56,7 +56,6 @@ async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Ta
     for task in unconfined:
         player.watch.note(task)
     await agent.check(tasks)
-    await agent.import_libraries()
     return Local(run.store, player, run.gateways.choose)
 
 

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import aiohttp
@@ -56,7 +56,6 @@ class Agent:
             else Launcher()
         )
         self._preload = dict.fromkeys(command.imports())
-        self._idle_process: Process | None = None  # the one that does nothing, started for the sake of the imports
         self._signature = Signature()
         self._shown_notices: set[str] = set()
         self._context_tokens: asyncio.Task[int | None] | None = None
@@ -67,21 +66,6 @@ class Agent:
 
     def room(self, task: Task, gateway: str) -> AbstractAsyncContextManager[Room]:
         return self._sandboxes.room(task, gateway)
-
-    async def import_libraries(self) -> None:
-        """Has the fork server begin on them now, while the model loads. The first episode reports any failure."""
-        command = self._command
-        if command.forks and self._preload and not self._settings.agent:  # `check` imports an --agent
-            with suppress(RunError), open(os.devnull, "r+b") as nothing:
-                self._idle_process = await self._launcher.start(
-                    [command.argv[0], "-S", "-c", ""],
-                    self._env,
-                    self._scratch,
-                    [nothing.fileno()] * 3,
-                    grace=0,
-                    preload=list(self._preload),
-                    folders=command.folders,
-                )
 
     async def check(self, tasks: list[Task]) -> None:
         """Imports an --agent once, to learn which fields it takes."""

@@ -10,9 +10,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from itertools import takewhile
 from typing import NamedTuple, Protocol
 
-from lightning_rl.gateway.guiding import INSTRUCTING_ROLES
 from lightning_rl.records import Call, Episode, Json, Serving, Shown
 from lightning_rl.store import Store
+from lightning_rl.text import INSTRUCTING_ROLES
 
 REMEMBERED_CHOICES = 20_000
 

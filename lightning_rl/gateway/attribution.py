@@ -14,7 +14,7 @@ from lightning_rl.gateway.errors import ApiError
 from lightning_rl.images import images_in
 from lightning_rl.records import Call, Episode, Json, Phase
 from lightning_rl.store import Store
-from lightning_rl.text import message_text, well_formed
+from lightning_rl.text import INSTRUCTING_ROLES, message_text, well_formed
 
 MAX_NAME = 256
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")
@@ -81,7 +81,7 @@ def _marks(messages: list[Json]) -> Iterator[bytes]:
     """The last message's tool call ids, then the conversation's text. Not system prompts, which teams swap."""
     for call in messages[-1].get("tool_calls") or []:
         yield _hash(call.get("id"))
-    spoken = [message for message in messages if message["role"] not in ("system", "developer")]
+    spoken = [message for message in messages if message["role"] not in INSTRUCTING_ROLES]
     said = [(message["role"], message_text(message).strip()) for message in spoken]
     if images := images_in(spoken):  # the words alone still tell, once the agent has dropped an old screenshot
         yield _hash([said, [image.digest for image in images]])
@@ -103,11 +103,15 @@ def task_of(messages: list[Json]) -> str:
     return _hash(messages).hex()
 
 
+def trace_of(request: web.Request, episode: Episode) -> str:
+    """The trace that a live episode joins, if this is its first request."""
+    return _trace_id(request) or episode.trace_id
+
+
 def with_first_call(episode: Episode, request: web.Request, messages: list[Json], version: int) -> Episode:
     """A live episode, with what its first call says about it."""
     task = _header(request, "x-lightning-task") or task_of(messages)
-    trace_id = _trace_id(request) or episode.trace_id
-    episode = replace(episode, scope=scope(request), policy_version=version, trace_id=trace_id)
+    episode = replace(episode, scope=scope(request), policy_version=version, trace_id=trace_of(request, episode))
     return replace(episode, task_id=task, group_id=f"live/{task}")
 
 
@@ -122,7 +126,7 @@ def stated_agent(request: web.Request) -> str | None:
 
 def agent_in_prompt(messages: list[Json]) -> str | None:
     """The name that the system prompt gives."""
-    if messages[0]["role"] not in ("system", "developer"):
+    if messages[0]["role"] not in INSTRUCTING_ROLES:
         return None
     prompt = message_text(messages[0]).strip()[:200]
     if introduction := _INTRODUCTION.match(prompt):

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from lightning_rl.records import Json
-from lightning_rl.text import message_text, parse_json
+from lightning_rl.text import INSTRUCTING_ROLES, message_text, parse_json
 
 SESSION_HEADERS = {
     "x-codex-turn-metadata": ("session-id",),
@@ -19,7 +19,7 @@ _MINI_PROMPT = "You are a helpful assistant that can interact with a computer"
 
 def caller(headers: Mapping[str, str], chat: Json) -> tuple[str | None, bool]:
     """A name such as `codex` or `opencode-title`, and whether the call is a side call."""
-    prompt = message_text(chat["messages"][0]) if chat["messages"][0]["role"] in ("system", "developer") else ""
+    prompt = message_text(chat["messages"][0]) if chat["messages"][0]["role"] in INSTRUCTING_ROLES else ""
     if "x-codex-turn-metadata" in headers:
         program, job = "codex", _codex_job(headers)
     elif "x-claude-code-session-id" in headers:

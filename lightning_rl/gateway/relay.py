@@ -161,7 +161,10 @@ class Relay:
 
         with self.activity.call(episode) as turn:
             try:
-                asked = Asked(call, chat, episode, turn, serving, await self._insertion(call, episode, turn, serving))
+                insertion = await self._insertion(call, episode, turn, serving)
+                if self._settings.improves_prompt:  # a hold may have begun while its examples were being found
+                    serving = await self._serving()
+                asked = Asked(call, chat, episode, turn, serving, insertion)
                 completion = await self._completion(asked, stream, passage)
             except ApiError as error:
                 if stream is None or not stream.response.prepared:
@@ -194,7 +197,8 @@ class Relay:
         if own is None and error.code != "unsupported":
             return
         name = attribution.named_episode(request) or attribution.session(request) or secrets.token_hex(8)
-        episode = own or self.episode(name) or attribution.with_first_call(self.live_episode(name), request, [], 0)
+        unknown_task = [{"refused in": name}]  # so that it shares a group with no other episode
+        episode = own or self.episode(name) or self._new_episode(request, name, unknown_task, self._store.state.serving)
         if own or episode.phase == Phase.LIVE:
             unread = [
                 {"role": "user", "content": f"[A request to {request.path.rpartition('/v1')[2]} that was refused]"}
@@ -237,11 +241,12 @@ class Relay:
             raise ApiError(400, f"The episode {episode_id} began with another x-lightning-scope. Send the same.")
         if known and known.phase != Phase.LIVE and known.status != Status.RUNNING:
             raise ApiError(400, f"The episode {episode_id} has ended.")
-        if known:
-            return known
+        return known or self._new_episode(request, episode_id, chat["messages"], serving)
+
+    def _new_episode(self, request: web.Request, episode_id: str, messages: list[Json], serving: Serving) -> Episode:
         on_trial = serving.candidate is not None and requests.lottery(episode_id, "trial") < self._settings.gate.share
         version = serving.candidate if on_trial else serving.version
-        return attribution.with_first_call(self.live_episode(episode_id), request, chat["messages"], version or 0)
+        return attribution.with_first_call(self.live_episode(episode_id), request, messages, version or 0)
 
     async def _agent(self, request: web.Request, chat: Json, episode: Episode) -> str | None:
         """No adapter names the agents that call `serve`, so training notes whose each system prompt is."""

@@ -14,7 +14,7 @@ from lightning_rl.gateway.errors import ApiError
 from lightning_rl.images import is_inline, parts_of, url_of
 from lightning_rl.records import Episode, Json, Phase, Skip
 from lightning_rl.system.wire import tool_call
-from lightning_rl.text import message_text, parse_json
+from lightning_rl.text import INSTRUCTING_ROLES, message_text, parse_json
 
 NEUTRAL = {
     "temperature": 1.0,
@@ -105,7 +105,7 @@ def prepared(chat: Json, settings: GatewaySettings) -> Json:
 
 def _without_billing_line(message: Json) -> Json | None:
     """Claude Code opens its system prompt with a line that differs in every call, so that no prefix would be shared."""
-    if message["role"] not in ("system", "developer") or not _BILLING_LINE.match(message_text(message)):
+    if message["role"] not in INSTRUCTING_ROLES or not _BILLING_LINE.match(message_text(message)):
         return message
     text = _BILLING_LINE.sub("", message_text(message))
     return message | {"content": text} if text else None

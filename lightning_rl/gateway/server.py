@@ -121,7 +121,7 @@ class Gateway:
             attributes = {"gen_ai.operation.name": "embeddings", "gen_ai.request.model": target}
             attributes["gen_ai.provider.name"] = "lightning_rl"
             span = Span(
-                trace_id=episode.trace_id,
+                trace_id=episode.trace_id if episode.task_id else attribution.trace_of(request, episode),
                 span_id=secrets.token_hex(8),
                 parent_id=episode.span_id,
                 name=f"embeddings {target}",
@@ -218,7 +218,7 @@ class Gateway:
         if await self._writer.write(lambda store: store.end_episode(episode.id, Status.COMPLETED, **queued)):
             episode = msgspec.structs.replace(episode, status=Status.COMPLETED, ended=time.time())
             episode.rewards = self._store.rewards(episode.id)
-            episode.reward = episode.score(self._settings.reward_weights)
+            episode.reward = episode.score(self._settings.reward_weights, with_calls=True)
             self._exporter.export(episode_span(episode))
 
     async def sweep(self) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from lightning_rl.episodes.fields import Fields
 from lightning_rl.records import Json
 from lightning_rl.system.logs import log, once
-from lightning_rl.system.wire import tool_call
+from lightning_rl.system.wire import tool_call, with_call_ids
 from lightning_rl.text import as_text, parse_json
 
 _WHOLE = ("messages", "conversations", "conversation")
@@ -42,7 +42,7 @@ def chat_of(fields: Fields) -> Chat:
     if isinstance(system, str) and system and _role((context + rest)[0]) != "system":
         context = [{"role": "system", "content": system}, *context]
     turns = context + rest
-    messages = _with_call_ids(list(map(_message, turns)))
+    messages = with_call_ids(list(map(_message, turns)))
     replies = [place for place in range(max(1, len(context)), len(turns)) if messages[place]["role"] == "assistant"]
     desirable = all(as_text(fields.get(name)).lower() not in _NO for name in _row_marks(fields))
     tools = _decoded(fields.get("tools") or fields.get("functions") or fields.get("input.tools")) or []
@@ -165,19 +165,6 @@ def _call(call: Any) -> Json:
     if not function.get("name") or not isinstance(arguments, dict):
         raise ValueError(f"A tool call needs a `name`, and an object of `arguments`: {as_text(call)[:200]}")
     return tool_call(call.get("id") or "", function["name"], as_text(arguments))
-
-
-def _with_call_ids(messages: list[Json]) -> list[Json]:
-    """Older layouts have no ids, and give results in the order of the calls."""
-    waiting: list[str] = []
-    for place, message in enumerate(messages):
-        for number, call in enumerate(message["tool_calls"]):
-            call["id"] = call["id"] or f"c{place:05}{number:03}"
-        if message["role"] != "tool":
-            waiting = [call["id"] for call in message["tool_calls"]]
-        elif waiting and not message.get("tool_call_id"):
-            message["tool_call_id"] = waiting.pop(0)
-    return messages
 
 
 def without_padding(value: Any) -> Any:

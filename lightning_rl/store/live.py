@@ -54,7 +54,7 @@ def outcomes(
     episodes: dict[str, Episode] = defaultdict(lambda: Episode(task_id="", phase=Phase.LIVE))
     for episode_id, name, value in rows:
         episodes[episode_id].rewards.append(Reward(value, name))
-    return [episode.score(weights, with_calls=True) or 0.0 for episode in episodes.values()]
+    return [episode.score(weights) or 0.0 for episode in episodes.values()]
 
 
 def live_versions(store: Store) -> set[int]:

@@ -147,6 +147,7 @@ class Store(Database):
     def add_calls(self, calls: list[Call], marks: Iterable[bytes] = ()) -> None:
         """Records the choices of one request, and gives each its id and index."""
         first = calls[0]
+        prompt_ids = max((call.prompt_ids for call in calls), key=len)  # a choice whose reply was redacted has none
         with self.transaction():
             ((recorded,),) = self.db.execute(
                 """UPDATE episodes SET recorded = recorded + ?, turns = turns + ?, last_call = ?
@@ -158,7 +159,7 @@ class Store(Database):
                     self.db, [orjson.dumps(message) for message in first.messages], len(calls), are_messages=True
                 ),
                 prefixes.put(self.db, [orjson.dumps(first.tools)] if first.tools else [], len(calls)),
-                prefixes.put(self.db, blocks_of(packed(first.prompt_ids)), len(calls)),
+                prefixes.put(self.db, blocks_of(packed(prompt_ids)), len(calls)),
             ]
             for index, call in enumerate(calls, recorded - len(calls)):
                 row = [

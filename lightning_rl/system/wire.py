@@ -26,6 +26,20 @@ def tool_call(call_id: str | None, name: str, arguments: str) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
+def with_call_ids(messages: list[Json]) -> list[Json]:
+    """Fills in the ids that a record of a conversation lacks. Its results then come in the order of the calls."""
+    waiting: list[str] = []
+    for place, message in enumerate(messages):
+        calls = message.get("tool_calls", [])
+        for number, call in enumerate(calls):
+            call["id"] = call["id"] or f"c{place:05}{number:03}"
+        if message["role"] != "tool":
+            waiting = [call["id"] for call in calls]
+        elif waiting and not message.get("tool_call_id"):
+            message["tool_call_id"] = waiting.pop(0)
+    return messages
+
+
 def is_message(item: Any) -> bool:
     """Any other object is the reply of an agent that asks for JSON."""
     return isinstance(item, dict) and ("tool_calls" in item or {"role", "content"} <= item.keys())

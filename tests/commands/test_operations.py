@@ -53,6 +53,19 @@ def test_redacted_text_reaches_the_agent_and_not_the_store(project, engine):
     assert b"example." not in files(project)
 
 
+def test_a_clean_choice_keeps_its_prompt_beside_a_redacted_one(empty_store):
+    episode, redactor = Episode(task_id="t", phase=Phase.LIVE), Redactor(Settings(redaction=["patterns"]))
+    asked = {"episode_id": episode.id, "response_id": "r", "messages": [], "prompt_ids": [1, 2], "response_ids": [3]}
+    calls = [Call(**asked, response={"content": text}) for text in ("ada@example.com", "Hello")]
+    for call in calls:
+        redactor.call(call)
+    empty_store.add_episode(episode)
+    empty_store.add_calls(calls)
+    redacted, clean = empty_store.with_details(episode, {}).calls
+    assert (redacted.skipped, redacted.response_ids) == ("redacted", [])
+    assert (clean.skipped, list(clean.prompt_ids), clean.response_ids) == (None, [1, 2], [3])
+
+
 def test_deletion_leaves_nothing_of_an_episode_and_all_of_the_others(project, gateway):
     for name in ("stays", "goes", "goes-too"):
         reply = gateway.chat(f"{'shared ' * 200} secret of {name}", name)

@@ -103,5 +103,11 @@ def test_a_request_that_cannot_be_served_is_recorded(served):
     assert call.skipped == "refused_by_engine" and "novelty" in call.error
 
 
+def test_episodes_that_begin_with_a_refusal_are_no_group(served):
+    for name in ("one", "other"):
+        assert served.post(f"/e/{name}{RESPONSES}", {"input": [{"type": "novelty"}]}).status == 400
+    assert stored(served.project, "one").group_id != stored(served.project, "other").group_id
+
+
 def test_another_clients_session_header_joins_no_conversations(served):
     assert len({episode_of(served.chat(text, headers={"x-session-id": "u", "session-id": "u"})) for text in "ab"}) == 2

@@ -166,6 +166,13 @@ def test_embeddings_are_passed_on_traced_and_paid_for(routed):
     assert (span.attributes["gen_ai.operation.name"], span.parent_id) == ("embeddings", episode.span_id)
 
 
+def test_embeddings_that_come_first_are_in_the_trace_that_the_agent_names(routed):
+    headers = {"traceparent": f"00-{'7' * 32}-{'8' * 16}-01"}
+    routed.post("/v1/embeddings", {"model": "any", "input": "Hi"}, headers)
+    routed.chat(headers=headers)
+    assert len(stored_spans(routed.project, stored(routed.project, "7" * 32))) == 1
+
+
 def test_embeddings_without_a_route_say_how_to_add_one(served):
     reply = served.post("/v1/embeddings", {"model": "any", "input": "Hi"})
     assert reply.status == 404 and "--route embeddings=" in reply.text

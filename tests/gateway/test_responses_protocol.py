@@ -1,9 +1,12 @@
 """OpenAI's Responses API, through the real SDK."""
 
+from unittest.mock import Mock
+
 import openai
 import pydantic
 import pytest
 
+from lightning_rl.gateway.protocols.responses import Responses
 from support.gateway import NUMBERS, RESPONSES, TOOL, episode_of, question, stored, validated
 from support.scripted import Say
 
@@ -56,6 +59,14 @@ def test_an_echoed_reply_is_again_the_one_message_that_the_policy_wrote(served, 
     assert two.messages[:2] == [*history, one.response]
     assert [message["role"] for message in two.messages[2:]] == ["tool", "tool"]
     assert served.engine.requests[0]["tools"] == [TOOL]
+
+
+def test_of_many_echoed_replies_only_the_latest_is_read_from_the_store():
+    items = [{"id": f"msg_{n:032x}_0", "role": "assistant", "content": "Hm."} for n in range(50)]
+    request, find_reply = Responses({"input": items}), Mock()
+    request.to_chat(find_reply)
+    find_reply.assert_called_once_with(f"resp_{49:032x}")
+    assert request.continues is find_reply.return_value
 
 
 def test_structured_output_by_parse_and_by_stream(served, client):

@@ -170,7 +170,7 @@ def test_a_calls_span_has_the_genai_attributes_and_its_text_only_on_request(proj
     env = collector.env | {"OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": str(content)}
     with project.serve("--engine", engine.url, env=env) as served:
         reply = served.chat("A private question", episode="e", temperature=0.5).json
-        served.post("/e/e/v1/rewards", {"value": 1})
+        served.post("/e/e/v1/rewards", {"value": 1} | ({"response_id": reply["id"]} if content else {}))
         served.post("/v1/episodes/e/end", b"")
     assert tree(collector.spans) == [("invoke_agent", [("chat gpt-4o-mini", [])])]
     call, episode = (span.attributes for span in collector.spans)

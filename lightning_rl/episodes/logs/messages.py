@@ -17,8 +17,8 @@ from lightning_rl.gateway import requests
 from lightning_rl.gateway.protocols import chat_content, picked
 from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.records import Call, Json
-from lightning_rl.system.wire import tool_call
-from lightning_rl.text import as_text, message_text
+from lightning_rl.system.wire import tool_call, with_call_ids
+from lightning_rl.text import INSTRUCTING_ROLES, as_text, message_text
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}
@@ -94,7 +94,7 @@ def _call(prompt: Any, reply: Any, facts: Json) -> Call:
             raise TypeError("it is neither messages nor text")
         messages = [{"role": "user", "content": text}]
     system = facts.get("system") or first(request, "system", "instructions")
-    if system and messages[0]["role"] not in ("system", "developer"):
+    if system and messages[0]["role"] not in INSTRUCTING_ROLES:
         blocks = decoded(system)
         messages = _messages({"content": blocks if _are_blocks(blocks) else system}, "system") + messages
 
@@ -183,16 +183,7 @@ def _are_blocks(value: Any) -> bool:
 def _chat(items: list[Json], usual_role: str) -> list[Json]:
     if _are_responses_items(items):
         return Responses({"input": items}).to_chat(lambda _: None)["messages"]
-    messages = [message for item in items for message in _messages(item, usual_role)]
-    waiting: list[str] = []  # without ids, results come in the order of the calls
-    for place, message in enumerate(messages):
-        for order, use in enumerate(message.get("tool_calls", [])):
-            use["id"] = use["id"] or f"call_{place}_{order}"
-        if message["role"] != "tool":
-            waiting = [use["id"] for use in message.get("tool_calls", [])]
-        elif waiting and not message["tool_call_id"]:
-            message["tool_call_id"] = waiting.pop(0)
-    return messages
+    return with_call_ids([message for item in items for message in _messages(item, usual_role)])
 
 
 def _messages(item: Json, usual_role: str) -> list[Json]:

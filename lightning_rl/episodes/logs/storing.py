@@ -18,7 +18,7 @@ from lightning_rl.gateway.attribution import MAX_NAME, agent_in_prompt, task_of
 from lightning_rl.records import Call, Episode, Json, Phase, Reward, Skip, Status
 from lightning_rl.store import Store
 from lightning_rl.store.redaction import Redactor
-from lightning_rl.text import message_text, printable
+from lightning_rl.text import INSTRUCTING_ROLES, message_text, printable
 
 T = TypeVar("T")
 
@@ -197,7 +197,7 @@ class Importer:
 def _conversation_marks(messages: list[Json]) -> list[str]:
     """What a later call repeats of a reply: the conversation less system prompts, or at least its tool calls' ids."""
     ids = [use.get("id") or "" for use in messages[-1].get("tool_calls") or []]
-    spoken = [gist(message) for message in messages if message["role"] not in ("system", "developer")]
+    spoken = [gist(message) for message in messages if message["role"] not in INSTRUCTING_ROLES]
     return [digest(spoken, ids), *([digest(ids)] if ids and len(ids[0]) >= _UNIQUE_ID_LENGTH else [])]
 
 

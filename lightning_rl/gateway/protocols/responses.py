@@ -14,7 +14,7 @@ from lightning_rl.gateway.protocols import (
     unservable,
 )
 from lightning_rl.gateway.protocols.responses_tools import Tools, as_function_call, flat_name
-from lightning_rl.records import Json
+from lightning_rl.records import Call, Json
 from lightning_rl.system.wire import event
 
 _INSTRUCTED = "resp_i"
@@ -24,6 +24,12 @@ _EVENTS = {"reasoning": "reasoning_text", "content": "output_text", "tool_call":
 _SHELL_NOISE = re.compile(r"\AChunk ID: \w+\nWall time: [\d.]+ seconds\n")
 """Codex opens each shell result with these lines. They never repeat, so two episodes would never share a history."""
 _CUT_SHORT = {"length": "max_output_tokens", "content_filter": "content_filter"}
+
+
+def _reply_with(item: Json, find_reply: FindReply) -> Call | None:
+    """The id of an item of ours also names the reply that it was in."""
+    ours = _ITEM_ID.fullmatch(item.get("id") or "")
+    return find_reply(f"resp_{ours[1]}") if ours else None
 
 
 class Responses(BlockProtocol):
@@ -49,9 +55,13 @@ class Responses(BlockProtocol):
             messages.insert(0, {"role": "system", "content": body["instructions"]})
         self._tools.add(body.get("tools") or [])
         given, turn = body.get("input") or [], list[Json]()
-        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+        items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        for item in items:
             if resolved := self._resolved(item, find_reply):
                 _append(turn, resolved, self._tools)
+        # Each reply is read with its whole conversation, so only the latest is looked up.
+        replies = (_reply_with(item, find_reply) for item in reversed(items))
+        self.continues = next(filter(None, replies), self.continues)
         if self.unserved and not messages + turn:
             turn.append({"role": "user", "content": [{"type": "kept_by_the_provider"}]})
 
@@ -85,12 +95,10 @@ class Responses(BlockProtocol):
         return [*inherited, call.response]
 
     def _resolved(self, item: Json, find_reply: FindReply) -> Json | None:
-        """The item, or the one that it refers to. The id of an item of ours also names the reply that it was in."""
-        ours = _ITEM_ID.fullmatch(item.get("id") or "")
-        call = find_reply(f"resp_{ours[1]}") if ours else None
-        self.continues = call or self.continues
+        """The item, or the one that it refers to."""
         if (item.get("type") or ("message" if "role" in item else "item_reference")) != "item_reference":
             return item
+        call = _reply_with(item, find_reply)
         items = self._items(call.response_id, self.blocks(call.response)) if call and call.response else []
         if found := [each for each in items if each["id"] == item["id"]]:
             return found[0]
