@@ -11,7 +11,7 @@ from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
 from lightning_rl.episodes.guidance import GuidanceSources
 from lightning_rl.episodes.scoring import Scorer
-from lightning_rl.episodes.task_sets import training_and_held_out
+from lightning_rl.episodes.task_sets import problem_of, training_and_held_out
 from lightning_rl.errors import InputError
 from lightning_rl.hooks import Method
 from lightning_rl.learning.credit import Credit
@@ -25,7 +25,7 @@ from lightning_rl.observe.observer import Observer
 from lightning_rl.records import Episode, Json, Release, Task
 from lightning_rl.store.directory import remembered
 from lightning_rl.store.state import Conditions, Progress
-from lightning_rl.system.logs import log
+from lightning_rl.system.logs import log, once
 from lightning_rl.versions import conditions
 from lightning_rl.versions.always import Always
 from lightning_rl.versions.deployment import Deployment
@@ -56,7 +56,11 @@ def prepared(settings: Settings) -> Training:
     _check_settings(settings, credit, scorer)
     sources = GuidanceSources(settings, tasks, command.adapter)
     prompters = prompt_plugins(settings, has_tasks=True)
-    teaches = any({"teacher", "write"} & {*plugin.arguments} for plugin in sources.plugins + prompters)
+    taken = {name for plugin in sources.plugins + prompters for name in plugin.arguments}
+    teaches = bool({"teacher", "write"} & taken)
+    for flag, is_used in (("reference", "reference" in taken), ("teacher", teaches)):
+        if getattr(settings, flag) and not is_used:
+            log.warning(f"--{flag} is not used, because the setting `guidance` leaves it out.", extra=once(flag))
     length = guidance.run_length(settings, sources, command, tasks, prompters)
     steps = _steps(settings, length.default_steps + from_logs.imports_await(settings))
     filled_in = {"steps": steps, "teacher": settings.teacher if teaches else None}
@@ -184,7 +188,8 @@ def _introduce(run: Run, credit: Credit, tasks: list[Task], held_out: list[Task]
         log.info(from_logs.LOGS_ARE_SHOWN)
     if not held_out:
         log.warning("There are too few tasks to hold any out, so nothing is evaluated. Give --eval-tasks.")
-    if shared := len({task.content for task in tasks} & {task.content for task in held_out}):
+    trained = {problem_of(task, settings) for task in tasks}
+    if shared := len(trained & {problem_of(task, settings) for task in held_out}):
         log.warning(f"{shared} held-out tasks are also training tasks, so the held-out score will flatter.")
     if settings.group_size == 1 and settings.improves_weights and not credit.method.declares("NEEDS_NO_GROUPS"):
         log.warning("A group of one has nothing to be compared with, so its advantage is 0. Raise --group-size.")

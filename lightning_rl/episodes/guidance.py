@@ -12,7 +12,7 @@ from lightning_rl.episodes.fields import field_name
 from lightning_rl.episodes.narration import what_happened
 from lightning_rl.episodes.programs import Program
 from lightning_rl.episodes.runner import Runner
-from lightning_rl.episodes.successes import Successes
+from lightning_rl.episodes.successes import Successes, own_calls
 from lightning_rl.errors import InputError, suggest
 from lightning_rl.hooks import Method
 from lightning_rl.records import NOT_THE_POLICYS, Episode, Guidance, Phase, Skip, Status, Task
@@ -31,6 +31,9 @@ class GuidanceSources:
     def __init__(self, settings: GuidanceSettings, tasks: list[Task], adapter: Program | None = None) -> None:
         self._settings, self._adapter = settings, adapter
         self.plugins = [Method("guide", name, settings.methods) for name in settings.guides]
+        for name in ("reference", "teacher"):
+            if name in (settings.guidance or []) and not getattr(settings, name):
+                raise InputError(f"The setting `guidance` names {name}. Give --{name} too, or take it out.")
         if (field := settings.reference) and all(task.fields.get(field) in (None, "") for task in tasks):
             hint = suggest(field, {name for task in tasks for name in task.fields} - {field})
             raise InputError(f"--reference names {field!r}, which no training task has filled in. {hint}")
@@ -83,7 +86,7 @@ class Guide:
 
     async def solve(self, tasks: list[Task], from_outside: bool = False) -> list[Episode]:
         """A successful episode for each of the tasks that can be guided to one."""
-        offers = {task.id: self.sources.offers(task, None if from_outside else self.successes) for task in tasks}
+        offers = {task.id: self._offers(task, from_outside) for task in tasks}
         found: dict[str, Episode] = {}
         may_yet_succeed: set[str] = set()
         while turn := [
@@ -93,29 +96,50 @@ class Guide:
             self.successes.note(episodes)
             for episode in episodes:
                 if self.successes.has_passed(episode):
-                    found[episode.task_id] = episode
+                    found[episode.task_id] = self._accepted(episode)
                 elif episode.status == Status.OUTAGE or not self._reject(episode):
                     may_yet_succeed.add(episode.task_id)
         if from_outside:
             self.hopeless |= offers.keys() - found.keys() - may_yet_succeed
         return [found[task.id] for task in tasks if task.id in found]
 
+    def _offers(self, task: Task, from_outside: bool) -> Iterator[Offer]:
+        """What a teacher said under other conditions is tried before it is paid again."""
+        for source, guidance in self.sources.offers(task, None if from_outside else self.successes):
+            last = self._last_episode(task, (source, guidance)) if guidance.teacher else None
+            is_outdated = last and last.started < self.successes.since
+            if last and is_outdated and (replies := [call.response for call in own_calls(last) if call.response]):
+                yield source, Guidance(replies)
+            yield source, guidance
+
+    def _last_episode(self, task: Task, offer: Offer) -> Episode | None:
+        """Of those that came to an end."""
+        group = self._store.group(_group_id(task, offer))
+        ended = [each for each in group if each.status not in (Status.OUTAGE, Status.INTERRUPTED)]
+        return self._store.with_details(ended[-1], {}) if ended else None
+
     async def _play(self, task: Task, offer: Offer) -> Episode | None:
         """A failure in which the policy had a part is tried again once the policy has changed."""
         source, guidance = offer
-        group_id = f"guided/{source}/{digest(msgspec.json.encode(guidance).decode())[:12]}/{task.id}"
+        group_id = _group_id(task, offer)
         blank = Episode(task_id=task.id, phase=Phase.TRAIN, group_id=group_id, guide=source, guidance=guidance)
-        ended = [each for each in self._store.group(group_id) if each.status not in (Status.OUTAGE, Status.INTERRUPTED)]
-        if ended:
-            last = self._store.with_details(ended[-1], {})
+        if last := self._last_episode(task, offer):
             if guidance.teacher and last.turns and last.started >= self.successes.since:
                 return last  # it was paid for, even if the reward could not score it
             is_outdated = last.policy_version != self._store.state.serving.version and _has_sampled_calls(last)
             blank.member = last.member + (is_outdated and not self.successes.has_passed(last))
-        elif guidance.teacher and await self._is_out_of_money():
+        if guidance.teacher and await self._is_out_of_money():
             log.warning("The teacher has cost --max-cost, so it plays no more tasks.", extra=once("teacher's cost"))
             return None
         return await self._runner.alone(task, blank)
+
+    def _accepted(self, episode: Episode) -> Episode:
+        """One that was rejected passes once success_above has been lowered."""
+        if rejected := [call for call in episode.calls if call.skipped == Skip.REJECTED]:
+            self._store.unskip_episode(episode.id, Skip.REJECTED)
+            for call in rejected:
+                call.skipped = None
+        return episode
 
     def _reject(self, episode: Episode) -> bool:
         """Reports it, and returns whether the failure was wholly the guidance's."""
@@ -130,6 +154,11 @@ class Guide:
             extra=once(f"rejected {episode.guide}"),
         )
         return not _has_sampled_calls(episode)
+
+
+def _group_id(task: Task, offer: Offer) -> str:
+    source, guidance = offer
+    return f"guided/{source}/{digest(msgspec.json.encode(guidance).decode())[:12]}/{task.id}"
 
 
 def _has_sampled_calls(episode: Episode) -> bool:

@@ -150,6 +150,9 @@ class Runner:
             rankings = await self._scorer.rank(group, RewardCache(self._store, group, self._redact)) if group else []
         except Unscorable as error:
             return log.warning(f"A group of task {group[0].task_id!r} could not be ranked: {error}", extra=once("rank"))
+        if any(rankings) and self._settings.guides:
+            ranks = "The reward ranks each group, so its best episode counts as a success, and it is not guided."
+            log.warning(f"{ranks} For guidance, use a reward that scores each episode by itself.", extra=once(ranks))
         for episode in group:
             if rewards := [ranking[episode.id] for ranking in rankings if episode.id in ranking]:
                 self._put_rewards(episode, rewards)

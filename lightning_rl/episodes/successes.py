@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from lightning_rl.config import RewardSettings
-from lightning_rl.records import NOT_THE_POLICYS, Episode, Phase, Status
+from lightning_rl.records import NOT_THE_POLICYS, Call, Episode, Phase, Status
 from lightning_rl.store import Store
 
 
@@ -23,6 +23,12 @@ def plain_score(episode: Episode, weights: dict[str, float]) -> float:
     ran_elsewhere = episode.phase in (Phase.LIVE, Phase.IMPORTED)
     score = plain.score(weights, with_calls=ran_elsewhere) if episode.status == Status.COMPLETED else None
     return -math.inf if score is None else score
+
+
+def own_calls(episode: Episode) -> list[Call]:
+    """Those whose replies its learning agents got."""
+    answered = (call for call in episode.calls if call.delivered and not call.choice)
+    return [call for call in answered if call.skipped not in NOT_THE_POLICYS]
 
 
 class Successes:
@@ -63,8 +69,7 @@ class Successes:
         if task_id not in self._latest or not (episode := self._store.episode(self._latest[task_id])):
             return None
         episode = self._store.with_details(episode, self._weights)
-        answered = (call for call in episode.calls if call.delivered and not call.choice)
-        return replace(episode, calls=[call for call in answered if call.skipped not in NOT_THE_POLICYS])
+        return replace(episode, calls=own_calls(episode))
 
     def similar_to(self, task_id: str, count: int) -> list[Episode]:
         """Those of other tasks, the nearest first. A shared word counts for more the rarer it is."""

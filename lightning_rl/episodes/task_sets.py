@@ -4,8 +4,11 @@ import random
 from collections import defaultdict
 from pathlib import Path
 
-from lightning_rl.config import TaskSettings
+from msgspec.structs import replace
+
+from lightning_rl.config import Settings
 from lightning_rl.episodes.command import Command
+from lightning_rl.episodes.fields import field_name
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.errors import InputError
 from lightning_rl.records import Task
@@ -20,16 +23,22 @@ def load_tasks(path: Path | None, command: Command, scorer: Scorer) -> list[Task
     return tasks
 
 
-def training_and_held_out(settings: TaskSettings, command: Command, scorer: Scorer) -> tuple[list[Task], list[Task]]:
+def training_and_held_out(settings: Settings, command: Command, scorer: Scorer) -> tuple[list[Task], list[Task]]:
     tasks = load_tasks(settings.tasks, command, scorer)
     return (tasks, load_tasks(settings.eval_tasks, command, scorer)) if settings.eval_tasks else split(tasks, settings)
 
 
-def split(tasks: list[Task], settings: TaskSettings) -> tuple[list[Task], list[Task]]:
-    """Training and held-out tasks. Tasks that differ only in their id stay on one side."""
+def problem_of(task: Task, settings: Settings) -> str:
+    """The same for tasks that differ only in their id and their reference, which only some of them may have."""
+    fields = {name: value for name, value in task.fields.items() if name != field_name(settings.reference or "id")}
+    return replace(task, fields=fields).content
+
+
+def split(tasks: list[Task], settings: Settings) -> tuple[list[Task], list[Task]]:
+    """Training and held-out tasks. Those that pose the same problem stay on one side."""
     alike: dict[str, list[Task]] = defaultdict(list)
     for task in tasks:
-        alike[task.content].append(task)
+        alike[problem_of(task, settings)].append(task)
     kinds = list(alike.values())
     random.Random(f"split {settings.seed}").shuffle(kinds)
     count = min(

@@ -172,8 +172,7 @@ class WeightsImprover:
     ) -> ImproverFigures:
         began, held = time.monotonic(), self._head.number
         measured: StepFigures = {"tokens_packed": 0, "logprob_gap": None, "drift": None}
-        # A teacher is listened to only on tasks that it has solved.
-        taught = {each.task_id for each in guided if each.guide == "teacher" and self._distillation_weight}
+        taught = {each.task_id for each in guided if self._distillation_weight and self._teacher_solved(each)}
         distilled = {place for place, episode in enumerate(credited.episodes) if episode.task_id in taught}
         samples, totals = self._credit.samples(credited, held, distilled)
         await self._distil([sample for sample in samples if sample.episode in distilled and not sample.constrained])
@@ -198,6 +197,11 @@ class WeightsImprover:
             "learner_seconds": time.monotonic() - began,
         }
         return cast(ImproverFigures, {**measured, **own})
+
+    def _teacher_solved(self, guided: Episode) -> bool:
+        """Its task, now or before. A teacher is listened to only on such tasks."""
+        imitated = "task_id = ? AND guide = 'teacher' AND trained_step IS NOT NULL"
+        return guided.guide == "teacher" or any(self._store.episodes_where(imitated, guided.task_id))
 
     def _is_in_vocabulary(self, call: Call) -> bool:
         return max(shared_prompt(call).largest, Ids.of(call.response_ids).largest) < self._vocabulary

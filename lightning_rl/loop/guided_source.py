@@ -42,6 +42,7 @@ class GuidedSource(TaskSource):
         self._guide, self._length, self._tasks = guide, length, {task.id: task for task in tasks}
         self._imitable = {task.id: task for task in guide.sources.guided_from_outside}
         self._was_imitation = False  # the latest batch
+        self._yields_nothing = False  # as a step of imitation has found. A resumed run tries again
 
     @property
     def _budget(self) -> int:
@@ -50,7 +51,7 @@ class GuidedSource(TaskSource):
     @property
     def _is_imitating(self) -> bool:
         is_needed = self._progress.is_failing or not self._length.waits_for_failure
-        has_tasks = len(self._imitable) > len(self._guide.hopeless)
+        has_tasks = len(self._imitable) > len(self._guide.hopeless) and not self._yields_nothing
         return is_needed and has_tasks and self._progress.imitated < self._budget
 
     async def next_batch(self, version: int) -> Groups:
@@ -104,8 +105,8 @@ class GuidedSource(TaskSource):
         ]
         with self._runner.progress(f"Step {progress.step + 1}/{settings.steps}", count + len(probes)):
             own, guided = await gather_all([gather_all(probes), self._guide.solve(tasks, from_outside=True)])
-        # A step that yields nothing uses up the budget, since the next would find the policy as it is now.
-        progress.imitated += len(tasks) if guided else self._length.imitation_budget(settings.steps, hopeless=0)
+        self._yields_nothing = not guided
+        progress.imitated += len(tasks) if guided else 0
         progress.imitation_pace = max(LEAST_PACE, 1 - progress.imitated / max(self._budget, 1))
         self._runner.fail_answers_that_hung([[episode] for episode in own], were_others_scored=bool(guided))
         self._guide.successes.note(own)

@@ -72,7 +72,9 @@ class TaskSource:
         self._seconds.append(record["seconds"])
         left = fmean(self._seconds) * (steps - record["step"])
         trains_weights = not record.get("prompt", {}).get("is_alone")
-        signal = f", {record['groups_with_signal']}/{record['groups']} groups with signal" if trains_weights else ""
+        signal = f", {record['groups_with_signal']}/{record['groups']} groups with signal"
+        if not trains_weights or (guided and record["groups"] == record["episodes"]):  # single attempts have none
+            signal = ""
         log.info(
             f"Step {record['step']}/{steps}: reward {figure(record['reward'])}{signal}{guided}{prompt_changes(record)}"
             f"{Tally().add(episodes).troubles()}, "

@@ -53,6 +53,8 @@ def findings(status: RunStatus, troubles: Sequence[Failures] = ()) -> list[Findi
     """A check whose figures an older run lacks finds nothing."""
     steps = status["steps"]
     found = [*_failing(troubles), *_skipped(status), *_dropping(status)]
+    if rejection := _rejected(status):  # it is why there is no signal, and the usual advice is to add guidance
+        return [*found, rejection]
     if steps:
         of_weights = (_no_signal, _cut_off, _entropy, _gap, _length, _slow, _diverged)
         for check in (_nothing_to_add, _cut_off, _slow) if _is_prompt_alone(steps[-1]) else of_weights:
@@ -126,6 +128,16 @@ def _skipped(status: RunStatus) -> Iterator[Finding]:
             where = f" in {_during(steps)}" if steps else ""
             evidence = f"Of {recorded:,} calls{where}, {trainable:,} were trainable. Skipped: {count:,} {reason}."
             yield Finding(f"skipped_{reason}", f"Calls are not trained because they {why}.", evidence, setting)
+
+
+def _rejected(status: RunStatus) -> Finding | None:
+    """A step's own tally leaves out its guided calls."""
+    steps, count = status["steps"], status["calls"].get("skipped", {}).get(Skip.REJECTED)
+    if not (steps and count) or _total(steps, "guided") or _total(steps, "groups_with_signal"):
+        return None
+    why, setting = SKIPS[Skip.REJECTED]
+    evidence = f"No step has had signal or a guided success. Skipped: {count:,} {Skip.REJECTED}."
+    return Finding(f"skipped_{Skip.REJECTED}", f"Calls are not trained because they {why}.", evidence, setting)
 
 
 def _dropping(status: RunStatus) -> Iterator[Finding]:

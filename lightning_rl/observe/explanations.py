@@ -35,7 +35,10 @@ SKIPS: dict[str, tuple[str, str]] = {
         "Lower learner.token_budget, and see its log.",
     ),
     Skip.REOPENED: ("are in episodes that went on after they were trained", "Raise idle_seconds."),
-    Skip.REJECTED: ("are in guided episodes that the reward rejected", "Check --reference or --teacher."),
+    Skip.REJECTED: (
+        "are in guided episodes that the reward rejected",
+        "Open one. If its answer is right, mend --reward or lower success_above.",
+    ),
     Skip.REDACTED: ("had text redacted", "Narrow the redaction patterns."),
     Skip.FROZEN: ("come from agents that do not learn", "Check the names in --train-agents."),
     Skip.IGNORED: ("come from callers that are not the policy", "Check the names in --ignore-agents."),

@@ -201,6 +201,9 @@ class Store(Database):
     def skip_episode(self, episode_id: str, reason: Skip) -> None:
         self.db.execute("UPDATE calls SET skipped = ? WHERE episode_id = ? AND skipped IS NULL", (reason, episode_id))
 
+    def unskip_episode(self, episode_id: str, reason: Skip) -> None:
+        self.db.execute("UPDATE calls SET skipped = NULL WHERE episode_id = ? AND skipped = ?", (episode_id, reason))
+
     def set_advantages(self, advantages: dict[int, float]) -> None:
         self.db.executemany("UPDATE calls SET advantage = ?2 WHERE id = ?1", advantages.items())
 

@@ -4,8 +4,11 @@ import importlib.util
 
 import pytest
 
+from lightning_rl.config import Settings
+from lightning_rl.episodes.task_sets import split
 from lightning_rl.gateway.guiding import with_examples
 from lightning_rl.loop.run_length import RunLength
+from lightning_rl.records import Task
 from lightning_rl_plugins.guides.reference import reference
 from support import require
 from support.scripted import ScriptedEngine
@@ -105,6 +108,20 @@ def test_a_teachers_server_plays_each_training_task_once_also_across_a_resume(pr
     assert not any(line["response_ids"] + line["prompt_ids"] for line in project.export() if line["guided"])
 
 
+def test_under_new_conditions_the_teacher_is_asked_again_only_where_its_stored_replies_fail(
+    project, engine, scripted_training
+):
+    engine.script = lambda body: "no"
+    project.tasks(3)
+    project.tasks([{"question": "held", "answer": "42"}], "held.jsonl")
+    with ScriptedEngine(lambda body: "no" if question(body) == "q2" else "42") as teacher:
+        flags = [*scripted_training, "--teacher", teacher.url, "--eval-tasks", "held.jsonl", "--batch-size", 3]
+        project.run(*flags, *project.agent())
+        result = project.run(*flags, "--steps", 2, "--max-tokens", 99, "--json", *project.agent())
+    assert sorted(map(question, teacher.requests)) == ["q0", "q1", "q2", "q2"]
+    assert [step["guided"] for step in result.json["steps"]] == [2, 2]
+
+
 def test_a_hosted_teacher_stops_at_max_cost_and_the_run_goes_on(project, engine, scripted_training):
     require(importlib.util.find_spec("litellm"), "litellm")
     engine.script = lambda body: "no"
@@ -122,8 +139,9 @@ def test_a_local_teacher_with_the_same_tokenizer_is_imitated_and_distilled(proje
     project.tasks(1)
     project.write("reward.py", "def by_teacher(episode): return bool(episode.guide)")
     flags = ["--model", tiny_model(), "--teacher", tiny_model(seed=1), "--reward", "reward.py:by_teacher"]
-    flags += ["--tasks", "tasks.jsonl", "--steps", 1, "--batch-size", 1, "--group-size", 2, "--max-tokens", 4]
-    (step,) = project.run("train", *flags, "--json", *project.agent()).json["steps"]
+    flags += ["--tasks", "tasks.jsonl", "--steps", 12, "--batch-size", 1, "--group-size", 2, "--max-tokens", 4]
+    step, *_, last = project.run("train", *flags, "--json", *project.agent()).json["steps"]
+    assert (last["episodes"], last["distilled"]) == (2, 2)  # imitation is over, and the source `earlier` guides
     assert (step["guided"], step["distilled"], step["groups_with_signal"], step["masked"]) == (1, 2, 0, 0)
     assert step["grad_norm"] > 0 and step["logprob_gap"] < 1e-2
 
@@ -175,6 +193,28 @@ def test_success_above_sets_the_mark_and_imitation_is_never_refilled(project, en
     assert [line["reward"] for line in project.export("episodes") if line["guide"]] == [-1, -1]
 
 
+def test_rejected_references_are_the_finding_and_are_trained_once_the_mark_is_lowered(
+    project, engine, scripted_training
+):
+    engine.script = lambda body: "no"
+    project.tasks([{"question": f"q{n}", "answer": "42 43 44 45", "hint": "42"} for n in range(2)])
+    project.tasks([{"question": "q0", "answer": "42 43 44 45"}], "held.jsonl")
+    flags = [*scripted_training, "--reference", "hint", "--eval-tasks", "held.jsonl", "--json"]
+    flags[flags.index("exact")] = "f1"
+    first = project.run(*flags, "--steps", 2, *project.agent())
+    assert "1 held-out tasks are also training tasks" in first.stderr and "Try --reference" not in first.stderr
+    assert "guided episodes that the reward rejected" in project.run("status", project.run_dir).stdout
+    status = project.run(*flags, "--steps", 3, "--set=success_above=0.3", *project.agent()).json
+    assert (status["steps"][-1]["episodes"], status["steps"][-1]["guided"]) == (2, 2)
+    assert (status["policy_version"], status["calls"]["skipped"]) == (1, {})
+
+
+def test_a_task_is_held_out_together_with_its_twin_that_has_a_reference():
+    tasks = [Task(f"{n}{hint}", {"question": f"q{n}", "hint": hint}) for n in range(40) for hint in ("", "42")]
+    sides = [{task.fields["question"] for task in side} for side in split(tasks, Settings(reference="Hint"))]
+    assert (len(sides[0]), len(sides[1]), sides[0] & sides[1]) == (32, 8, set())
+
+
 def test_imitation_that_yields_nothing_gives_way_to_groups_and_is_not_exported(project, engine, scripted_training):
     engine.script = lambda body: "no"
     project.tasks([{"question": "q", "answer": "42 43 44 45", "hint": "42"}])
@@ -201,6 +241,8 @@ def test_a_reference_that_no_task_has_is_refused_by_name(project, scripted_train
     project.tasks(3)
     refused = project.run(*scripted_training, "--reference", "answr", *project.agent(), code=2)
     assert "Did you mean 'answer'?" in refused.stderr and not project.run_dir.exists()
+    refused = project.run(*scripted_training, "--set=guidance=reference", *project.agent(), code=2)
+    assert "Give --reference too" in refused.stderr
 
 
 @pytest.mark.parametrize(
