@@ -24,6 +24,8 @@ NAMES = [
     "steps",
     "reward",
     "replies",
+    "tools",
+    "geoquery",
 ]
 
 

@@ -12,7 +12,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from benchmarks import demo, replies
+from benchmarks import chat_agent, demo
+from benchmarks.beside_trl import Workload, variety
 from lightning_rl.config import Settings
 from lightning_rl.engines.modeling.loading import choose_dtype, load_model
 from lightning_rl.learning.learner.learner import default_learning_rate
@@ -26,26 +27,29 @@ CONTINUOUS_BATCHING = {"cpu": {"page_size": 16, "num_blocks": 1024, "max_batch_t
 @dataclass
 class Work:
     prompts: list[demo.Messages]
-    score: Callable[[str, str], float]  # of a prompt's last message, and a reply
+    score: Callable[[str, str], float]  # of a prompt's last message, and the text that follows it
     batch_size: int
     group_size: int
-    tokens: int
+    tokens: int  # most in a reply
+    calls: int = 1  # most in an episode
 
 
 class Clock(TrainerCallback):
-    """Times each step, and saves its adapter while the clock is stopped."""
+    """Times each stretch of so many steps, and saves its adapter while the clock is stopped."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._moments = folder, list[float]()
+    def __init__(self, folder: str, steps: int = 1) -> None:
+        self._folder, self._steps, self._moments = folder, steps, list[float]()
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._moments.append(time.perf_counter())
 
     def on_step_end(self, arguments: Any, state: Any, control: Any, model: Any, **_: Any) -> None:
+        if state.global_step % self._steps and state.global_step < state.max_steps:
+            return
         if torch.cuda.is_available():
             torch.cuda.synchronize()
         self._moments.append(time.perf_counter())
-        model.save_pretrained(f"{self._folder}/{state.global_step}", save_embedding_layers=False)
+        model.save_pretrained(f"{self._folder}/{len(self._moments) // 2}", save_embedding_layers=False)
         self._moments.append(time.perf_counter())
 
     @property
@@ -61,11 +65,13 @@ def train(model: str, device: str, prompts: list[demo.Messages], size: int, fold
     return _timed(model, device, work, folder, CONTINUOUS_BATCHING[device], stop_ids)
 
 
-def train_on_stories(model: str, device: str, folder: str, is_continuous: bool, **sizes: Any) -> dict[str, Any]:
-    """The benchmark `replies`."""
-    prompts = [[{"role": "user", "content": request}] for request in sizes.pop("requests")]
+def train_on_workload(device: str, folder: str, steps: int, is_continuous: bool, **fields: Any) -> dict[str, Any]:
+    """The benchmarks `replies` and `tools`."""
+    given = Workload(**fields)
+    prompts = [[{"role": "user", "content": request}] for request in given.requests] * steps
+    work = Work(prompts, variety, len(given.requests), given.group_size, given.tokens, given.calls)
     batching = CONTINUOUS_BATCHING[device] if is_continuous else None
-    return _timed(model, device, Work(prompts, replies.variety, **sizes), folder, batching)
+    return _timed(given.model, device, work, folder, batching)
 
 
 def _timed(
@@ -75,9 +81,12 @@ def _timed(
     network, tokenizer = load_model(model, torch.device(device), dtype), AutoTokenizer.from_pretrained(model)
     network.generation_config.eos_token_id = stop_ids or tokenizer.eos_token_id
 
+    calls = list[int]()
+
     def reward(prompts: list[demo.Messages], completions: list[demo.Messages], **_: Any) -> list[float]:
+        calls.extend(sum(message.get("role") == "assistant" for message in said) for said in completions)
         pairs = zip(prompts, completions, strict=True)
-        return [work.score(asked[-1]["content"], said[0]["content"]) for asked, said in pairs]
+        return [work.score(asked[-1]["content"], chat_agent.text_of(said)) for asked, said in pairs]
 
     samples = work.batch_size * work.group_size
     micro_batch = min(MICRO_BATCH[device], samples)
@@ -89,7 +98,9 @@ def _timed(
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=samples // micro_batch,
         num_generations=work.group_size,
-        max_completion_length=work.tokens,
+        max_completion_length=work.tokens * (2 * work.calls - 1),  # it counts the tools' results too
+        generation_kwargs={"max_new_tokens": work.tokens},
+        max_tool_calling_iterations=work.calls - 1,
         max_steps=len(work.prompts) // work.batch_size,
         shuffle_dataset=False,
         beta=0.0,
@@ -111,9 +122,14 @@ def _timed(
         Dataset.from_list([{"prompt": prompt} for prompt in work.prompts]),
         processing_class=tokenizer,
         peft_config=lora_config(Settings(), network),
+        tools=[chat_agent.weather] if work.calls > 1 else None,
         callbacks=[clock := Clock(folder)],
     )
     trainer.train()
     logs = [log for log in trainer.state.log_history if "reward" in log]
-    lengths = fmean(log["completions/mean_length"] for log in logs)
-    return {"seconds": clock.seconds, "reward": [log["reward"] for log in logs], "reply_tokens": lengths}
+    return {
+        "seconds": clock.seconds,
+        "reward": [log["reward"] for log in logs],
+        "sampled_tokens": fmean(log["completions/mean_length"] for log in logs),
+        "calls": fmean(calls),
+    }

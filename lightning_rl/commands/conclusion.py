@@ -30,9 +30,9 @@ def conclude(settings: Settings, status: RunStatus, conditions: str | None) -> N
             f"To use it: lightning-rl promote {folder} {best['policy_version']}"
         )
     log.info(f"The curve: {run_dir / 'reward.png'}. Every episode: lightning-rl ui {folder}")
-    if not status["policy_version"]:
+    if status["steps"] and not status["policy_version"]:
         log.warning(_why_unchanged(settings))
-    elif settings.improves_prompt:
+    elif status["policy_version"] and settings.improves_prompt:
         log.info(f"What is added to the prompt: lightning-rl export {folder} --format prompt")
     has_model = settings.model or settings.attached or settings.route
     log.info(
