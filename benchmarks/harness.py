@@ -32,7 +32,7 @@ NO_TELEMETRY = {
     "LANGSMITH_TRACING": "false",
     "LITELLM_TELEMETRY": "False",
 }
-ALLOCATOR = {name: value for name, value in DEFAULT_ENVIRONMENT.items() if not name.startswith("OMP_")}
+ALLOCATOR = {name: value for name, value in DEFAULT_ENVIRONMENT.items() if name.startswith("MALLOC_")}
 """The peers get the memory settings that our own processes have, and keep their faster, spinning threads."""
 
 

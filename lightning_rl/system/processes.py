@@ -29,6 +29,8 @@ T = TypeVar("T")
 DEFAULT_ENVIRONMENT = {
     # Threads that spin while they wait starve the agents and each other on a machine with few cores.
     "OMP_WAIT_POLICY": "PASSIVE",
+    # But waking one takes longer than a small product does, so they spin for about that long first.
+    "GOMP_SPINCOUNT": "3000",
     # Otherwise glibc gives each large tensor back to the system, and the next pass faults its pages in again.
     "MALLOC_MMAP_MAX_": "0",
     "MALLOC_TRIM_THRESHOLD_": str(2**33),

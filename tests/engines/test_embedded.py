@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from lightning_rl import InputError
+from lightning_rl.engines.embedded import blocks
 from lightning_rl.engines.embedded.cache import PrefixCache
 from lightning_rl.engines.embedded.chat import Chat
 from lightning_rl.engines.embedded.model import CachedModel
@@ -71,6 +72,23 @@ def test_weights_published_in_16_bits_stay_exact_and_so_do_those_that_replace_th
         expected = row_logprobs(reference, [1, 2, 3], [drawn.token for drawn in draws])
         assert [drawn.logprob for drawn in draws] == pytest.approx(expected.tolist(), abs=2e-5)
         model.reload(str(tiny_model()))
+
+
+@pytest.mark.parametrize("family", ["llama", "sliding", "mixed"])
+def test_long_replies_to_short_prompts_attend_apart_and_stay_exact(tiny_model, family, monkeypatch):
+    monkeypatch.setattr(blocks, "_apart", apart := Mock(wraps=blocks._apart))
+    scheduler = Scheduler(CachedModel(str(tiny_model(family)), CPU, torch.float32, 2**22))
+    reference = AutoModelForCausalLM.from_pretrained(tiny_model(family))
+    prompts = [[1, 2, 3, *range(10 * n, 11 * n)] for n in range(6)]
+    for prompt, draws in zip(prompts, generate(scheduler, prompts, 40), strict=True):
+        expected = row_logprobs(reference, prompt, [drawn.token for drawn in draws])
+        assert [drawn.logprob for drawn in draws] == pytest.approx(expected.tolist(), abs=1e-3)
+    assert apart.called
+
+
+def test_short_replies_to_a_long_prompt_read_it_once():
+    (block,) = blocks.blocks_of([([*range(500), 500 + n], 1) for n in range(8)], CPU)
+    assert block.keys.shape == (1, 508)
 
 
 def test_a_shared_prefix_and_identical_continuations_are_computed_once(tiny_model):

@@ -50,12 +50,12 @@ def test_the_embedded_model_agrees_with_the_learner_after_a_step(tmp_path, devic
     assert logprobs.tolist() == pytest.approx(learner.score(GROUP[0], "policy"), abs=1e-3)
 
 
-def test_tensor_cores_give_a_frozen_heads_logits_in_full_and_are_then_switched_off(device):
+def test_rounding_kernels_give_a_frozen_heads_logits_in_full_and_are_then_switched_off(device):
     torch.manual_seed(0)
     hidden, weight, gradient = (torch.randn(size, 256, device=device).bfloat16().float() for size in (64, 256, 64))
     logits = frozen_head.Logits.apply(hidden.requires_grad_(), weight)
     logits.backward(gradient)
-    assert not torch.backends.cuda.matmul.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32 and torch.backends.mkldnn.matmul.fp32_precision == "none"
     assert relative_error(logits, hidden @ weight.T) < 1e-5 and relative_error(hidden.grad, gradient @ weight) < 1e-5
 
 

@@ -8,22 +8,17 @@ from itertools import count, groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from lightning_rl.engines.modeling.attention import Block, head_shapes, hidden_states, use_tree_attention
+from lightning_rl.engines.embedded.blocks import blocks_of
+from lightning_rl.engines.modeling.attention import head_shapes, hidden_states, use_tree_attention
 from lightning_rl.engines.modeling.loading import load_model, output_logits
 from lightning_rl.engines.modeling.recurrence import recurrent_layers
 from lightning_rl.engines.modeling.vision import Placed, Run, Vision
 from lightning_rl.errors import InputError
 from lightning_rl.records import Json
-
-GATHER_COST = 16
-"""Copying a key into a block costs about as much as this many queries attending to it."""
-BLOCK_COST = 10_000
-"""The fixed cost of a block, in query-key pairs."""
 
 
 @dataclass(eq=False)
@@ -116,7 +111,7 @@ class CachedModel:
                 adapter_rows.append((adapter, slice(start, len(tokens))))
         slots = self._ints([slot for piece in pieces for slot in piece.path[-len(piece.tokens) :]])
         depths = self._ints([depth for piece in pieces for depth in piece.depths])
-        blocks = self._blocks(pieces, depths)
+        blocks = blocks_of([(piece.path, len(piece.tokens)) for piece in pieces], self._model.device)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
             keys, values = self._layers[layer]
@@ -130,38 +125,6 @@ class CachedModel:
                 self._hidden[slots] = hidden_states(self._model, self._ints(tokens), depths, attend)
         finally:
             self._adapter_rows = []
-
-    def _blocks(self, pieces: list[Piece], depths: Tensor) -> list[Block]:
-        """Joins neighbouring pieces for as long as reading their shared keys once saves more than masking wastes."""
-
-        def cost(queries: int, keys: int) -> int:
-            return (queries + GATHER_COST) * keys + BLOCK_COST
-
-        groups: list[list[Piece]] = []
-        rows, seen = 0, set[int]()
-        for piece in pieces:
-            new, unseen = len(piece.tokens), len(set(piece.path) - seen)
-            if not groups or cost(rows + new, len(seen) + unseen) > cost(rows, len(seen)) + cost(new, len(piece.path)):
-                groups.append([])
-                rows, seen = 0, set()
-            groups[-1].append(piece)
-            rows += new
-            seen.update(piece.path)
-
-        blocks, start = [], 0
-        for group in groups:
-            paths = [np.array(piece.path) for piece in group]
-            keys, first = np.unique(np.concatenate(paths), return_index=True)
-            key_depths = self._ints(np.concatenate([np.arange(len(path)) for path in paths])[first])
-            on_path = np.zeros((len(group), len(keys)), dtype=bool)
-            for row, path in enumerate(paths):
-                on_path[row, np.searchsorted(keys, path)] = True
-            on_path = on_path.repeat([len(piece.tokens) for piece in group], axis=0)
-            queries = slice(start, start + len(on_path))
-            visible = self._ints(on_path) & (key_depths <= depths[queries, None])
-            blocks.append(Block(queries, self._ints(keys), visible, depths[queries], key_depths))
-            start = queries.stop
-        return blocks
 
     def logits(self, slots: list[int]) -> Tensor:
         return output_logits(self._model, self._hidden[slots])

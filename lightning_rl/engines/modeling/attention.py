@@ -31,13 +31,13 @@ A head's sink is a score that takes part in every softmax, and has no value.
 
 @dataclass
 class Block:
-    """Consecutive queries, with just the keys that one of them can see."""
+    """Consecutive queries in rows of equal length. Each row has just the keys that one of its queries can see."""
 
     queries: slice
-    keys: Tensor  # [k] places in the keys and values
-    visible: Tensor  # [q, k]
-    query_depths: Tensor  # [q]
-    key_depths: Tensor  # [k]
+    keys: Tensor  # [rows, k] places in the keys and values
+    visible: Tensor  # [rows, q, k]
+    query_depths: Tensor  # [rows, q]
+    key_depths: Tensor  # [rows, k]
     _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
     def _mask(self, window: int | None, copies: int, like: Tensor) -> Tensor:
@@ -45,8 +45,8 @@ class Block:
         if (window, copies) not in self._masks:
             visible = self.visible
             if window is not None:
-                visible = visible & (self.query_depths[:, None] - self.key_depths < window)
-            self._masks[window, copies] = torch.where(visible, 0.0, -torch.inf).to(like.dtype).repeat(copies, 1)
+                visible = visible & (self.query_depths[:, :, None] - self.key_depths[:, None] < window)
+            self._masks[window, copies] = torch.where(visible, 0.0, -torch.inf).to(like.dtype).repeat(1, copies, 1)
         return self._masks[window, copies]
 
     def attend(
@@ -58,23 +58,24 @@ class Block:
         window: int | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        query, key, value = query[:, self.queries], key.index_select(1, self.keys), value.index_select(1, self.keys)
-        heads, groups, width = len(query), len(key), value.shape[-1]
+        key, value = (each.index_select(1, self.keys.ravel()).unflatten(1, self.keys.shape) for each in (key, value))
+        query, heads, groups, width = query[:, self.queries], len(query), len(key), value.shape[-1]
         mask = self._mask(window, heads // groups, value)
         if sinks is not None:
             scale = scale or query.shape[-1] ** -0.5
             query, key, value = _with_sink_as_key(query, key, value, sinks / scale)
             mask = F.pad(mask, [0, 1])
         # Heads that share keys become more queries of one head: masked kernels on a GPU do not group by themselves.
-        folded = query.reshape(1, groups, -1, query.shape[-1])
-        mixed = F.scaled_dot_product_attention(folded, key[None], value[None], attn_mask=mask, scale=scale)
-        return mixed.reshape(heads, -1, value.shape[-1])[..., :width].transpose(0, 1)
+        shape = (groups, heads // groups, *self.query_depths.shape, -1)
+        folded = query.reshape(shape).transpose(1, 2).flatten(2, 3)  # [groups, rows, heads of a group * q, width]
+        mixed = F.scaled_dot_product_attention(folded, key, value, attn_mask=mask[None], scale=scale)
+        return mixed.unflatten(2, (heads // groups, -1)).permute(1, 3, 0, 2, 4)[..., :width].reshape(-1, heads, width)
 
 
 def _with_sink_as_key(query: Tensor, key: Tensor, value: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """One more key, which meets a head's score in a feature of its own. Fast kernels want eight features at a time."""
     query, key, value = F.pad(query, [0, 8]), F.pad(key, [0, 8, 0, 1]), F.pad(value, [0, 8, 0, 1])
-    query[..., -1], key[:, -1, -1] = scores[:, None], 1
+    query[..., -1], key[..., -1, -1] = scores[:, None], 1
     return query, key, value
 
 
@@ -134,7 +135,7 @@ def use_tree_attention(model: Any) -> str | None:
     expected = model(input_ids=ids(1, 4, 5)[None], use_cache=False).logits[0].float()
     depths, branch = ids(0, 1, 2, 1, 2), ids(0, 1, 1, 2, 2)
     visible = (depths[:, None] >= depths) & ((branch[:, None] == branch) | (branch == 0))
-    block = Block(slice(None), ids(0, 1, 2, 3, 4), visible, depths, depths)
+    block = Block(slice(None), ids(0, 1, 2, 3, 4)[None], visible[None], depths[None], depths[None])
     body = language_model(model)  # a vision tower keeps its own attention
     original = body.config._attn_implementation
     chains = Chains(np.array(depths.tolist()), [], model.device)

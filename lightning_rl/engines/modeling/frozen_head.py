@@ -1,6 +1,6 @@
-"""A frozen head's float32 logits on a GPU's tensor cores, which are several times as fast as its plain float32.
+"""A frozen head's float32 logits by kernels that are several times as fast as plain float32.
 
-They round their inputs to TF32, which holds any bfloat16 exactly. So a bfloat16 model's logits lose nothing.
+They may round their inputs: to TF32 on a GPU, and to bfloat16 on a CPU. A bfloat16 model's logits lose nothing by that.
 """
 
 from typing import Any
@@ -11,17 +11,19 @@ from torch import Tensor
 
 def suits(head: Any, hidden: Tensor) -> bool:
     is_plain = type(head) is torch.nn.Linear and head.bias is None and not head.weight.requires_grad
-    return is_plain and hidden.is_cuda and hidden.dtype == torch.bfloat16
+    return is_plain and hidden.dtype == torch.bfloat16
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """TF32 is allowed for this product alone: it would round the positions of rotary embeddings."""
-    matmul = torch.backends.cuda.matmul
-    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    """Rounding is allowed for this product alone: it would spoil the positions of rotary embeddings."""
+    on_gpu, on_cpu = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    kernels, switch, value = (on_gpu, "allow_tf32", True) if left.is_cuda else (on_cpu, "fp32_precision", "bf16")
+    before = getattr(kernels, switch)
+    setattr(kernels, switch, value)
     try:
         return left @ right
     finally:
-        matmul.allow_tf32 = before
+        setattr(kernels, switch, before)
 
 
 class Logits(torch.autograd.Function):

@@ -14,7 +14,8 @@ def kernel(mask: TreeMask) -> Attention:
     blocks = [(queries, by_some.nonzero()[:, 0]) for queries, by_some, _ in mask.blocks(BLOCK_QUERIES)]
 
     def one_block(queries: slice, keys: Tensor, scale: float | None, sinks: Tensor | None, *tensors: Tensor) -> Tensor:
-        block = Block(queries, keys, mask.dense(queries, keys), mask.query_depths[queries], mask.depths[keys])
+        visible = mask.dense(queries, keys)
+        block = Block(queries, keys[None], visible[None], mask.query_depths[None, queries], mask.depths[None, keys])
         query, key, value = (tensor.transpose(0, 1) for tensor in tensors)
         return block.attend(query, key, value, scale, None, sinks)
 
