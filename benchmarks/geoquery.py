@@ -93,5 +93,6 @@ def run(options: Options) -> Result:
         for name, trainer in {"ours": ours, **({"TRL": trl} if options.peers else {})}.items():
             scores = result.details[f"{name}-{seed}"] = {}
             result.add(f"{name}: seconds", seconds_to_mark(options, trainer(options, seed), scores))
+            print(f"{name}, seed {seed}: scores by seconds {scores}\n{result}", file=sys.stderr)
     result.compare("Time to half of GeoQuery: speed-up over TRL", "TRL: seconds", "ours: seconds", 4)
     return result

@@ -13,7 +13,6 @@ from lightning_rl.errors import InputError
 
 MAX_NESTING = 100
 MAX_FILE_BYTES = 2**30
-INSTRUCTING_ROLES = ("system", "developer")
 
 
 def parse_json(raw: bytes | str) -> Any:

@@ -21,6 +21,11 @@ def conclude(settings: Settings, status: RunStatus, conditions: str | None) -> N
         before, after, interval = figure(evals[0]["reward"]), figure(evals[-1]["reward"]), evals[-1].get("interval")
         gain = f"{before} {start}, {after} after{interval_text(interval)}"
         log.info(f"Held-out reward: {gain}.", extra={"style": "bold green"})
+        if interval and len(evals) > 1 and status["policy_version"] and _includes(interval, evals[0]["reward"]):
+            log.info(
+                f"That change may be chance. Compare task by task with `lightning-rl compare {folder}`, "
+                "or go on with more --steps."
+            )
         if settings.improves_prompt and evals[-1]["policy_version"]:
             _report_additions(evals[0], evals[-1])
     if best and best["policy_version"] != status["policy_version"]:
@@ -39,6 +44,10 @@ def conclude(settings: Settings, status: RunStatus, conditions: str | None) -> N
         f"Serve the result: lightning-rl serve --run-dir {folder}"
         + ("" if has_model else " --route '*=PROVIDER/MODEL'")
     )
+
+
+def _includes(interval: list[float], reward: float | None) -> bool:
+    return reward is not None and interval[0] <= reward <= interval[1]
 
 
 def _report_additions(first: Evaluation, last: Evaluation) -> None:

@@ -109,7 +109,8 @@ def _introduce(run: Run) -> None:
         f"Serving {run.fleet.description} and recording into {settings.run_dir}. Point the agent at it with:",
         extra=BOLD,
     )
-    log.info(f"  export OPENAI_BASE_URL={run.url}/v1")
+    key = "$LIGHTNING_RL_API_KEY" if run.gateway_spec.private else "${OPENAI_API_KEY:-unused}"  # SDKs insist on one
+    log.info(f"  export OPENAI_BASE_URL={run.url}/v1 OPENAI_API_KEY={key}")
     if others := [f"{gateway.url}/v1" for gateway in run.gateways.own[1:]]:
         log.info(f"Any episode can also use {', '.join(others)}")
     log.info(f"The dashboard: {run.dashboard}")

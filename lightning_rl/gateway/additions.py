@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 from lightning_rl.records import Call, Episode, Json, Serving, Shown
 from lightning_rl.store import Store
-from lightning_rl.text import INSTRUCTING_ROLES
+from lightning_rl.system.wire import INSTRUCTING_ROLES
 
 REMEMBERED_CHOICES = 20_000
 

@@ -14,7 +14,8 @@ from lightning_rl.gateway.errors import ApiError
 from lightning_rl.images import images_in
 from lightning_rl.records import Call, Episode, Json, Phase
 from lightning_rl.store import Store
-from lightning_rl.text import INSTRUCTING_ROLES, message_text, well_formed
+from lightning_rl.system.wire import INSTRUCTING_ROLES
+from lightning_rl.text import message_text, well_formed
 
 MAX_NAME = 256
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-")

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from lightning_rl.records import Json
-from lightning_rl.text import INSTRUCTING_ROLES, message_text, parse_json
+from lightning_rl.system.wire import INSTRUCTING_ROLES
+from lightning_rl.text import message_text, parse_json
 
 SESSION_HEADERS = {
     "x-codex-turn-metadata": ("session-id",),

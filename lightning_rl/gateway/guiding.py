@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from lightning_rl.gateway.requests import why_unreadable
 from lightning_rl.records import Call, Json
-from lightning_rl.text import INSTRUCTING_ROLES
+from lightning_rl.system.wire import INSTRUCTING_ROLES
 
 
 def mark_as_guided(call: Call, chat: Json) -> None:

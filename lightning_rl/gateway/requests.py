@@ -13,8 +13,8 @@ from lightning_rl.config import GatewaySettings
 from lightning_rl.gateway.errors import ApiError
 from lightning_rl.images import is_inline, parts_of, url_of
 from lightning_rl.records import Episode, Json, Phase, Skip
-from lightning_rl.system.wire import tool_call
-from lightning_rl.text import INSTRUCTING_ROLES, message_text, parse_json
+from lightning_rl.system.wire import INSTRUCTING_ROLES, tool_call
+from lightning_rl.text import message_text, parse_json
 
 NEUTRAL = {
     "temperature": 1.0,

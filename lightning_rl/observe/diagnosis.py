@@ -208,7 +208,7 @@ def _cut_off(steps: list[Step]) -> Iterator[Finding]:
             "cut_off",
             "Replies end before the model has finished.",
             f"In {_during(steps)}, {cut:,} of {sampled:,} replies were cut off by a token limit.",
-            "Raise --max-tokens, or the agent's own limit.",
+            "If right replies are that long, raise the lower of the agent's own limit and --max-tokens.",
         )
 
 

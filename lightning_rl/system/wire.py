@@ -10,6 +10,7 @@ import orjson
 from lightning_rl.records import Json
 from lightning_rl.text import as_text, message_text
 
+INSTRUCTING_ROLES = ("system", "developer")
 _TEXTS = ("content", "reasoning", "reasoning_content", "refusal")
 
 

@@ -78,12 +78,14 @@ def as_lines(plan: Json) -> str:
 
 def _of_trial(trial: Json, each: Json) -> Iterator[tuple[str, str]]:
     bounds = " (95% interval {:.0%} to {:.0%})".format(*trial["interval"]) if trial["interval"] else ""
-    greedy = "" if trial["greedy_pass_rate"] is None else f"; {trial['greedy_pass_rate']:.0%} as evaluations decode"
+    greedy = "" if trial["greedy_pass_rate"] is None else f", and {trial['greedy_pass_rate']:.0%} in an evaluation"
     failed = f", of which {trial['failed']} failed" if trial["failed"] else ""
     spent = f", for ${trial['cost']:.4f}" if trial["cost"] else ""
     yield "Tried", f"{trial['episodes']} episodes of {trial['tasks']} tasks{failed}{spent}"
-    yield "Pass rate", f"{trial['pass_rate']:.0%}{bounds}{greedy}. Mean reward {figure(trial['reward'])}"
-    yield "Signal", f"in {trial['groups_with_signal']} of {trial['groups']} groups of {trial['group_size']}"
+    yield "Pass rate", f"{trial['pass_rate']:.0%} of sampled attempts{bounds}{greedy}"
+    yield "Mean reward", f"{figure(trial['reward'])} of sampled attempts"
+    largest = f"{trial['groups']} largest groups, which had {trial['group_size']} episodes each"
+    yield "Signal", f"in {trial['groups_with_signal']} of the {largest}"
     tells = {
         True: "tells answers apart",
         False: "does not tell answers apart",

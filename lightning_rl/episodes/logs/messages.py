@@ -17,8 +17,8 @@ from lightning_rl.gateway import requests
 from lightning_rl.gateway.protocols import chat_content, picked
 from lightning_rl.gateway.protocols.responses import Responses
 from lightning_rl.records import Call, Json
-from lightning_rl.system.wire import tool_call, with_call_ids
-from lightning_rl.text import INSTRUCTING_ROLES, as_text, message_text
+from lightning_rl.system.wire import INSTRUCTING_ROLES, tool_call, with_call_ids
+from lightning_rl.text import as_text, message_text
 
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", "tool")}
 _ROLES |= {"human": "user", "ai": "assistant", "model": "assistant", "function": "tool"}

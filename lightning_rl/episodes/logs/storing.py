@@ -18,7 +18,8 @@ from lightning_rl.gateway.attribution import MAX_NAME, agent_in_prompt, task_of
 from lightning_rl.records import Call, Episode, Json, Phase, Reward, Skip, Status
 from lightning_rl.store import Store
 from lightning_rl.store.redaction import Redactor
-from lightning_rl.text import INSTRUCTING_ROLES, message_text, printable
+from lightning_rl.system.wire import INSTRUCTING_ROLES
+from lightning_rl.text import message_text, printable
 
 T = TypeVar("T")
 

@@ -11,8 +11,8 @@ from lightning_rl.gateway.requests import is_text, object_text
 from lightning_rl.records import Call, Episode, Json, Phase
 from lightning_rl.store.examples import Example
 from lightning_rl.system.keys import digest
-from lightning_rl.system.wire import tool_call
-from lightning_rl.text import INSTRUCTING_ROLES, message_text
+from lightning_rl.system.wire import INSTRUCTING_ROLES, tool_call
+from lightning_rl.text import message_text
 
 BYTES_PER_TOKEN, TOKENS_PER_TURN = 3, 4
 """The gateway has no tokenizer, so sizes are estimates. For English and code they err high."""
