@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 from datasets import Dataset
-from transformers import AutoTokenizer, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from benchmarks import chat_agent, demo
 from benchmarks.beside_trl import Workload, variety
 from lightning_rl.config import Settings
-from lightning_rl.engines.modeling.loading import choose_dtype, load_model
+from lightning_rl.engines.modeling.loading import choose_dtype
 from lightning_rl.learning.learner.learner import default_learning_rate
 from lightning_rl.learning.learner.policy import lora_config
 
@@ -57,6 +57,11 @@ class Clock(TrainerCallback):
         return [end - start for start, end in pairwise(self._moments)][::2]
 
 
+def plain_model(model: str, device: str) -> Any:
+    """In the dtype that we would choose, but without our float32 head, which would only slow it."""
+    return AutoModelForCausalLM.from_pretrained(model, dtype=choose_dtype("auto", torch.device(device))).to(device)
+
+
 def train(model: str, device: str, prompts: list[demo.Messages], size: int, folder: str) -> dict[str, Any]:
     """Steps of `size` prompts by `size` samples, through the prompts in their order."""
     tasks = {task["question"]: task for task in demo.tasks("train")}
@@ -77,8 +82,7 @@ def train_on_workload(device: str, folder: str, steps: int, is_continuous: bool,
 def _timed(
     model: str, device: str, work: Work, folder: str, batching: dict[str, int] | None, stop_ids: list[int] | None = None
 ) -> dict[str, Any]:
-    dtype = choose_dtype("auto", torch.device(device))
-    network, tokenizer = load_model(model, torch.device(device), dtype), AutoTokenizer.from_pretrained(model)
+    network, tokenizer = plain_model(model, device), AutoTokenizer.from_pretrained(model)
     network.generation_config.eos_token_id = stop_ids or tokenizer.eos_token_id
 
     calls = list[int]()
@@ -93,7 +97,7 @@ def _timed(
     config = GRPOConfig(
         output_dir=folder,
         use_cpu=device == "cpu",
-        bf16=dtype == torch.bfloat16,
+        bf16=network.dtype == torch.bfloat16,
         gradient_checkpointing=False,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=samples // micro_batch,

@@ -5,9 +5,8 @@ from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.grpo import Clock
+from benchmarks.grpo import Clock, plain_model
 from lightning_rl.config import Settings
-from lightning_rl.engines.modeling.loading import choose_dtype, load_model
 from lightning_rl.learning.learner.policy import lora_config
 
 BATCH_SIZE, LEARNING_RATE, UPDATES_BETWEEN_ADAPTERS = 12, 1e-3, 8
@@ -15,15 +14,14 @@ BATCH_SIZE, LEARNING_RATE, UPDATES_BETWEEN_ADAPTERS = 12, 1e-3, 8
 
 def train(model: str, device: str, chats: str, passes: int, seed: int, folder: str) -> list[float]:
     """The seconds that each adapter in `folder` took after the one before."""
-    dtype = choose_dtype("auto", torch.device(device))
-    network = load_model(model, torch.device(device), dtype)
+    network = plain_model(model, device)
     rows = Dataset.from_json(chats).map(
         lambda row: {"prompt": row["messages"][:-1], "completion": row["messages"][-1:]}, remove_columns="messages"
     )
     config = SFTConfig(
         output_dir=folder,
         use_cpu=device == "cpu",
-        bf16=dtype == torch.bfloat16,
+        bf16=network.dtype == torch.bfloat16,
         gradient_checkpointing=False,
         per_device_train_batch_size=BATCH_SIZE,
         train_sampling_strategy="group_by_length",  # so that little is padding
