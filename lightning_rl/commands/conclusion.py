@@ -21,7 +21,7 @@ def conclude(settings: Settings, status: RunStatus, conditions: str | None) -> N
         before, after, interval = figure(evals[0]["reward"]), figure(evals[-1]["reward"]), evals[-1].get("interval")
         gain = f"{before} {start}, {after} after{interval_text(interval)}"
         log.info(f"Held-out reward: {gain}.", extra={"style": "bold green"})
-        if interval and len(evals) > 1 and status["policy_version"] and _includes(interval, evals[0]["reward"]):
+        if interval and before != after and status["policy_version"] and _includes(interval, evals[0]["reward"]):
             log.info(
                 f"That change may be chance. Compare task by task with `lightning-rl compare {folder}`, "
                 "or go on with more --steps."

@@ -45,7 +45,7 @@ FIRST_SCREENS = {
         ("--run-dir", "--model", "--engine", "--port", "--learn"),
         """example, and then in the agent's shell:
   lightning-rl serve --run-dir runs/train
-  export OPENAI_BASE_URL=http://127.0.0.1:8765/v1""",
+  export OPENAI_BASE_URL=http://127.0.0.1:8765/v1 OPENAI_API_KEY=unused""",
     ),
 }
 

@@ -172,6 +172,8 @@ class Children:
             folder = self._pipes.enter_context(tempfile.TemporaryDirectory(prefix="lightning-ranks-"))
             entry, own = torchrun.command(ranks, folder, meeting)
         defaults = {key: value for key, value in DEFAULT_ENVIRONMENT.items() if key not in os.environ}
+        if "OMP_WAIT_POLICY" in os.environ:  # the count would overrule the user's choice
+            defaults.pop("GOMP_SPINCOUNT", None)
         # -P: a file of the user's in the working directory must not stand in for a library.
         return [sys.executable, "-P", "-m", *entry, module, *["--verbose"] * is_verbose()], defaults | own | env
 

@@ -9,6 +9,8 @@ GATHER_COST = 16
 """Copying a key into a block costs about as much as this many queries attending to it."""
 BLOCK_COST = 10_000
 """The fixed cost of a block, in query-key pairs."""
+MOST_KEYS_APART = 2**15
+"""Rows repeat the keys that they share, in memory that is not the cache's."""
 
 Queries = tuple[list[int], int]
 """A sequence's path in the cache, and how many of its last slots are new."""
@@ -19,7 +21,8 @@ def blocks_of(sequences: list[Queries], device: torch.device) -> list[Block]:
     blocks, start = [], 0
     for group, distinct_keys in _groups(sequences):
         count, longest = sum(new for _, new in group), max(len(path) for path, _ in group)
-        is_cheaper_apart = count == len(group) and _cost(1, count * longest) < _cost(count, distinct_keys)
+        can_be_apart = count == len(group) and count * longest <= MOST_KEYS_APART
+        is_cheaper_apart = can_be_apart and _cost(1, count * longest) < _cost(count, distinct_keys)
         keys, visible, query_depths, key_depths = (
             torch.as_tensor(each, device=device) for each in (_apart if is_cheaper_apart else _together)(group)
         )

@@ -1,6 +1,7 @@
 """A frozen head's float32 logits by kernels that are several times as fast as plain float32.
 
 They may round their inputs: to TF32 on a GPU, and to bfloat16 on a CPU. A bfloat16 model's logits lose nothing by that.
+Their gradient may be rounded, as it is in every other layer of such a model.
 """
 
 from typing import Any
