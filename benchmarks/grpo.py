@@ -62,6 +62,19 @@ def plain_model(model: str, device: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(model, dtype=choose_dtype("auto", torch.device(device))).to(device)
 
 
+def common_arguments(network: Any, folder: str) -> dict[str, Any]:
+    """For any of TRL's trainers: it computes where the model is, and recomputes, saves and reports nothing."""
+    return {
+        "output_dir": folder,
+        "use_cpu": network.device.type == "cpu",
+        "bf16": network.dtype == torch.bfloat16,
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
 def train(model: str, device: str, prompts: list[demo.Messages], size: int, folder: str) -> dict[str, Any]:
     """Steps of `size` prompts by `size` samples, through the prompts in their order."""
     tasks = {task["question"]: task for task in demo.tasks("train")}
@@ -95,10 +108,7 @@ def _timed(
     samples = work.batch_size * work.group_size
     micro_batch = min(MICRO_BATCH[device], samples)
     config = GRPOConfig(
-        output_dir=folder,
-        use_cpu=device == "cpu",
-        bf16=network.dtype == torch.bfloat16,
-        gradient_checkpointing=False,
+        **common_arguments(network, folder),
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=samples // micro_batch,
         num_generations=work.group_size,
@@ -111,10 +121,7 @@ def _timed(
         loss_type="grpo",
         learning_rate=default_learning_rate("lora", network.config.get_text_config().hidden_size),
         lr_scheduler_type="constant",
-        save_strategy="no",
-        report_to="none",
         logging_steps=1,
-        disable_tqdm=True,
         seed=0,
         use_transformers_continuous_batching=batching is not None,
         transformers_continuous_batching_config=batching,

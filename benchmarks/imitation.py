@@ -1,11 +1,10 @@
-"""TRL's SFTTrainer on a file of chats, with our LoRA and the settings under which it is fastest."""
+"""TRL's SFTTrainer on a file of chats, with our LoRA. Its rate and batch size have not been tuned."""
 
-import torch
 from datasets import Dataset
 from transformers import AutoTokenizer
 from trl import SFTConfig, SFTTrainer
 
-from benchmarks.grpo import Clock, plain_model
+from benchmarks.grpo import Clock, common_arguments, plain_model
 from lightning_rl.config import Settings
 from lightning_rl.learning.learner.policy import lora_config
 
@@ -19,17 +18,11 @@ def train(model: str, device: str, chats: str, passes: int, seed: int, folder: s
         lambda row: {"prompt": row["messages"][:-1], "completion": row["messages"][-1:]}, remove_columns="messages"
     )
     config = SFTConfig(
-        output_dir=folder,
-        use_cpu=device == "cpu",
-        bf16=network.dtype == torch.bfloat16,
-        gradient_checkpointing=False,
+        **common_arguments(network, folder),
         per_device_train_batch_size=BATCH_SIZE,
         train_sampling_strategy="group_by_length",  # so that little is padding
         num_train_epochs=passes,
         learning_rate=LEARNING_RATE,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         seed=seed,
     )
     SFTTrainer(

@@ -23,6 +23,7 @@ from lightning_rl.loop.loop import Loop
 from lightning_rl.observe.observer import Observer
 from lightning_rl.records import Json
 from lightning_rl.store import StoreError, directory, erase, live
+from lightning_rl.system.keys import KEY_VARIABLE
 from lightning_rl.system.logs import BOLD, log, once
 from lightning_rl.versions import releases
 from lightning_rl.versions.chooser import Choice
@@ -109,7 +110,7 @@ def _introduce(run: Run) -> None:
         f"Serving {run.fleet.description} and recording into {settings.run_dir}. Point the agent at it with:",
         extra=BOLD,
     )
-    key = "$LIGHTNING_RL_API_KEY" if run.gateway_spec.private else "${OPENAI_API_KEY:-unused}"  # SDKs insist on one
+    key = f"${KEY_VARIABLE}" if run.gateway_spec.private else "${OPENAI_API_KEY:-unused}"  # SDKs insist on one
     log.info(f"  export OPENAI_BASE_URL={run.url}/v1 OPENAI_API_KEY={key}")
     if others := [f"{gateway.url}/v1" for gateway in run.gateways.own[1:]]:
         log.info(f"Any episode can also use {', '.join(others)}")
