@@ -7,7 +7,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # Without cached bytecode, each process of a run spends seconds compiling its imports.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-agents test-vllm lint chaos bench gpu-check reference constraints
+.PHONY: install demo test test-agents test-vllm test-slow lint chaos bench gpu-check reference constraints
 
 install: .venv/.installed
 
@@ -23,7 +23,7 @@ demo: install
 	$(BIN)/lightning-rl train examples/text_to_sql/lightning-rl.toml $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not vllm and not frameworks' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'not (vllm or frameworks or slow)' $(ARGS)
 
 test-agents: install
 	scripts/install-agents.sh
@@ -31,7 +31,11 @@ test-agents: install
 
 test-vllm: install .venv-vllm/.installed
 	scripts/install-agents.sh
-	$(BIN)/pytest -n 2 --dist loadfile -m vllm $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile -m 'vllm and not slow' $(ARGS)
+
+test-slow: install .venv-vllm/.installed
+	scripts/install-agents.sh
+	$(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -12,6 +12,7 @@ from lightning_rl.system.keys import PASSWORD_VARIABLE
 from support import postgres
 from support.command import Project
 from support.provider import Provider
+from support.quick_starts import templates
 from support.scripted import ScriptedEngine
 from support.tiny import write_model
 from support.vision import write_vision_model
@@ -30,14 +31,23 @@ os.environ.pop("LIGHTNING_RL_API_KEY", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", LITELLM_LOCAL_MODEL_COST_MAP="True")
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # pytest's workers fill the cores
 # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.fixture(scope="session")
+def quick_starts():
+    with templates() as variables:
+        yield variables
+
+
 @pytest.fixture
-def project(tmp_path):
+def project(request, tmp_path):
     """A user's folder. The test fails if it leaves a process behind."""
     made = Project(tmp_path)
+    if not request.node.get_closest_marker("own_processes"):
+        made.env |= request.getfixturevalue("quick_starts")
     yield made
     made.close()
 

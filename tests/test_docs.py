@@ -151,7 +151,7 @@ def test_the_way_from_the_readme_to_a_served_model_with_the_manuals_own_plugins(
     reader = Reader(project, tiny_model())
     run, port = reader.run, reader.port
     project.tasks(5)
-    project.agent("ask('Hi'); [ask('Again') for _ in range(os.getpid() % 3)]; print('Bluebird')")
+    project.agent("ask('Hi'); [ask('Again') for _ in range(ticket() % 3)]; print('Bluebird')")
     (project.folder / "agent.py").rename(project.folder / "my_agent.py")
     for name, (page, holding) in {
         "centred": ("plugins", "centred"),

@@ -81,9 +81,17 @@ def test_a_crash_is_the_verdict_and_a_reference_is_advised_only_if_it_ends_the_c
     assert [each["flags"] for each in sound["recommended"]] == [["--reference", "answer"]]
 
 
+DICE = """
+import random
+
+def roll(episode):
+    return (episode.member + ord(episode.group_id[-1])) % 2 + random.Random(episode.group_id).random() / 10
+"""
+
+
 def test_a_reward_that_is_pure_noise_gives_no_signal(project, engine):
     engine.script = lambda _: "42"
-    project.write("dice.py", "import random\ndef roll(answer):\n    return random.random()\n")
+    project.write("dice.py", DICE)
     result = prompt_plan(project, engine, "--reward", "dice.py:roll", *project.agent())
     trial = result["trial"]
     assert trial["groups_with_signal"] == 0 and trial["identical_pairs_scored_apart"] == trial["identical_pairs"] >= 6

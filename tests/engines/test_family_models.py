@@ -1,6 +1,5 @@
 """Each family, on a tiny random model: it is served, calls a tool, trains, and the engine follows the learner."""
 
-import contextlib
 import functools
 import json
 import math
@@ -27,7 +26,7 @@ from lightning_rl.system.wire import Assembler
 from support.command import http
 from support.engines import KEY
 from support.families import ARGUMENTS, FAMILIES, THOUGHT, TOOLS, write_family
-from support.family_engines import VllmForks, embedded_engine
+from support.family_engines import embedded_engine, vllm_engine
 from support.reference import learner_for, packed, relative_error, row_logprobs, totals, unpacked
 
 QUESTION = [{"role": "system", "content": "Sail."}, {"role": "user", "content": "When is high water?"}]
@@ -37,12 +36,6 @@ HEALTHY_GAP = {"float32": 2e-4, "bfloat16": 0.1}
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
     return functools.cache(lambda name: write_family(tmp_path_factory.mktemp(name), FAMILIES[name]))
-
-
-@pytest.fixture(scope="module")
-def vllm(tmp_path_factory):
-    with contextlib.closing(VllmForks(tmp_path_factory.mktemp("vllm"))) as forks:
-        yield forks
 
 
 class Served:
@@ -145,10 +138,10 @@ def test_a_family_trains_on_the_embedded_engine(name, model_of, tmp_path):
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_trains_on_vllm(name, vllm, tmp_path):
+def test_a_family_trains_on_vllm(name, quick_starts, tmp_path):
     family = FAMILIES[name]
     model = write_family(tmp_path / "model", family, for_vllm=True)
-    with vllm.serving(model, family, tmp_path) as url:
+    with vllm_engine(model, family, tmp_path, quick_starts) as url:
         go_through_a_run(family, model, url, tmp_path, family.vllm_dtype)
 
 

@@ -72,6 +72,7 @@ def test_ranks_in_two_namespaces_make_one_ranks_update_and_a_third_serves_it(pro
     assert relative_error(weights(project.run_dir / "versions/3/weights") - start, alone - start) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_run_outlives_an_engines_node_and_resumes_without_a_ranks(project, network, training):
     nodes = [network.start_node(network.add_machine(), [project.folder], project.env) for _ in range(3)]
     run = project.start(*training("--steps", 10_000, "--set=learner.ranks=2", *(f"--nodes={n.url}" for n in nodes)))

@@ -45,6 +45,7 @@ def test_a_frozen_agent_is_run_again_and_not_blamed(project, evaluation):
     assert attempts(project) == [("outage", None), ("completed", 1)]
 
 
+@pytest.mark.own_processes
 def test_a_frozen_engine_is_replaced_and_a_frozen_gateway_is_named(project, tiny_model):
     with project.serve("--model", tiny_model(), "--engine", "embedded") as served:
         (engine,) = project.processes("lightning_rl.engines.embedded")

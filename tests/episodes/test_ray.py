@@ -1,5 +1,7 @@
 """Real Ray clusters on loopback."""
 
+import pytest
+
 from cluster_chaos import Run
 from support.cluster import listening
 from support.command import eventually
@@ -18,6 +20,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.own_processes
 def test_a_local_cluster_gives_the_agents_folder_and_a_gpu_keeps_to_loopback_and_replaces_a_lost_worker(
     project, engine
 ):
@@ -41,6 +44,8 @@ def test_a_local_cluster_gives_the_agents_folder_and_a_gpu_keeps_to_loopback_and
     assert all("working_dir" in each["answer"] for each in project.export("episodes") if each["status"] == "completed")
 
 
+@pytest.mark.own_processes
+@pytest.mark.slow
 def test_killing_a_node_and_a_gateway_loses_nothing(project, database, tiny_model):
     project.tasks(10)
     project.write("agent/agent.py", AGENT)

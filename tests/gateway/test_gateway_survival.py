@@ -32,6 +32,7 @@ def limit(process, kind, value):
     process.rlimit(kind, (value, resource.RLIM_INFINITY))
 
 
+@pytest.mark.own_processes
 def test_what_was_acknowledged_survives_kill_9(project, engine):
     answered, rewarded = [], []
 
@@ -65,6 +66,7 @@ def test_a_port_that_is_taken(project, engine):
     assert f"port {port}" in result.stderr and "in use" in result.stderr and "Traceback" not in result.stderr
 
 
+@pytest.mark.own_processes
 def test_nothing_is_acknowledged_while_the_disk_is_full(project, gateway):
     kept = [gateway.chat(episode="full").json["id"]]
     limit(process := gateway_process(project), resource.RLIMIT_FSIZE, 1)
@@ -84,6 +86,7 @@ def test_nothing_is_acknowledged_while_the_disk_is_full(project, gateway):
     assert (episode.rewards, episode.status) == ([], "running")
 
 
+@pytest.mark.own_processes
 def test_oversized_input_is_refused_under_a_cap_on_memory(project, gateway):
     gateway.chat()
     process = gateway_process(project)
@@ -133,6 +136,7 @@ def test_a_caller_waits_for_a_store_that_is_behind(served, stream):
         assert b'"stop"' in read_until(connection, b'"stop"')
 
 
+@pytest.mark.own_processes
 def test_a_shells_low_limit_on_open_files_does_not_limit_calls(project, engine):
     def lower():
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))

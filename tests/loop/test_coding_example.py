@@ -18,6 +18,7 @@ def test_each_task_fails_as_it_is_and_passes_with_its_solution(project, engine, 
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_mini_swe_agent_trains_in_the_sandbox_against_vllm(project, tiny_model):
     require_bubblewrap()
     install_coding_agents(project)

@@ -27,8 +27,15 @@ def gap(model, line):
     return (expected - torch.tensor(line["logprobs"])).abs().max()
 
 
-@pytest.mark.parametrize("engine_kind", ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
-@pytest.mark.parametrize(("weights", "temperature"), [("lora", 0.6), ("full", 1)])
+@pytest.mark.parametrize(
+    ("engine_kind", "weights", "temperature"),
+    [
+        ("embedded", "lora", 0.6),
+        ("embedded", "full", 1),
+        pytest.param("vllm", "lora", 0.6, marks=pytest.mark.vllm),
+        pytest.param("vllm", "full", 1, marks=[pytest.mark.vllm, pytest.mark.slow]),
+    ],
+)
 def test_updates_reach_the_engine_and_the_gap_stays_near_zero(project, tiny_model, engine_kind, weights, temperature):
     model = shutil.copytree(tiny_model("tied"), project.folder / "model")
     shipped = {"do_sample": True, "top_k": 2, "temperature": 0.3, "repetition_penalty": 1.3, "eos_token_id": 257}

@@ -36,8 +36,9 @@ def learning(engine, tiny_model, *settings):
 
 def finish(served, reply, value):
     assert reply.status == 200
-    assert served.post(f"/v1/episodes/{episode_of(reply)}/end", {}).status == 200
+    # In this order, since a trial counts an episode that has ended without a reward against its version.
     assert served.post("/v1/rewards", {"response_id": reply.json["id"], "value": value}).status == 200
+    assert served.post(f"/v1/episodes/{episode_of(reply)}/end", {}).status == 200
 
 
 def batch(served, name):

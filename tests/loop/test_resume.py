@@ -98,6 +98,7 @@ def test_a_full_disk_at_a_checkpoint_is_named_and_the_run_resumes(project, engin
     assert len(engine.requests) == 8  # the episodes of the failed step were kept
 
 
+@pytest.mark.own_processes
 def test_a_short_chaos_run(project, tiny_model):
     figures = Training(project, tiny_model(), 0, free_port()).run([("kill", victim) for victim in Training.VICTIMS])
     assert figures["faults"] == {"kill": 5}

@@ -39,9 +39,10 @@ def score(episode):
     return 1.0 if episode.guide else sum(token < 128 for call in episode.calls for token in call.response_ids) / 100
 """
 SMALLER = "image_processor_kwargs.size.longest_edge=32"
+ON_PLAIN_VLLM = [pytest.mark.vllm, pytest.mark.slow, pytest.mark.own_processes]  # the forks have no image processing
 
 
-@pytest.mark.parametrize("engine_kind", ["embedded", pytest.param("vllm", marks=pytest.mark.vllm)])
+@pytest.mark.parametrize("engine_kind", ["embedded", pytest.param("vllm", marks=ON_PLAIN_VLLM)])
 def test_screenshots_in_all_three_protocols_are_trained_and_imitated(project, vision_model, engine_kind):
     screens = [json.dumps([picture(n), picture(n + 1, (40, 90))]) for n in range(3)]
     project.tasks([{"question": each, "answer": "Yes"} for each in screens])

@@ -59,7 +59,7 @@ def test_the_directory_remembers_the_store_and_nothing_keeps_the_password(projec
     url, known = database.url(), {PASSWORD_VARIABLE: PASSWORD}
     project.tasks(6)
     agent = project.agent(
-        "ask(sys.argv[1]); print(*os.environ.values(), file=sys.stderr); print('42' * (os.getpid() % 2))"
+        "ask(sys.argv[1]); print(*os.environ.values(), file=sys.stderr); print('42' * (ticket() % 3 > 0))"
     )
     first = project.run(*scripted_training, "--store", url.replace("@", f":{quote(PASSWORD, safe='')}@"), *agent)
     assert PASSWORD_VARIABLE in project.run("status", "run", code=2).stderr

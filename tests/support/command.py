@@ -25,8 +25,13 @@ def ask(*texts, **more):
     headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"], "Content-Type": "application/json"}
     request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers)
     return json.load(urllib.request.urlopen(request))["choices"][0]["message"]["content"]
+
+def ticket():
+    with open("tickets", "ab", buffering=0) as file:
+        file.write(b".")
+        return file.tell()
 """
-"""The start of an agent that needs no library."""
+"""The start of an agent that needs no library. `ticket` gives 1, 2, 3 and so on, across a project's episodes."""
 
 
 def eventually(condition, seconds=60):
@@ -130,10 +135,10 @@ class Project:
         self.write("agent.py", ASK + "\n" + textwrap.dedent(body))
         return ["--", "python", "agent.py", "{question}"]
 
-    def start(self, command, *arguments, env=None, **options):
+    def start(self, command, *arguments, env=None, python=(sys.executable,), **options):
         """Starts the command. Its stderr goes to the file `process.log`."""
         usual = ["--run-dir", self.run_dir] if command in ("train", "eval", "serve", "doctor") else []
-        argv = [*self.prefix, sys.executable, "-P", "-m", "lightning_rl", command, *map(str, [*usual, *arguments])]
+        argv = [*self.prefix, *python, "-P", "-m", "lightning_rl", command, *map(str, [*usual, *arguments])]
         log = self.folder / f"stderr-{len(self._started)}.log"
         with log.open("w") as stderr:
             process = subprocess.Popen(
@@ -157,7 +162,9 @@ class Project:
         return result
 
     def run(self, *arguments, code=0, **options):
-        return self.finish(self.start(*arguments, **options), code)
+        # A fork would not have the limits that `preexec_fn` sets. See quick_starts.
+        python = [sys.executable, *([] if "preexec_fn" in options else ["-X", "quick_start"])]
+        return self.finish(self.start(*arguments, python=python, **options), code)
 
     @contextlib.contextmanager
     def serve(self, *arguments, **options):

@@ -21,6 +21,7 @@ VLLM_ENV = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",  # or it compiles its sampler
 }
 
 
@@ -46,22 +47,31 @@ def real_engine(kind, model, folder):
         argv = launch.vllm_command(settings, launch.Placement("vllm", [[]], []), folder / "template", port)
         env = launch.vllm_environment(settings, KEY) | VLLM_ENV | {"VLLM_SERVER_DEV_MODE": "1"}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE} if kind == "embedded" else {}
-    with subprocess.Popen(argv, env=os.environ | env, text=True, start_new_session=True, **pipes) as process:
+    with started(argv, os.environ | env, **pipes) as process:
+        if kind == "embedded":
+            spec = {"settings": settings.model_dump(mode="json"), "template": text, "key": KEY}
+            print(json.dumps(spec), file=process.stdin, flush=True)
+            url = json.loads(process.stdout.readline())["result"]
+        else:
+            url = f"http://127.0.0.1:{port}"
+        yield once_healthy(process, url)
 
-        def answers():
-            assert process.poll() is None
-            with contextlib.suppress(OSError):
-                return http(url + "/health").status == 200
 
+@contextlib.contextmanager
+def started(argv, env, **pipes):
+    with subprocess.Popen(argv, env=env, text=True, start_new_session=True, **pipes) as process:
         try:
-            if kind == "embedded":
-                spec = {"settings": settings.model_dump(mode="json"), "template": text, "key": KEY}
-                print(json.dumps(spec), file=process.stdin, flush=True)
-                url = json.loads(process.stdout.readline())["result"]
-            else:
-                url = f"http://127.0.0.1:{port}"
-            eventually(answers, 600)
-            yield url
+            yield process
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+
+
+def once_healthy(process, url):
+    def answers():
+        assert process.poll() is None
+        with contextlib.suppress(OSError):
+            return http(url + "/health").status == 200
+
+    eventually(answers, 600)
+    return url
