@@ -13,6 +13,10 @@ from lightning_rl.store.history import Evaluation, Step
 from lightning_rl.text import printable
 
 SHOWN_STEPS = 10
+STEP_COLUMNS = """\
+  signal: groups that had better and worse episodes    guided: episodes that were imitated
+  flat: tokens as a row per call    packed: tokens that the learner computed
+  gap: how far the engine's log-probabilities are from the learner's"""
 
 
 def _number(value: float | None, form: str) -> str:
@@ -47,6 +51,8 @@ def _print_steps(steps: list[Step]) -> None:
             f"  {step['seconds']:7.1f}"
             f"  {step['tokens_flat']:11,}  {step['tokens_packed']:6,}  {_number(step['logprob_gap'], '.1e'):>7}"
         )
+    if of_weights:
+        print(STEP_COLUMNS)
 
 
 def status(arguments: Namespace) -> int:
