@@ -1,7 +1,7 @@
 """The training time until GeoQuery's agent answers half of the test split, beside TRL's SFTTrainer.
 
 Half is about what the frozen model gets from solved examples in its prompt, so training pays from there on.
-Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side trains for about two passes, and keeps its
+Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side trains for about one pass, and keeps its
 adapters. The example's own agent then scores them. Neither loading the model nor scoring is in either side's time.
 """
 
@@ -19,9 +19,9 @@ from typing import Any
 from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, lightning
 from lightning_rl.store import Store
 
-EXAMPLE, MARK, PASSES = ROOT / "examples/geoquery", 0.5, 2
-OUR_STEPS = 13
-"""With these, `train` imitates the training split twice."""
+EXAMPLE, MARK = ROOT / "examples/geoquery", 0.5
+OUR_STEPS = 7
+"""With these, `train` imitates the training split once."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ def ours(options: Options, seed: int) -> Trained:
 def trl(options: Options, seed: int) -> Trained:
     folder, chats = options.scratch / f"TRL-{seed}", options.scratch / "demonstrations.jsonl"
     given = {"model": options.model, "device": options.device, "chats": str(chats), "folder": str(folder)}
-    seconds = in_process_of_its_own("imitation:train", ALLOCATOR, passes=PASSES, seed=seed, **given)
+    seconds = in_process_of_its_own("imitation:train", ALLOCATOR, seed=seed, **given)
     return Trained([folder / str(number) for number in range(1, len(seconds) + 1)], seconds)
 
 
@@ -69,7 +69,8 @@ def seconds_to_mark(options: Options, trained: Trained, scores: dict[float, floa
     def score(place: int) -> float:
         start = ["--start-from", trained.adapters[place - 1]] if place else []
         run_dir = options.scratch / f"scored-{times[place]}"
-        status = train(options, run_dir, *start, "--steps", 0, "--eval-tasks", "test.jsonl")
+        scoring = ["--steps", 0, "--eval-tasks", "test.jsonl", "--concurrency", 90, "--set", "preflight=false"]
+        status = train(options, run_dir, *start, *scoring)
         return scores.setdefault(times[place], status["evals"][-1]["reward"])
 
     above = bisect_left(range(len(times)), MARK, lo=1, key=score)
