@@ -26,6 +26,7 @@ NAMES = [
     "replies",
     "tools",
     "geoquery",
+    "credit",
 ]
 
 

@@ -2,7 +2,10 @@
 
 Half is about what the frozen model gets from solved examples in its prompt, so training pays from there on.
 Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side trains for about one pass, and keeps its
-adapters. The example's own agent then scores them. Neither loading the model nor scoring is in either side's time.
+adapters. The example's own agent then scores them. Scoring is in nobody's time.
+
+We have two sides. Guided `train` gets only the tasks, and `sft` gets the file of chats that TRL gets. The time of `sft`
+is that of its whole command, since it keeps only its last adapter. The others' is without loading the model.
 """
 
 import json
@@ -16,7 +19,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, lightning
+from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, lightning, timed
 from lightning_rl.store import Store
 
 EXAMPLE, MARK = ROOT / "examples/geoquery", 0.5
@@ -40,8 +43,8 @@ def train(options: Options, run_dir: Path, *flags: object) -> Any:
     return json.loads(subprocess.check_output(argv, cwd=options.scratch))
 
 
-def ours(options: Options, seed: int) -> Trained:
-    run_dir, steps = options.scratch / f"ours-{seed}", options.size(OUR_STEPS, 2)
+def guided(options: Options, seed: int) -> Trained:
+    run_dir, steps = options.scratch / f"guided-{seed}", options.size(OUR_STEPS, 2)
     flags = ["--reference", "sql", "--seed", seed, "--steps", steps, "--eval-tasks", "one.jsonl"]
     flags += ["--set", f"learner.keep_versions={steps}", *options.size([], ["--batch-size", 1, "--group-size", 2])]
     records = train(options, run_dir, *flags)["steps"]
@@ -49,6 +52,13 @@ def ours(options: Options, seed: int) -> Trained:
         versions = store.state.versions.read()
     adapters = [run_dir / path for each in records for path in versions[each["policy_version"]].adapters.values()]
     return Trained(adapters, [each["seconds"] for each in records])
+
+
+def sft(options: Options, seed: int) -> Trained:
+    folder = options.scratch / f"sft-{seed}"
+    argv = lightning("sft", "--model", options.model, "--data", "demonstrations.jsonl", "--out", folder)
+    argv += [f"--set={each}" for each in (f"seed={seed}", "sft.holdout=0", f"learner.device={options.device}")]
+    return Trained([folder], [timed(lambda: subprocess.run(argv, cwd=options.scratch, check=True))])
 
 
 def trl(options: Options, seed: int) -> Trained:
@@ -67,15 +77,16 @@ def seconds_to_mark(options: Options, trained: Trained, scores: dict[float, floa
 
     @cache
     def score(place: int) -> float:
-        start = ["--start-from", trained.adapters[place - 1]] if place else []
         run_dir = options.scratch / f"scored-{times[place]}"
         scoring = ["--steps", 0, "--eval-tasks", "test.jsonl", "--concurrency", 90, "--set", "preflight=false"]
-        status = train(options, run_dir, *start, *scoring)
+        status = train(options, run_dir, "--start-from", trained.adapters[place - 1], *scoring)
         return scores.setdefault(times[place], status["evals"][-1]["reward"])
 
     above = bisect_left(range(len(times)), MARK, lo=1, key=score)
     if above == len(times):
         return float("inf")
+    if above == 1:  # learning is no line from the start
+        return times[1]
     share = (MARK - score(above - 1)) / (score(above) - score(above - 1))
     return times[above - 1] + share * (times[above] - times[above - 1])
 
@@ -91,9 +102,10 @@ def run(options: Options) -> Result:
     (options.scratch / "one.jsonl").write_text((EXAMPLE / "dev.jsonl").read_text().splitlines()[0])
 
     for seed in range(options.repeats):
-        for name, trainer in {"ours": ours, **({"TRL": trl} if options.peers else {})}.items():
+        for name, trainer in {"guided": guided, "sft": sft, **({"TRL": trl} if options.peers else {})}.items():
             scores = result.details[f"{name}-{seed}"] = {}
             result.add(f"{name}: seconds", seconds_to_mark(options, trainer(options, seed), scores))
             print(f"{name}, seed {seed}: scores by seconds {scores}\n{result}", file=sys.stderr)
-    result.compare("Time to half of GeoQuery: speed-up over TRL", "TRL: seconds", "ours: seconds", 4)
+    for name in ("guided", "sft"):
+        result.compare(f"Time to half of GeoQuery, {name}: speed-up over TRL", "TRL: seconds", f"{name}: seconds", 4)
     return result

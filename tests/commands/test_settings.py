@@ -163,6 +163,7 @@ def test_the_list_of_commands_has_them_all_and_leads_with_those_of_a_first_run(c
 
 
 @pytest.mark.parametrize("command", [["--help"], ["status", "run"], ["eval"]])
+@pytest.mark.own_processes
 def test_what_needs_no_model_imports_no_torch(project, engine, command):
     project.tasks(1)
     flags = ["--engine", engine.url, "--tasks", "tasks.jsonl", *project.agent()]
