@@ -23,7 +23,7 @@ demo: install
 	$(BIN)/lightning-rl train examples/text_to_sql/lightning-rl.toml $(ARGS)
 
 test: install
-	$(BIN)/pytest -n 2 --dist loadfile -m 'not (vllm or frameworks or slow)' $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder -m 'not (vllm or frameworks or slow)' $(ARGS)
 
 test-agents: install
 	scripts/install-agents.sh

@@ -31,6 +31,8 @@ from support.reference import learner_for, packed, relative_error, row_logprobs,
 
 QUESTION = [{"role": "system", "content": "Sail."}, {"role": "user", "content": "When is high water?"}]
 HEALTHY_GAP = {"float32": 2e-4, "bfloat16": 0.1}
+MOST_UNLIKE = ("qwen2.5", "qwen3.5-moe", "gpt-oss", "gemma4")
+"""CI tries these on vLLM, and every family on the embedded engine."""
 
 
 @pytest.fixture(scope="module")
@@ -137,7 +139,9 @@ def test_a_family_trains_on_the_embedded_engine(name, model_of, tmp_path):
 
 
 @pytest.mark.vllm
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[] if name in MOST_UNLIKE else [pytest.mark.slow]) for name in FAMILIES]
+)
 def test_a_family_trains_on_vllm(name, quick_starts, tmp_path):
     family = FAMILIES[name]
     model = write_family(tmp_path / "model", family, for_vllm=True)
