@@ -35,7 +35,7 @@ test-vllm: install .venv-vllm/.installed
 
 test-slow: install .venv-vllm/.installed
 	scripts/install-agents.sh
-	$(BIN)/pytest -n 2 -m slow $(ARGS)
+	LIGHTNING_RL_NO_SKIPS=1 $(BIN)/pytest -n 2 -m slow $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

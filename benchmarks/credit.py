@@ -1,4 +1,4 @@
-"""Credit methods on Banking77, each on its default settings, over many seeds.
+"""Credit methods on Banking77, each on its default settings, with `--repeats` seeds.
 
 The untrained model gets nothing right, so every run starts from one short imitation. It then learns from rewards alone.
 A seed gives each method the same tasks in the same order, so their scores are compared seed by seed.

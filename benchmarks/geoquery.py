@@ -2,10 +2,7 @@
 
 Half is about what the frozen model gets from solved examples in its prompt, so training pays from there on.
 Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side trains for about one pass, and keeps its
-adapters. The example's own agent then scores them. Scoring is in nobody's time.
-
-We have two sides. Guided `train` gets only the tasks, and `sft` gets the file of chats that TRL gets. The time of `sft`
-is that of its whole command, since it keeps only its last adapter. The others' is without loading the model.
+adapters. The example's own agent then scores them. Neither loading the model nor scoring is in either side's time.
 """
 
 import json
@@ -19,7 +16,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, lightning, timed
+from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, lightning
 from lightning_rl.store import Store
 
 EXAMPLE, MARK = ROOT / "examples/geoquery", 0.5
@@ -43,8 +40,8 @@ def train(options: Options, run_dir: Path, *flags: object) -> Any:
     return json.loads(subprocess.check_output(argv, cwd=options.scratch))
 
 
-def guided(options: Options, seed: int) -> Trained:
-    run_dir, steps = options.scratch / f"guided-{seed}", options.size(OUR_STEPS, 2)
+def ours(options: Options, seed: int) -> Trained:
+    run_dir, steps = options.scratch / f"ours-{seed}", options.size(OUR_STEPS, 2)
     flags = ["--reference", "sql", "--seed", seed, "--steps", steps, "--eval-tasks", "one.jsonl"]
     flags += ["--set", f"learner.keep_versions={steps}", *options.size([], ["--batch-size", 1, "--group-size", 2])]
     records = train(options, run_dir, *flags)["steps"]
@@ -52,13 +49,6 @@ def guided(options: Options, seed: int) -> Trained:
         versions = store.state.versions.read()
     adapters = [run_dir / path for each in records for path in versions[each["policy_version"]].adapters.values()]
     return Trained(adapters, [each["seconds"] for each in records])
-
-
-def sft(options: Options, seed: int) -> Trained:
-    folder = options.scratch / f"sft-{seed}"
-    argv = lightning("sft", "--model", options.model, "--data", "demonstrations.jsonl", "--out", folder)
-    argv += [f"--set={each}" for each in (f"seed={seed}", "sft.holdout=0", f"learner.device={options.device}")]
-    return Trained([folder], [timed(lambda: subprocess.run(argv, cwd=options.scratch, check=True))])
 
 
 def trl(options: Options, seed: int) -> Trained:
@@ -71,7 +61,7 @@ def trl(options: Options, seed: int) -> Trained:
 def seconds_to_mark(options: Options, trained: Trained, scores: dict[float, float]) -> float:
     """Finds by halving two neighbouring adapters on either side of the mark, and draws a line between them.
 
-    Each score is noted in `scores`, by its time. A run that never gets there is infinitely slow.
+    Each score is noted in `scores`, by its time. A run that never gets there has no time, and stops the benchmark.
     """
     times = [0.0, *accumulate(trained.seconds)]
 
@@ -84,7 +74,7 @@ def seconds_to_mark(options: Options, trained: Trained, scores: dict[float, floa
 
     above = bisect_left(range(len(times)), MARK, lo=1, key=score)
     if above == len(times):
-        return float("inf")
+        sys.exit(f"{trained.adapters[-1]} is still under {MARK}, so that side needs to train for longer: {scores}")
     if above == 1:  # learning is no line from the start
         return times[1]
     share = (MARK - score(above - 1)) / (score(above) - score(above - 1))
@@ -102,10 +92,9 @@ def run(options: Options) -> Result:
     (options.scratch / "one.jsonl").write_text((EXAMPLE / "dev.jsonl").read_text().splitlines()[0])
 
     for seed in range(options.repeats):
-        for name, trainer in {"guided": guided, "sft": sft, **({"TRL": trl} if options.peers else {})}.items():
+        for name, trainer in {"ours": ours, **({"TRL": trl} if options.peers else {})}.items():
             scores = result.details[f"{name}-{seed}"] = {}
             result.add(f"{name}: seconds", seconds_to_mark(options, trainer(options, seed), scores))
             print(f"{name}, seed {seed}: scores by seconds {scores}\n{result}", file=sys.stderr)
-    for name in ("guided", "sft"):
-        result.compare(f"Time to half of GeoQuery, {name}: speed-up over TRL", "TRL: seconds", f"{name}: seconds", 4)
+    result.compare("Time to half of GeoQuery: speed-up over TRL", "TRL: seconds", "ours: seconds", 4)
     return result

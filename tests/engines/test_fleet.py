@@ -36,6 +36,7 @@ def test_an_attached_engine_that_dies_ends_the_run_and_is_never_reward_0(project
 
 
 @pytest.mark.parametrize("has_version", [True, False])
+@pytest.mark.own_processes
 def test_an_engine_of_ours_is_started_again_with_the_current_version(project, tiny_model, has_version):
     project.tasks(1)
     project.write("reward.py", "def score(episode): return 1 + episode.calls[0].response_ids[0]")

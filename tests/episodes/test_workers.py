@@ -105,6 +105,7 @@ def test_an_episode_longer_than_its_lease_is_kept_and_waiting_is_not_its_time(pr
 
 
 @pytest.mark.parametrize("backend", ["local", "workers"])
+@pytest.mark.own_processes
 def test_a_gateway_that_dies_is_started_again_and_its_episodes_are_never_scored(project, engine, backend):
     project.env |= KEY
     project.tasks(16)

@@ -46,6 +46,7 @@ def batch(served, name):
         finish(served, served.chat(f"{name} {number}"), number % 2)
 
 
+@pytest.mark.own_processes
 def test_the_gate_on_held_out_tasks_a_crash_a_restart_and_the_users_hand(project, engine, tiny_model):
     engine.script = lambda body: "42" if version_of(body) in (1, 3, 4) else "no"
     project.tasks(30)
@@ -184,6 +185,7 @@ def test_a_gate_on_workers_outlives_a_crash_of_the_database(project, engine, tin
         assert not http(f"{served.url}/api/episodes?status=running", headers=key).json["episodes"]
 
 
+@pytest.mark.own_processes
 def test_a_learner_that_hangs_is_replaced(project, engine, tiny_model):
     hangs_once = """
         import os, time
