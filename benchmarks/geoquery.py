@@ -1,7 +1,7 @@
 """The training time until GeoQuery's agent answers half of the test split, beside TRL's SFTTrainer.
 
 Half is about what the frozen model gets from solved examples in its prompt, so training pays from there on.
-Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side trains for about one pass, and keeps its
+Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side's rate falls over one pass, and it keeps its
 adapters. The example's own agent then scores them. Neither loading the model nor scoring is in either side's time.
 """
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from datasets import Dataset
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
 from benchmarks.grpo import Clock, common_arguments, plain_model
@@ -36,6 +36,13 @@ TRIES = [
 BEST, PASSES_OF_A_TRY = Recipe(2, 1e-3, "random"), 0.25
 
 
+class StopWellPastTheMark(TrainerCallback):
+    """Saves the time of the last quarter of a pass, whose adapters are never needed."""
+
+    def on_step_end(self, arguments: Any, state: Any, control: Any, **_: Any) -> None:
+        control.should_training_stop = state.global_step * arguments.train_batch_size >= 4 * CHATS_BETWEEN_ADAPTERS
+
+
 def _rows(chats: list[list[dict[str, str]]]) -> Dataset:
     return Dataset.from_list([{"prompt": chat[:-1], "completion": chat[-1:]} for chat in chats])
 
@@ -58,9 +65,10 @@ def _trainer(
 
 
 def train(model: str, device: str, chats: str, seed: int, folder: str) -> list[float]:
-    """One pass. Returns the seconds that each adapter in `folder` took after the one before."""
+    """The rate falls over one pass. Returns the seconds that each adapter in `folder` took after the one before."""
     trainer = _trainer(model, device, Path(chats), folder, BEST, 1, seed)
     trainer.add_callback(clock := Clock(folder, CHATS_BETWEEN_ADAPTERS // BEST.per_device_train_batch_size))
+    trainer.add_callback(StopWellPastTheMark())
     trainer.train()
     return clock.seconds
 
