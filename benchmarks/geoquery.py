@@ -1,8 +1,8 @@
 """The training time until GeoQuery's agent answers half of the test split, beside TRL's SFTTrainer.
 
 Half is about what the frozen model gets from solved examples in its prompt, so training pays from there on.
-Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side's rate falls over one pass, and it keeps its
-adapters. The example's own agent then scores them. Neither loading the model nor scoring is in either side's time.
+Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side's rate falls over one pass. The example's
+own agent then scores the adapters on the way. Neither loading the model nor scoring is in either side's time.
 """
 
 import json
