@@ -19,7 +19,7 @@ from lightning_rl.versions import conditions
 from lightning_rl.versions.evaluation import EvaluationUnderway, play_tasks
 from lightning_rl.versions.tally import Tally, interval_text
 
-LAST_LOOK_SECONDS = 3
+LAST_LOOK_SECONDS = 6
 """If a page has been following the evaluation, the dashboard lasts this much longer, for it to show the score."""
 
 

@@ -1,14 +1,17 @@
 """How torchrun starts a service's ranks, on one machine or on each of several."""
 
+import contextlib
 import os
 import socket
 import sys
+from random import SystemRandom
 
 from msgspec import Struct
 
 LOOPBACK = "127.0.0.1"
 COPIES_VARIABLE = "LIGHTNING_RL_COPIES"
 """On a node, the folder that holds copies of the run's files."""
+_UNASSIGNED_PORTS = range(12_000, 20_000)
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 LOOPBACK_COLLECTIVES = dict.fromkeys(_INTERFACE_VARIABLES, "lo0" if sys.platform == "darwin" else "lo")
 
@@ -24,8 +27,11 @@ class Meeting(Struct, frozen=True):
 
 
 def free_port() -> int:
-    with socket.create_server((LOOPBACK, 0)) as reserved:
-        return reserved.getsockname()[1]
+    """For a server that may take minutes to listen, so not one that the system would give to another meanwhile."""
+    for port in SystemRandom().sample(_UNASSIGNED_PORTS, 100):
+        with contextlib.suppress(OSError), socket.create_server((LOOPBACK, port)):
+            return port
+    raise OSError(f"No free port was found from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]}. Close some servers.")
 
 
 def _collectives_through(address: str) -> dict[str, str]:
