@@ -1,5 +1,6 @@
 """Spans in, from the real OpenTelemetry SDK, and spans out."""
 
+import contextlib
 import json
 import os
 import re
@@ -226,9 +227,17 @@ def test_each_episode_is_one_tree_in_a_real_viewer(project, engine, protocol):
             return re.findall(pattern, viewer.screen())
 
         eventually(lambda: len(shown(r"lightning-rl +[\d.]+m?s ")) == 2)  # one row per trace
-        viewer.press("\r")
         spans = r"││( *└?)[▼ ](invoke_agent|plan|chat|execute_tool) "
-        eventually(lambda: len(shown(spans)) == 5)
+
+        def opens_whole():
+            """A busy viewer can miss the key, or open a trace before it has read all of it."""
+            viewer.press("\r")
+            with contextlib.suppress(AssertionError):
+                return eventually(lambda: len(shown(spans)) == 5, 15)
+            viewer.press("\x1b")  # back to the list
+            viewer.screen()
+
+        eventually(opens_whole)
         depths = sorted((len(indent), name) for indent, name in shown(spans))
     assert depths == [(0, "invoke_agent"), (1, "chat"), (1, "chat"), (1, "plan"), (2, "execute_tool")]
     assert [tree(otlp.decode(json.dumps(line).encode(), True)) for line in project.export("otlp")] == [
