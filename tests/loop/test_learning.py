@@ -32,7 +32,7 @@ def gap(model, line):
     [
         ("embedded", "lora", 0.6),
         ("embedded", "full", 1),
-        pytest.param("vllm", "lora", 0.6, marks=pytest.mark.vllm),
+        pytest.param("vllm", "lora", 0.6, marks=[pytest.mark.vllm, pytest.mark.own_processes]),
         pytest.param("vllm", "full", 1, marks=[pytest.mark.vllm, pytest.mark.slow]),
     ],
 )

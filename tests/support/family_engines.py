@@ -47,6 +47,7 @@ def vllm_engine(model, family, folder, quick_starts):
     (folder / "o200k_base.tiktoken").symlink_to(harmony_vocabulary())
     argv = launch.vllm_command(settings, launch.Placement("vllm", [[]], []), file, port)
     env = os.environ | launch.vllm_environment(settings, KEY) | VLLM_ENV | quick_starts
+    env |= launch.gpu_environment([])
     env |= {"TIKTOKEN_ENCODINGS_BASE": str(folder), "VLLM_CACHE_ROOT": str(folder)}
     with started(argv, env) as process:
         yield once_healthy(process, f"http://127.0.0.1:{port}")

@@ -14,24 +14,23 @@ import sys
 import tempfile
 from pathlib import Path
 
+from lightning_rl.engines.launch import gpu_environment
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 from support.engines import VLLM, VLLM_ENV
 
 HERE = Path(__file__).parent
-SERVICES = [
-    "lightning_rl.gateway.server",
-    "lightning_rl.engines.embedded.server",
-    "lightning_rl.learning.learner.service",
-]
+WITH_TORCH = ["lightning_rl.engines.embedded.server", "lightning_rl.learning.learner.service"]
 
 
 @contextlib.contextmanager
 def templates():
     """The variables under which a run's services start quickly."""
-    kinds = dict.fromkeys(SERVICES, (sys.executable, DEFAULT_ENVIRONMENT | os.environ))
+    on_cpu = os.environ | gpu_environment([])  # CUDA does not survive a fork
+    kinds = dict.fromkeys(WITH_TORCH, (sys.executable, DEFAULT_ENVIRONMENT | on_cpu))
+    kinds["lightning_rl.gateway.server"] = (sys.executable, DEFAULT_ENVIRONMENT | os.environ)
     kinds["lightning_rl"] = (sys.executable, dict(os.environ))
     if VLLM.exists():
-        kinds["vllm"] = (VLLM.with_name("python"), os.environ | VLLM_ENV | {"VLLM_NO_USAGE_STATS": "1"})
+        kinds["vllm"] = (VLLM.with_name("python"), on_cpu | VLLM_ENV | {"VLLM_NO_USAGE_STATS": "1"})
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as running:
         for name, (python, env) in kinds.items():
             with socket.create_server(f"{folder}/{name}", family=socket.AF_UNIX) as listener:
