@@ -6,34 +6,25 @@ A seed gives each method the same tasks in the same order, so their scores are c
 
 import csv
 import json
-import subprocess
 import sys
 from contextlib import closing
 from math import sqrt
 from pathlib import Path
 from statistics import fmean, stdev
-from typing import Any
 
-from benchmarks.harness import ROOT, Options, Result, lightning
+from benchmarks.harness import ROOT, Options, Result, report_of
 from lightning_rl.store import Store
 
 EXAMPLE, BASELINE, OTHERS = ROOT / "examples/banking77", "grpo", ["critic"]
 IMITATION_STEPS, STEPS, EVERY_NTH_TEST_MESSAGE = 4, 8, 8
 
 
-def command(options: Options, name: str, run_dir: Path, *flags: object) -> Any:
-    argv = lightning(
-        *(name, "--model", options.model, "--run-dir", run_dir, "--json", "--reward", "exact", *flags),
-        *("--expected-field", "category", "--", "python", EXAMPLE / "agent.py", "{text}"),
-    )
-    return json.loads(subprocess.check_output(argv, cwd=options.scratch))
-
-
 def trained(options: Options, run_dir: Path, *flags: object) -> float:
     """Its score on the test messages. The run's own evaluations get one task, to save their time."""
+    agent = ["--reward", "exact", "--expected-field", "category", "--", "python", EXAMPLE / "agent.py", "{text}"]
     tasks = ["--tasks", EXAMPLE / "train.csv", "--eval-tasks", "one.jsonl", "--set", "preflight=false"]
-    command(options, "train", run_dir, *tasks, "--set", f"learner.device={options.device}", *flags)
-    return command(options, "eval", run_dir, "--tasks", "test.jsonl")["reward"]
+    report_of(options, "train", run_dir, *tasks, "--set", f"learner.device={options.device}", *flags, *agent)
+    return report_of(options, "eval", run_dir, "--tasks", "test.jsonl", *agent)["reward"]
 
 
 def run(options: Options) -> Result:

@@ -5,8 +5,6 @@ Imitation alone passes it, so TRL's slower GRPOTrainer has no part. Each side's 
 own agent then scores the adapters on the way. Neither loading the model nor scoring is in either side's time.
 """
 
-import json
-import subprocess
 import sys
 from bisect import bisect_left
 from contextlib import closing
@@ -16,7 +14,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, lightning
+from benchmarks.harness import ALLOCATOR, ROOT, Options, Result, in_process_of_its_own, report_of
 from lightning_rl.store import Store
 
 EXAMPLE, MARK = ROOT / "examples/geoquery", 0.5
@@ -32,12 +30,9 @@ class Trained:
 
 def train(options: Options, run_dir: Path, *flags: object) -> Any:
     """The example's agent, on default settings but for these. Returns the run's status."""
-    argv = lightning(
-        *("train", "--model", options.model, "--tasks", "train.jsonl", "--run-dir", run_dir, "--json", *flags),
-        *("--reward", f"{EXAMPLE}/reward.py:same_rows", "--set", f"learner.device={options.device}"),
-        *("--", "python", EXAMPLE / "agent.py", "{question}"),
-    )
-    return json.loads(subprocess.check_output(argv, cwd=options.scratch))
+    agent = ["--reward", f"{EXAMPLE}/reward.py:same_rows", "--", "python", EXAMPLE / "agent.py", "{question}"]
+    device = f"--set=learner.device={options.device}"
+    return report_of(options, "train", run_dir, "--tasks", "train.jsonl", device, *flags, *agent)
 
 
 def ours(options: Options, seed: int) -> Trained:

@@ -237,3 +237,9 @@ def write_tiny_model(folder: Path, context: int = 4096) -> None:
 
 def lightning(*arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", "lightning_rl", *map(str, arguments)]
+
+
+def report_of(options: Options, command: str, run_dir: Path, *arguments: object) -> Any:
+    """Runs one of our commands in the scratch folder, and returns what it prints as JSON."""
+    argv = lightning(command, "--model", options.model, "--run-dir", run_dir, "--json", *arguments)
+    return json.loads(subprocess.check_output(argv, cwd=options.scratch))

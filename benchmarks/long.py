@@ -20,7 +20,6 @@ from benchmarks.harness import (
     Options,
     Result,
     cpu_seconds,
-    family,
     fetch,
     free_port,
     in_process_of_its_own,
@@ -29,7 +28,7 @@ from benchmarks.harness import (
     timed,
     write_tiny_model,
 )
-from benchmarks.memory import NOISE
+from benchmarks.memory import NOISE, megabytes
 from lightning_rl.store import Store
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 
@@ -45,19 +44,12 @@ for turn in range(int(sys.argv[1])):
     messages.append({"role": "assistant", "content": text.randbytes(16).hex()[:31]})
 """
 """With the template's own, a turn adds 160 tokens."""
-PROCESSES = {"gateway": "_rl.gateway.", "engine": "_rl.engines.", "learner": "_rl.learning.", "reward": "reward_worker"}
 
 
-def peak_megabytes(pid: int) -> dict[str, float]:
-    """The most that each of a run's processes has held so far."""
-    peaks: dict[str, float] = {}
-    for process in family(pid):
-        with contextlib.suppress(psutil.Error, OSError, TypeError):
-            command = " ".join(process.cmdline())
-            peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) / 1024
-            for name in ["loop"] if process.pid == pid else [name for name in PROCESSES if PROCESSES[name] in command]:
-                peaks[name] = max(peak, peaks.get(name, 0))
-    return peaks
+def peak_size(process: psutil.Process) -> int:
+    """The most that it has held so far. One that has just ended tells nothing."""
+    found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return 1024 * int(found[1]) if found else 0
 
 
 def train(options: Options, calls: int) -> tuple[Path, dict[str, float]]:
@@ -75,7 +67,8 @@ def train(options: Options, calls: int) -> tuple[Path, dict[str, float]]:
     with started(argv, folder / f"{calls}.log", cwd=folder) as process:
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peaks |= {name: max(now, peaks.get(name, 0)) for name, now in peak_megabytes(process.pid).items()}
+                sizes = megabytes(process.pid, peak_size)
+                peaks |= {name: max(size, peaks.get(name, 0)) for name, size in sizes.items()}
             time.sleep(0.2)
         if process.returncode:
             raise RuntimeError("lightning-rl train failed.")
@@ -127,8 +120,8 @@ def run(options: Options) -> Result:
                 result.add(f"{size}: {name}", value)
     for way in ("ours", "causal"):
         length = options.size(16_000, 1000)
-        megabytes = in_process_of_its_own("long_passes:one_call", DEFAULT_ENVIRONMENT, way=way, length=length, **work)
-        result.add(f"one call, {way}: peak MB above idle", megabytes)
+        peak = in_process_of_its_own("long_passes:one_call", DEFAULT_ENVIRONMENT, way=way, length=length, **work)
+        result.add(f"one call, {way}: peak MB above idle", peak)
     gateway_call(options, result)
 
     result.compare("Long: tokens trained / distinct", "full: tokens with gradient", "full: distinct tokens", 1.3, True)

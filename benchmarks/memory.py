@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 
@@ -23,19 +24,23 @@ urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/
 """
 NOISE = "import random\ndef score(episode): return random.Random(episode.seed).random()"
 """So that every step trains, saves and publishes a version."""
-SERVICES = ("gateway", "engine", "learner")
+SERVICES = {"gateway": "_rl.gateway.", "engine": "_rl.engines.", "learner": "_rl.learning.", "reward": "reward_worker"}
+"""By a part of their command lines."""
 
 
-def megabytes(pid: int) -> dict[str, float]:
-    """The proportional set size of the trainer and of each of its services. Episodes come and go, and are left out."""
-    sizes = {}
+def megabytes(pid: int, bytes_of: Callable[[psutil.Process], int]) -> dict[str, float]:
+    """Of the loop and of each of its services. Episodes come and go, and are left out."""
+    sizes: dict[str, float] = {}
     for process in family(pid):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             command = " ".join(process.cmdline())
-            names = ["trainer"] if process.pid == pid else [name for name in SERVICES if f"_rl.{name}." in command]
-            for name in names:
-                sizes[name] = process.memory_full_info().pss / 2**20
+            for name in ["loop"] if process.pid == pid else [name for name in SERVICES if SERVICES[name] in command]:
+                sizes[name] = max(bytes_of(process) / 2**20, sizes.get(name, 0))
     return sizes
+
+
+def proportional_size(process: psutil.Process) -> int:
+    return process.memory_full_info().pss
 
 
 def over_calls(options: Options) -> list[dict[str, float]]:
@@ -45,7 +50,7 @@ def over_calls(options: Options) -> list[dict[str, float]]:
             sizes = []
             for _ in range(100):
                 running.load.run(64, calls=options.size(2000, 5))
-                sizes.append(megabytes(running.pid))
+                sizes.append(megabytes(running.pid, proportional_size))
             return sizes
 
 
@@ -68,8 +73,10 @@ def over_steps(options: Options) -> list[dict[str, float]]:
             if process.poll() is not None:
                 raise RuntimeError("The run ended early.")
             if new := _steps(folder / "run") - len(sizes):
-                sizes += [megabytes(process.pid)] * new
+                sizes += [megabytes(process.pid, proportional_size)] * new
             time.sleep(0.1)
+    if missing := SERVICES.keys() - sizes[0].keys():
+        raise RuntimeError(f"No process was found for {sorted(missing)}. Mend SERVICES.")
     return sizes
 
 

@@ -22,7 +22,7 @@ from lightning_rl.errors import InputError
 from lightning_rl.records import Call, Episode, Phase
 from lightning_rl.store import Store
 from support import require
-from support.command import Project, eventually, free_port, http
+from support.command import Project, free_port, http, wait_for_answer
 from support.tiny import TEMPLATE
 from support.vision import picture, saying
 
@@ -101,14 +101,9 @@ def exported(tmp_path_factory):
 
 @contextlib.contextmanager
 def serving(command, url, env=None):
-    def answers():
-        assert process.poll() is None
-        with contextlib.suppress(OSError):
-            return http(url).status == 200
-
     with subprocess.Popen(command, env=os.environ | (env or {})) as process:
         try:
-            eventually(answers)
+            wait_for_answer(process, url)
             yield
         finally:
             process.terminate()

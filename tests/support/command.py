@@ -43,6 +43,15 @@ def eventually(condition, seconds=60):
     return value
 
 
+def wait_for_answer(process, url, seconds=60):
+    def answers():
+        assert process.poll() is None
+        with contextlib.suppress(OSError):
+            return http(url).status == 200
+
+    eventually(answers, seconds)
+
+
 # Below the ports that the system gives to outgoing connections, and apart for each of pytest's workers.
 _FIRST_PORT = 20_000 + 750 * (int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 16)
 _PORTS = itertools.cycle(range(_FIRST_PORT + os.getpid() % 70 * 5, _FIRST_PORT + 745, 5))

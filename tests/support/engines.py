@@ -11,7 +11,7 @@ from pathlib import Path
 from lightning_rl.config import Settings
 from lightning_rl.engines import launch, template
 from support import require
-from support.command import eventually, free_port, http
+from support.command import free_port, wait_for_answer
 
 KEY = "engine-key"
 VLLM = Path(__file__).parents[2] / ".venv-vllm/bin/vllm"
@@ -68,10 +68,5 @@ def started(argv, env, **pipes):
 
 
 def once_healthy(process, url):
-    def answers():
-        assert process.poll() is None
-        with contextlib.suppress(OSError):
-            return http(url + "/health").status == 200
-
-    eventually(answers, 600)
+    wait_for_answer(process, url + "/health", 600)
     return url
