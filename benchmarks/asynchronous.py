@@ -15,6 +15,8 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
+from benchmarks.harness import MODEL, NOISE, lightning
+
 BATCH, GROUP = 4, 4
 AGENT = """
 import json, os, random, sys, time, urllib.request
@@ -28,13 +30,11 @@ request = urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completi
 urllib.request.urlopen(request).read()
 time.sleep(float(sys.argv[2]) * random.Random(sys.argv[3]).lognormvariate(0, 1))
 """
-# Noise, so that every group has signal and the policy's replies stay as they are.
-REWARD = "import random\ndef score(episode): return random.Random(episode.seed).random()"
 
 
 def train(folder, options, staleness, steps, median):
     command = [
-        *(sys.executable, "-m", "lightning_rl", "train", "--model", options.model, "--engine", "embedded", "--json"),
+        *lightning("train", "--model", options.model, "--engine", "embedded", "--json"),
         *("--tasks", "tasks.jsonl", "--reward", "reward.py:score", "--run-dir", tempfile.mkdtemp(dir=folder)),
         *(
             "--steps",
@@ -69,7 +69,7 @@ def train(folder, options, staleness, steps, median):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--staleness", type=int, default=2)
@@ -77,7 +77,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "agent.py").write_text(AGENT)
-        (folder / "reward.py").write_text(REWARD)
+        (folder / "reward.py").write_text(NOISE)
         (folder / "tasks.jsonl").write_text("".join(json.dumps({"price": price}) + "\n" for price in range(10, 1000)))
 
         bare = train(folder, options, 0, 4, 0)

@@ -32,12 +32,11 @@ from benchmarks.harness import (
     in_process_of_its_own,
     started,
 )
-from benchmarks.load import KEY
+from benchmarks.load import AUTHORISED, KEY
 from lightning_rl.config import Settings
 from lightning_rl.engines import launch, template
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 
-AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 RATE = "tokens/s"
 
 

@@ -24,13 +24,12 @@ from benchmarks.harness import (
     pinned,
     started,
 )
-from benchmarks.load import CALLS_PER_EPISODE, KEY, Load
+from benchmarks.load import AUTHORISED, CALLS_PER_EPISODE, KEY, Load
 from lightning_rl.store import Store
 
 FAST_SERVER = ["uvloop==0.24.0", "httptools==0.9.0"]
 """uvicorn uses these when they are there."""
 PEER_PYTHON = os.environ.get("PEER_PYTHON", "python3.12")
-AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 RATE, CPU, DELAY, FIRST = "calls/s", "CPU ms a call", "ms added", "ms added to the first token"
 STREAMED_RATE, LONG_RATE = "streamed calls/s", "calls/s with a 100 kB history"
 HISTORY_TOKENS = 24_576

@@ -34,6 +34,8 @@ NO_TELEMETRY = {
 }
 ALLOCATOR = {name: value for name, value in DEFAULT_ENVIRONMENT.items() if name.startswith("MALLOC_")}
 """The peers get the memory settings that our own processes have, and keep their faster, spinning threads."""
+NOISE = "import random\ndef score(episode): return random.Random(episode.seed).random()"
+"""A reward with which every group has signal, while the policy's replies stay as they are."""
 
 
 @dataclass(frozen=True)

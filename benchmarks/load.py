@@ -13,6 +13,7 @@ import uvloop
 from benchmarks.canned import FIRST_TOKEN
 
 KEY = "benchmark-key"
+AUTHORISED = {"Authorization": f"Bearer {KEY}"}
 CALLS_PER_EPISODE = 4
 _LENGTH = re.compile(rb"content-length: *(\d+)", re.I)
 

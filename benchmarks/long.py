@@ -17,6 +17,7 @@ import psutil
 from benchmarks import gateway
 from benchmarks.harness import (
     ALLOCATOR,
+    NOISE,
     Options,
     Result,
     cpu_seconds,
@@ -28,7 +29,7 @@ from benchmarks.harness import (
     timed,
     write_tiny_model,
 )
-from benchmarks.memory import NOISE, megabytes
+from benchmarks.memory import megabytes
 from lightning_rl.store import Store
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 

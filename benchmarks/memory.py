@@ -11,7 +11,7 @@ from statistics import median
 import psutil
 
 from benchmarks import gateway
-from benchmarks.harness import Options, Result, family, lightning, started, write_tiny_model
+from benchmarks.harness import NOISE, Options, Result, family, lightning, started, write_tiny_model
 from lightning_rl.errors import InputError
 from lightning_rl.store import Store
 
@@ -22,8 +22,6 @@ body = json.dumps({"messages": [{"role": "user", "content": sys.argv[1]}], "max_
 headers = {"Authorization": "Bearer " + os.environ["OPENAI_API_KEY"]}
 urllib.request.urlopen(urllib.request.Request(os.environ["OPENAI_BASE_URL"] + "/chat/completions", body, headers))
 """
-NOISE = "import random\ndef score(episode): return random.Random(episode.seed).random()"
-"""So that every step trains, saves and publishes a version."""
 SERVICES = {"gateway": "_rl.gateway.", "engine": "_rl.engines.", "learner": "_rl.learning.", "reward": "reward_worker"}
 """By a part of their command lines."""
 

@@ -1,8 +1,8 @@
 """Runs `plan` and then `train` with the same flags, and prints the estimated time over the real one.
 
-python benchmarks/planning.py examples/text_to_sql
-python benchmarks/planning.py starter
-python benchmarks/planning.py examples/geoquery --reference sql
+python -m benchmarks.planning examples/text_to_sql
+python -m benchmarks.planning starter
+python -m benchmarks.planning examples/geoquery --reference sql
 """
 
 import argparse
@@ -13,13 +13,14 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.harness import lightning
+
 TARGET = 1.5
-LIGHTNING_RL = [sys.executable, "-P", "-m", "lightning_rl"]
 
 
 def timed(folder: Path, *arguments: object) -> tuple[dict, float]:
     began = time.monotonic()
-    printed = subprocess.check_output([*LIGHTNING_RL, *map(str, arguments), "--json"], cwd=folder)
+    printed = subprocess.check_output(lightning(*arguments, "--json"), cwd=folder)
     return json.loads(printed), time.monotonic() - began
 
 
@@ -31,7 +32,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory(prefix="planning-") as scratch:
         folder, flags = Path(arguments.folder), ["--run-dir", Path(scratch, "run"), *flags]
         if arguments.folder == "starter":
-            subprocess.run([*LIGHTNING_RL, "init", folder := Path(scratch, "starter")], check=True)
+            subprocess.run(lightning("init", folder := Path(scratch, "starter")), check=True)
         plan, planning = timed(folder, "plan", *flags, *(["--seconds", arguments.seconds] if arguments.seconds else []))
         status, real = timed(folder, "train", *flags)
     estimated, parts = plan["run"]["seconds"], plan["run"]["seconds_by_part"]

@@ -38,7 +38,7 @@ KEY, CALLS, ENGINE_SECONDS, PER_WORKER = "the-key-of-the-simulation", 4, 5, 100
 
 
 class Agents:
-    """Stands in for `runner.agent.Agent`."""
+    """Stands in for `episodes.agent.Agent`."""
 
     def __init__(self, session, tool_seconds):
         self._session, self._tool_seconds, self._random = session, tool_seconds, random.Random(0)

@@ -223,7 +223,7 @@ class WeightSettings(PolicySettings, PluginSettings):
 class PaceSettings(_Frozen):
     """How large a step is, and how far episodes may run ahead of it."""
 
-    steps: int = Field(20, ge=0, description="batches in all, guided or not; under train the default follows the tasks")
+    steps: int = Field(20, ge=0, description="training steps in all; by default train chooses them from the tasks")
     batch_size: int = Field(8, ge=1, description="tasks per step")
     group_size: int | None = Field(
         None, ge=1, description="episodes per task: 8 for train, or 4 for a prompt; 1 for eval"
@@ -310,7 +310,7 @@ class AgentSettings(CallSettings, RewardSettings, GuidanceSettings):
     environment: Names = Field([], description="more plugins that read tasks or give them environments: FILE.py")
     fork: bool = Field(True, description="start Python agents from a process that has already imported their libraries")
     answer: str = Field("last-line", description="last-line, stdout, last-reply or file:PATH")
-    run_dir: Path | None = Field(None, description="holds the store, settings, logs and policy versions")
+    run_dir: Path | None = Field(None, description="holds the run's records and versions; by default a folder in runs/")
     runner: RunnerSettings = RunnerSettings()
 
     @field_validator("answer")

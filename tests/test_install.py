@@ -32,7 +32,7 @@ def plain_dependencies():
     return list(found.values())[1:]
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_init_and_train_work_from_a_plain_install(tmp_path, tiny_model, source):
     require(shutil.which("git"), "git")
     if source == "wheel":

@@ -18,6 +18,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
+from benchmarks.harness import MODEL, lightning
 from benchmarks.methods import task
 from lightning_rl import InputError
 from lightning_rl.store import Store
@@ -32,7 +33,7 @@ TRIES = [{RATE: rate, "batch_size": tasks} for tasks in (4, 2) for rate in (1e-3
 CRITIC = {"credit": "critic", "methods.critic.trace": 0, "methods.critic.discount": 1}
 BRANCH = {"credit": "branch", "group_size": 2, "branches": 2}
 CONTENDERS = {"grpo": {}, "critic": CRITIC}
-SMOLLM = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "seed": 1, RATE: 1e-4}
+SMOLLM = {"model": MODEL, "seed": 1, RATE: 1e-4}
 CREDIT = "grpo lightning rloo dr-grpo reinforce++ lite-ppo discounted gigpo per-agent mars per-family critic"
 CATALOGUE = {
     **{name: {"credit": name} for name in CREDIT.split()},
@@ -72,7 +73,7 @@ def train(settings, engine=("--engine", "embedded"), budget=BUDGET):
     name = ",".join(f"{key.rpartition('.')[2]}={Path(str(value)).name}" for key, value in settings.items())
     run_dir = OUT / name
     if not outcome(run_dir, budget):
-        argv = [sys.executable, "-m", "lightning_rl", "train", "--run-dir", run_dir, *engine]
+        argv = lightning("train", "--run-dir", run_dir, *engine)
         argv += ["--tasks", OUT / "train.jsonl", "--eval-tasks", OUT / "held_out.jsonl"]
         argv += ["--reward", f"{HERE}/reward.py:opened", *(f"--set={k}={json.dumps(v)}" for k, v in settings.items())]
         with (OUT / f"{name}.log").open("w") as log:

@@ -91,7 +91,7 @@ def _add_flag(group: argparse._ActionsContainer, setting: str, is_shown: bool = 
 
 def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     """The parser of the whole command line, and that of each command by its name."""
-    parser = _Parser(prog="lightning-rl", description=_DESCRIPTION, epilog=help_screens.EXAMPLE)
+    parser = _Parser(prog="lightning-rl", description=_DESCRIPTION)
     parser.add_argument("--version", action="store_true", help="print the version")
     parser.set_defaults(handler="about:about")
     commands = parser.add_subparsers(metavar="COMMAND", dest="name")
@@ -193,7 +193,9 @@ def build() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]
     export = command("export", "export:export", "write out a run's calls, its trained model or its prompt")
     export.add_argument("run_dir", type=Path)
     formats = ["transitions", "episodes", "sft", "dpo", "otlp", "prompt", "adapter", "merged", "gguf"]
-    export.add_argument("--format", required=True, choices=formats)
+    export.add_argument(
+        "--format", required=True, choices=formats, help="adapter, merged and gguf are models; the rest are text"
+    )
     export.add_argument("--min-reward", type=float, metavar="REWARD", help="of the episodes in the format sft")
     export.add_argument(
         "--credit", metavar="NAME", help="compute advantages with this method, in place of those trained"

@@ -17,8 +17,8 @@ from lightning_rl.commands.output import result_channel
 from lightning_rl.commands.planning import plan as plan_command
 from lightning_rl.commands.planning import report
 from lightning_rl.commands.settings import resolve
-from lightning_rl.errors import InputError, RunError
-from lightning_rl.store import Store, exists
+from lightning_rl.errors import InputError, RunError, suggest
+from lightning_rl.store import Store, directory, exists
 from lightning_rl.system.concurrency import interruptible
 from lightning_rl.system.logs import log
 from lightning_rl.system.processes import RESUMES
@@ -55,15 +55,23 @@ def train(arguments: Namespace) -> int:
     return 0
 
 
+def _warn_of_missing_run(arguments: Namespace, settings: config.Settings) -> None:
+    """A --run-dir that is given without a model is meant to bring one. A slip in its name would begin a new run."""
+    run_dir, names_model = settings.run_dir, arguments.model or arguments.engine or arguments.route
+    if run_dir and arguments.run_dir and not (names_model or settings.store or exists(run_dir)):
+        nearest = f" {suggest(run_dir.name, beside)}" if (beside := directory.names_beside(run_dir)) else ""
+        log.warning(f"{run_dir} holds no run, so nothing that a run has learnt is in use.{nearest}")
+
+
 def evaluate(arguments: Namespace) -> int:
-    settings = settings_from(arguments)
+    _warn_of_missing_run(arguments, settings := settings_from(arguments))
     with result_channel(arguments.json) as show:
         show(result := interruptible(evaluate_command.evaluate(settings)))
     return 0 if result["completed"] else 1
 
 
 def serve(arguments: Namespace) -> int:
-    settings = settings_from(arguments)
+    _warn_of_missing_run(arguments, settings := settings_from(arguments))
     with result_channel(arguments.json) as show, contextlib.suppress(KeyboardInterrupt):
         interruptible(serve_command.serve(settings, show))
     return 0

@@ -35,17 +35,23 @@ FIRST_SCREENS = {
         EXAMPLE,
     ),
     "eval": FirstScreen(
-        ("--run-dir", "--model", "--engine", "--tasks", "--reward", "--agent"),
+        ("--run-dir", "--model", "--tasks", "--reward", "--agent"),
         """examples, for a trained run and for any model:
   lightning-rl eval --run-dir runs/train
   lightning-rl eval --model HuggingFaceTB/SmolLM2-135M-Instruct \\
       --tasks tasks.jsonl --reward exact -- python my_agent.py {question}""",
     ),
     "serve": FirstScreen(
-        ("--run-dir", "--model", "--engine", "--port", "--learn"),
+        ("--run-dir", "--model", "--port", "--learn"),
         """example, and then in the agent's shell:
   lightning-rl serve --run-dir runs/train
   export OPENAI_BASE_URL=http://127.0.0.1:8765/v1 OPENAI_API_KEY=unused""",
+    ),
+    "sft": FirstScreen(
+        ("--model", "--data", "--min-reward", "--epochs", "--out"),
+        """example, whose adapter `train --start-from runs/sft` takes up:
+  lightning-rl sft --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+      --data conversations.jsonl""",
     ),
 }
 

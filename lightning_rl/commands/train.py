@@ -23,7 +23,7 @@ from lightning_rl.loop.run_length import RunLength
 from lightning_rl.loop.task_source import BrokenRewardCheck, TaskSource
 from lightning_rl.observe.observer import Observer
 from lightning_rl.records import Episode, Json, Release, Task
-from lightning_rl.store.directory import remembered
+from lightning_rl.store.directory import TASKS_CHECKSUM, remembered
 from lightning_rl.store.state import Conditions, Progress
 from lightning_rl.system.logs import log, once
 from lightning_rl.versions import conditions
@@ -72,14 +72,16 @@ def prepared(settings: Settings) -> Training:
 async def train(settings: Settings) -> Json:
     if not (settings.tasks or settings.improves_weights) and from_logs.has_imports(settings):
         return await from_logs.train_on_logs(settings)
-    settings, command, scorer, credit, tasks, held_out, sources, teacher, length, prompters = prepared(settings)
-    training = {"seed": settings.seed, "the tasks' checksum": conditions.fingerprint(conditions.identity(tasks))}
-    training["improve"] = settings.improve
+    training = prepared(settings)
+    settings, scorer, held_out = training.settings, training.scorer, training.held_out
+    checksum = conditions.fingerprint(conditions.identity(training.tasks))
+    kept_the_same = {"seed": settings.seed, TASKS_CHECKSUM: checksum, "improve": settings.improve}
     learns = settings.improves_weights
 
-    async with scorer.started(), opened(settings, runs_agents=True, learns=learns, training=training) as run:
+    async with scorer.started(), opened(settings, runs_agents=True, learns=learns, training=kept_the_same) as run:
         run.versions.begin(settings.learner.start_from, settings.roles)
-        state, scoring = run.store.state, conditions.note(run.store.state, settings, command, scorer, held_out)
+        state = run.store.state
+        scoring = conditions.note(state, settings, training.command, scorer, held_out)
         step, evaluations = (state.progress or Progress()).step, state.evaluations.read()
         measured = {entry["step"] for entry in evaluations if entry.get("conditions") == scoring.name}
         if evaluations and not measured:
@@ -93,7 +95,7 @@ async def train(settings: Settings) -> Json:
                 "settings that it had. To go on, raise --steps. To start afresh, change --run-dir."
             )
         if step < settings.steps or (held_out and step not in measured):
-            await _run_loop(run, command, scorer, credit, tasks, held_out, scoring, sources, teacher, length, prompters)
+            await _run_loop(run, training, scoring)
         status = run.store.status()
 
     conclude(settings, status, scoring.name)
@@ -111,19 +113,8 @@ def _steps(settings: Settings, default: int) -> int:
     return default
 
 
-async def _run_loop(
-    run: Run,
-    command: Command,
-    scorer: Scorer,
-    credit: Credit,
-    tasks: list[Task],
-    held_out: list[Task],
-    scoring: Conditions,
-    sources: GuidanceSources,
-    teacher: guidance.Teacher | None,
-    length: RunLength,
-    prompters: list[Method],
-) -> None:
+async def _run_loop(run: Run, training: Training, scoring: Conditions) -> None:
+    _, command, scorer, credit, tasks, held_out, sources, teacher, length, prompters = training
     settings, store, versions = run.settings, run.store, run.versions
     environment = await parts.environment(run, command, scorer, tasks + held_out)
     observer = Observer(settings, run.dir, store, run.stack)

@@ -34,7 +34,8 @@ def checked_tasks(path: Path, given: Rows, needed: Collection[str], filled: Coll
         raise InputError(f"{path} has no tasks. Give one JSON object per line, or a table with a header and rows.")
     if missing := [name for name in wanted if not any(name in fields for _, fields in rows)]:
         present = {name for _, fields in rows[:HEADER_SEARCH_ROWS] for name in fields.names()}
-        raise InputError(f"No task in {path} has the field {missing[0]!r}. {suggest(missing[0], present)}")
+        flag = " --expected-field names the field of the right answers." * (missing[0] in map(field_name, filled))
+        raise InputError(f"No task in {path} has the field {missing[0]!r}. {suggest(missing[0], present)}{flag}")
     tasks, places = [], dict[str, str]()
     for position, (where, fields) in enumerate(rows):
         if lacking := _lacking(fields, needed, filled):

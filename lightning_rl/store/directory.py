@@ -26,6 +26,8 @@ _POLICY = (
     "learner.adapter_per_agent",
 )
 """What the saved weights mean nothing without."""
+TASKS_CHECKSUM = "the tasks' checksum"
+"""Its name in a run's stored `training`."""
 
 
 def _is_held(lock: TextIO, kind: int) -> bool:
@@ -100,6 +102,11 @@ def owner(run_dir: Path) -> str | None:
     return None
 
 
+def names_beside(run_dir: Path) -> list[str]:
+    """Of the run directories in the same folder."""
+    return [lock.parent.name for lock in run_dir.parent.glob("*/lock") if lock.parent != run_dir]
+
+
 class Remembered(NamedTuple):
     """What `remember` saved."""
 
@@ -168,7 +175,12 @@ def remember(store: Store, run_dir: Path, settings: Settings, training: Json | N
             _identity(store.state.settings) | {"improve": "weights"} | (store.state.training or {}),
             _identity(values) | (training or {}),
         )
-        if changed := next((name for name in now if now[name] != before.get(name)), None):
+        changed = next((name for name in now if now[name] != before.get(name)), None)
+        if changed == TASKS_CHECKSUM:
+            raise InputError(
+                f"The tasks have changed since {run_dir} began. Put them back to resume, or choose another --run-dir."
+            )
+        if changed:
             raise InputError(
                 f"{run_dir} was trained with {changed} = {before.get(changed)}, and now it is {now[changed]}. "
                 "Put it back to resume, or choose another --run-dir."

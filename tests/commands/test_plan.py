@@ -157,6 +157,7 @@ def test_replies_are_the_same_whatever_the_ids_of_their_tool_calls():
         (failing(trial([(0, 0), (0, 1)])), True, "failed in 13 of 17", ["--timeout 120"]),
         (noisy(0, 0.01), True, "Plain RL will learn:", []),
         (noisy(*[0, 1] * 20), None, "mostly noise", []),
+        (replace(trial([(0, 1)]), greedy=Round([[episode(1)]] * 8, 1, 0)), True, "little room to rise", []),
         (trial([(0.1, 0.3)]), True, "Plain RL will learn:", []),
         (trial([(0, 1), *[(0, 0)] * 7]), True, "slowly", []),
         (trial([(0, 1)], finish="length"), True, "will learn", []),

@@ -118,6 +118,7 @@ def test_a_word_processors_toml_names_the_line(tmp_path, line):
         (["--tasks", "lacking.jsonl"], "question", "line 2: the task has no 'question'"),
         (["--tasks", "empty.jsonl"], "question", "has no tasks"),
         (["--tasks", "task.jsonl"], "question", "Did you mean 'tasks.jsonl'"),
+        (["--expected-field", "label"], "question", "--expected-field names the field of the right answers"),
         (["--reward", "numeric", "--expected-field", "question"], "question", "Task 0"),
     ],
 )
@@ -175,6 +176,16 @@ def test_what_needs_no_model_imports_no_torch(project, engine, command):
     assert not imported & {"torch", "transformers", *["aiohttp"] * (command != ["eval"])}
     assert set(engine.paths) == {"/health", "/v1/models", "/v1/chat/completions"}
     assert len(engine.requests) == 1
+
+
+def test_a_mistyped_run_directory_is_named_with_the_run_that_was_meant(project, engine):
+    project.tasks(1)
+    project.write("lightning-rl.toml", f"engine = '{engine.url}'\ntasks = 'tasks.jsonl'")
+    first, again, mistyped = (
+        project.run("eval", "--run-dir", name, *project.agent()).stderr for name in ("mine", "mine", "mien")
+    )
+    assert "mine holds no run" in first and "holds no run" not in again
+    assert "mien holds no run" in mistyped and "Did you mean 'mine'?" in mistyped
 
 
 def test_any_text_reaches_the_agent_in_a_shell_that_knows_only_ascii(project, engine):

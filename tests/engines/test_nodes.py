@@ -55,6 +55,7 @@ def weights(folder):
     return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name != "lm_head.weight"])
 
 
+@pytest.mark.slow
 def test_ranks_in_two_namespaces_make_one_ranks_update_and_a_third_serves_it(project, network, training):
     nodes = [network.start_node(network.add_machine(), [project.folder], project.env) for _ in range(2)]
     full = ["--steps", 3, "--set=learner.weights=full", "--set=learner.learning_rate=1e-3"]

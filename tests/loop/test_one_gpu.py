@@ -22,6 +22,7 @@ def training(project, tiny_model):
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_vllm_sleeps_through_each_step_and_takes_its_weights_from_memory(project, training):
     """A GPU is pretended. The CPU server takes the routes, though it frees nothing and refuses the flag."""
     project.write("bin/nvidia-smi", "#!/bin/sh\necho '0, GPU-a, 81559'").chmod(0o755)

@@ -36,6 +36,9 @@ def test_a_killed_run_goes_on_as_a_straight_one_does(project, engine, scripted_t
 
     other = project.run(*command[:-4], "--model", tiny_model("qwen"), *command[-4:], code=2)
     assert "was trained with model" in other.stderr
+    project.write("one.jsonl", (project.folder / "tasks.jsonl").read_text().splitlines()[0])
+    other = project.run(*command[:-4], "--tasks", "one.jsonl", *command[-4:], code=2)
+    assert "The tasks have changed since" in other.stderr
     engine.script, engine.requests = script, []
     project.run(*command)
     assert "-v2-" in engine.requests[0]["model"]

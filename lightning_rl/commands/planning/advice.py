@@ -97,7 +97,13 @@ def _by_scores(found: Findings, settings: Settings) -> Verdict:
 def _with_signal(found: Findings) -> Verdict:
     groups, with_signal = sum(len(each.groups) for each in found.sampled), sum(e.with_signal for e in found.sampled)
     pace = ", but slowly" if found.signal_share < WEAK_SIGNAL else ""
-    return Verdict(True, f"Plain RL will learn{pace}: {with_signal} of {groups} groups had better and worse episodes.")
+    sentence = f"Plain RL will learn{pace}: {with_signal} of {groups} groups had better and worse episodes."
+    if found.greedy and found.passed(greedy := found.greedy.episodes) == len(greedy):
+        sentence += (
+            f" But all {len(greedy)} tasks passed when decoded as in an evaluation, so the held-out score may have "
+            "little room to rise. If so, use harder tasks."
+        )
+    return Verdict(True, sentence)
 
 
 def _without_signal(found: Findings, settings: Settings) -> Verdict:
@@ -123,7 +129,7 @@ def _without_signal(found: Findings, settings: Settings) -> Verdict:
     return Verdict(
         False,
         f"Plain RL will not learn: none of {tried} attempts passed, and no group had a better answer to prefer."
-        f"{odds}{guidance} So few attempts can miss a rare success.{longer}",
+        f"{odds}{guidance} A trial this short can miss a rare success.{longer}",
     )
 
 
