@@ -28,7 +28,6 @@ from benchmarks.harness import (
     cpu_seconds,
     environment,
     fetch,
-    free_port,
     in_process_of_its_own,
     started,
 )
@@ -36,6 +35,7 @@ from benchmarks.load import AUTHORISED, KEY
 from lightning_rl.config import Settings
 from lightning_rl.engines import launch, template
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.system.torchrun import free_port
 
 RATE = "tokens/s"
 

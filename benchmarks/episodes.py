@@ -9,9 +9,10 @@ from functools import partial
 from statistics import median
 
 from benchmarks import demo, gateway
-from benchmarks.harness import DEMO, Options, Result, free_port, lightning, started
+from benchmarks.harness import DEMO, Options, Result, lightning, started
 from lightning_rl.episodes.sandboxes.choice import why_unusable
 from lightning_rl.store import Store
+from lightning_rl.system.torchrun import free_port
 
 WARM_UP = 3
 """Episodes that are not timed. The first ones show the fork server what to import."""

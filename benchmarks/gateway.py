@@ -19,13 +19,13 @@ from benchmarks.harness import (
     cpu_seconds,
     environment,
     fetch,
-    free_port,
     lightning,
     pinned,
     started,
 )
 from benchmarks.load import AUTHORISED, CALLS_PER_EPISODE, KEY, Load
 from lightning_rl.store import Store
+from lightning_rl.system.torchrun import free_port
 
 FAST_SERVER = ["uvloop==0.24.0", "httptools==0.9.0"]
 """uvicorn uses these when they are there."""

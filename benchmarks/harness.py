@@ -6,7 +6,6 @@ import os
 import platform
 import re
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -136,11 +135,6 @@ def environment(name: str, requirements: list[str], python: str = sys.executable
         subprocess.run([folder / "bin/python", "-m", "pip", "install", "--quiet", *requirements], check=True)
         stamp.write_text(wanted)
     return folder / "bin"
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as reserved:
-        return reserved.getsockname()[1]
 
 
 def fetch(url: str, body: Any = None, headers: dict[str, str] | None = None) -> Any:

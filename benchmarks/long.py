@@ -22,7 +22,6 @@ from benchmarks.harness import (
     Result,
     cpu_seconds,
     fetch,
-    free_port,
     in_process_of_its_own,
     lightning,
     started,
@@ -32,6 +31,7 @@ from benchmarks.harness import (
 from benchmarks.memory import megabytes
 from lightning_rl.store import Store
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.system.torchrun import free_port
 
 AGENT = """
 import json, os, random, sys, urllib.request

@@ -24,7 +24,7 @@ import psutil
 import uvloop
 
 from benchmarks.canned import SHARED_TOKENS
-from benchmarks.harness import ROOT, cpu_seconds, family, free_port, lightning, started
+from benchmarks.harness import ROOT, cpu_seconds, family, lightning, started
 from lightning_rl.config import Settings
 from lightning_rl.episodes.answer_key import Watch
 from lightning_rl.episodes.execution import Outcome
@@ -33,6 +33,7 @@ from lightning_rl.episodes.remote.worker import Client, Worker
 from lightning_rl.episodes.scoring import Scorer
 from lightning_rl.store import Store
 from lightning_rl.system.concurrency import allow_many_files, watched
+from lightning_rl.system.torchrun import free_port
 
 KEY, CALLS, ENGINE_SECONDS, PER_WORKER = "the-key-of-the-simulation", 4, 5, 100
 
