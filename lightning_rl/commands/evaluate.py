@@ -1,8 +1,6 @@
 """Runs the agent on tasks and scores it, learning nothing."""
 
-import asyncio
 import secrets
-import time
 from typing import Any
 
 from lightning_rl.commands import parts
@@ -18,9 +16,6 @@ from lightning_rl.system.logs import BOLD, figure, log
 from lightning_rl.versions import conditions
 from lightning_rl.versions.evaluation import EvaluationUnderway, play_tasks
 from lightning_rl.versions.tally import Tally, interval_text
-
-LAST_LOOK_SECONDS = 6
-"""If a page has been following the evaluation, the dashboard lasts this much longer, for it to show the score."""
 
 
 def _chosen_tasks(settings: Settings, command: Command, scorer: Scorer) -> list[Task]:
@@ -64,8 +59,6 @@ async def evaluate(settings: Settings) -> Json:
             entry = underway.finish(tally, _step_that_made(run.store, version.number), scoring) | result | about
             # What a run measured as it learnt stays its own curve, on which versions are chosen.
             (state.evaluations if state.progress is None else state.other_evaluations).append(entry)
-        if time.time() - state.watched < 2 * LAST_LOOK_SECONDS:
-            await asyncio.sleep(LAST_LOOK_SECONDS)
     for reason, count in after["calls"]["skipped"].items() if settings.improves_weights else []:
         if count := count - before["calls"]["skipped"].get(reason, 0):
             log.info(f"{count} calls are recorded but could not be trained on: {reason}")

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
@@ -28,6 +29,9 @@ from lightning_rl.system.processes import Children
 from lightning_rl.versions.catalogue import Versions
 
 T = TypeVar("T")
+
+PAGE_GONE_SECONDS = 15
+"""A page that has not asked for news for this long has been closed or hidden."""
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,15 @@ async def opened(
             estimate,
             stack,
         )
+        await _let_page_see_the_end(store)
+
+
+async def _let_page_see_the_end(store: Store) -> None:
+    """The dashboard ends with the command. A page's next request gets the result, and one more shows that it came."""
+    for _ in range(2):
+        since = time.time()
+        while time.time() - PAGE_GONE_SECONDS < store.state.watched < since:
+            await asyncio.sleep(0.1)
 
 
 def _loads_teacher(settings: Settings) -> bool:

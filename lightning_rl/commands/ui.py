@@ -55,7 +55,7 @@ def _application(runs: list[Path], access: Access) -> web.Application:
 
     guard = Guard(access, bodies := Bodies())
     app = web.Application(middlewares=[guard.unknown_routes])
-    guard.add_pages(app, Site(runs).routes())
+    guard.add_pages(app, Site(runs, ends_with_run=False).routes())
     app.router.add_post("/v1/rewards", guard.for_owner(reward))
     return app
 

@@ -152,7 +152,7 @@ class RunState:
     learning_failures = Field[int](0)
     dropping = Field[dict[str, int] | None](None)  # why a long row of live episodes could not be used
     evaluating = Field[Underway | None](None)
-    watched = Field[float](0.0)  # when a page last showed an evaluation's progress
+    watched = Field[float](0.0)  # when a page last asked the run's own dashboard how it stands
 
     # Its versions
     release = Field[Release](Release())

@@ -57,6 +57,27 @@ def test_eval_shows_its_progress_and_score_and_is_compared_only_with_its_like(pr
         expect(page.locator("tbody a.stop")).to_have_text(["q0", "q0"])
 
 
+def test_a_slow_page_still_gets_the_last_score_of_a_training_run(project, engine, page):
+    engine.script = lambda body: "42"
+    project.tasks([{"question": "Trained on", "answer": "42"}])
+    project.tasks(3, "held_out.jsonl")
+    running = project.start(
+        *("train", "--improve", "prompt", "--engine", engine.url, "--reward", "exact", "--steps", 1),
+        *("--tasks", "tasks.jsonl", "--eval-tasks", "held_out.jsonl", "--batch-size", 1, "--group-size", 1),
+        *project.agent(WAITING_AGENT),
+    )
+    link = printed_link(running)
+    page.goto(link)
+    expect(page.locator("main")).to_contain_text("2 of 3 episodes")
+    page.add_init_script("let now = 0; performance.now = () => (now += 60000)")  # each load seems to take a minute
+    page.goto(link)
+    expect(page.locator("main")).to_contain_text("2 of 3 episodes")
+    project.write("watched", "")
+    expect(tile(page, "Held-out reward")).to_contain_text("on 3 tasks")
+    expect(page.locator("main")).not_to_contain_text("Evaluating")
+    project.finish(running)
+
+
 def test_a_trained_run_shows_later_evaluations_its_promoted_version_and_a_resume(project, engine, page):
     def by_instructions(body):
         is_cut_short = body.get("max_completion_tokens", body.get("max_tokens")) == 1

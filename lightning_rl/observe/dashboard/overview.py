@@ -28,10 +28,10 @@ _CHARTED = {
 }
 
 
-def overview(store: Store, query: Query, run_dir: Path) -> Json:
+def overview(store: Store, query: Query, run_dir: Path, ends_with_run: bool = False) -> Json:
     """`held` is the `cursor` of an earlier reply. Histories then come as `added`, and unchanged parts are left out."""
     state, held = store.state, chain(query.get("held", "").split(","), repeat(""))
-    places, added = dict[str, str](), Json()
+    places, added, asked = dict[str, str](), Json(), time.time()
     histories: dict[str, tuple[History[Any], Callable[[Any], Any]]] = {
         "steps": (state.steps, _charted),
         "evals": (state.evaluations, lambda entry: evaluations.named(store, entry)),
@@ -54,8 +54,8 @@ def overview(store: Store, query: Query, run_dir: Path) -> Json:
             places[name] = f"{zlib.crc32(msgspec.json.encode(basis)):x}"
             if next(held) != places[name]:
                 shown[name] = make(store)
-    if shown["activity"] == "evaluating" and time.time() - state.watched > 1:
-        state.watched = time.time()
+    if ends_with_run and shown["activity"] in ("evaluating", "running") and asked - state.watched > 1:
+        state.watched = asked
     return shown | {"added": added, "cursor": ",".join(places.values())}
 
 

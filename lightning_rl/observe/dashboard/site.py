@@ -65,8 +65,8 @@ def _refusal(error: InputError | StoreError) -> tuple[Json, int]:
 class Site:
     """The pages for some run directories. Each request reads a store afresh, so one that has gone harms no other."""
 
-    def __init__(self, runs: list[Path]) -> None:
-        self._runs = [run.resolve() for run in runs]
+    def __init__(self, runs: list[Path], ends_with_run: bool = True) -> None:
+        self._runs, self._ends_with_run = [run.resolve() for run in runs], ends_with_run
         shared = os.path.commonpath([run.parent for run in self._runs])
         self._names = [well_formed(str(run.relative_to(shared))) for run in self._runs]
         # Threads of its own, and few: however many pages are open, the gateway's loop and its executor stay free.
@@ -77,7 +77,7 @@ class Site:
         files = {f"/static/{file.name}": file for file in _STATIC.iterdir() if file.suffix in _TYPES}
         files |= dict.fromkeys(("/", "/episodes", "/episodes/{id:.+}", "/compare", "/prompt"), _STATIC / "index.html")
         api: dict[str, View] = {
-            "overview": lambda store, query: overview.overview(store, query, chosen_run(self._runs, query)),
+            "overview": self._overview,
             "episodes": views.episodes,
             "episode": views.episode,
             "compare": comparisons.compare,
@@ -124,6 +124,9 @@ class Site:
     def _of_run(self, view: Callable[[Store, Query], Shown], query: Query) -> Shown:
         with closing(Store(chosen_run(self._runs, query))) as store:
             return view(store, query)
+
+    def _overview(self, store: Store, query: Query) -> Json:
+        return overview.overview(store, query, chosen_run(self._runs, query), self._ends_with_run)
 
     def _differences(self, _: Query) -> Json:
         """Among the runs that can be read. The others' own overviews say why not."""

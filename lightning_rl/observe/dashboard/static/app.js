@@ -63,11 +63,13 @@ async function refresh() {
 }
 
 // A page that is slow to load is loaded less often, so that it takes at most a tenth of the server's time.
+// But a command ends with an evaluation, and waits only so long for the page to fetch the score.
 async function poll() {
   const began = performance.now();
   const aiming = document.querySelector(".list tbody:is(:hover, :focus-within)"); // rows must not move under a click
   if (!data || !(document.hidden || aiming)) await refresh();
-  setTimeout(poll, Math.max(2000, 10 * (performance.now() - began)));
+  const longest = data?.runs?.some(({ activity }) => activity === "evaluating") ? 4000 : Infinity;
+  setTimeout(poll, Math.min(longest, Math.max(2000, 10 * (performance.now() - began))));
 }
 
 addEventListener("redraw", draw);
