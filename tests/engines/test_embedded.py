@@ -86,8 +86,25 @@ def test_long_replies_to_short_prompts_attend_apart_and_stay_exact(tiny_model, f
     assert apart.called
 
 
-def test_short_replies_to_a_long_prompt_read_it_once():
-    (block,) = blocks.blocks_of([([*range(500), 500 + n], 1) for n in range(8)], CPU)
+@pytest.mark.parametrize(
+    ("heads", "groups", "window", "has_sinks"), [(6, 2, None, False), (4, 4, 3, True), (3, 1, 1, True)]
+)
+def test_keys_read_in_place_give_what_copied_ones_do(heads, groups, window, has_sinks):
+    torch.manual_seed(0)
+    slots = torch.randperm(90).tolist()  # after evictions, a path's slots are in no order
+    sequences = [(slots[:4] + slots[start:stop], 1) for start, stop in ((4, 5), (5, 40), (40, 70))]
+    query, sinks = torch.randn(heads, 3, 8), torch.randn(heads) if has_sinks else None
+    key, value = torch.randn(90, groups, 8), torch.randn(90, groups, 12)
+    key[slots[70:]] = value[slots[70:]] = torch.nan  # free slots hold anything
+    (in_place,), (copying,) = (blocks.blocks_of(sequences, CPU, dtype) for dtype in (torch.float32, torch.bfloat16))
+    assert (type(in_place), type(copying)) == (blocks.InPlaceBlock, blocks.Block)
+    arguments = (query, key.transpose(0, 1), value.transpose(0, 1), 0.3 if window else None, window, sinks)
+    torch.testing.assert_close(in_place.attend(*arguments), copying.attend(*arguments))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_short_replies_to_a_long_prompt_read_it_once(dtype):
+    (block,) = blocks.blocks_of([([*range(500), 500 + n], 1) for n in range(8)], CPU, dtype)
     assert block.keys.shape == (1, 508)
 
 

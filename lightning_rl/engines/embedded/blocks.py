@@ -3,10 +3,13 @@
 import numpy as np
 import torch
 
+from lightning_rl.engines.embedded.in_place import InPlaceBlock, can_read_in_place
 from lightning_rl.engines.modeling.attention import Block
 
 GATHER_COST = 16
 """Copying a key into a block costs about as much as this many queries attending to it."""
+IN_PLACE_COST = 4
+"""A query attending to a key where it lies costs about as much as this many doing so in a block."""
 BLOCK_COST = 10_000
 """The fixed cost of a block, in query-key pairs."""
 MOST_KEYS_APART = 2**15
@@ -16,17 +19,19 @@ Queries = tuple[list[int], int]
 """A sequence's path in the cache, and how many of its last slots are new."""
 
 
-def blocks_of(sequences: list[Queries], device: torch.device) -> list[Block]:
+def blocks_of(sequences: list[Queries], device: torch.device, dtype: torch.dtype) -> list[Block]:
     """Their queries are the new tokens, in order. Sequences that share a prefix should be neighbours."""
-    blocks, start = [], 0
+    blocks, start, in_place = [], 0, can_read_in_place(device, dtype)
     for group, distinct_keys in _groups(sequences):
         count, longest = sum(new for _, new in group), max(len(path) for path, _ in group)
         can_be_apart = count == len(group) and count * longest <= MOST_KEYS_APART
-        is_cheaper_apart = can_be_apart and _cost(1, count * longest) < _cost(count, distinct_keys)
+        apart = IN_PLACE_COST * count * longest + BLOCK_COST if in_place else _cost(1, count * longest)
+        is_cheaper_apart = can_be_apart and apart < _cost(count, distinct_keys)
         keys, visible, query_depths, key_depths = (
             torch.as_tensor(each, device=device) for each in (_apart if is_cheaper_apart else _together)(group)
         )
-        blocks.append(Block(slice(start, start + count), keys, visible, query_depths, key_depths))
+        kind = InPlaceBlock if is_cheaper_apart and in_place else Block
+        blocks.append(kind(slice(start, start + count), keys, visible, query_depths, key_depths))
         start += count
     return blocks
 

@@ -80,8 +80,8 @@ class CachedModel:
         per_token = width + sum(shape.numel() for pair in shapes.values() for shape in pair)
         self.capacity = min(int(cache_bytes) // (per_token * dtype.itemsize), 2**20)
         empty = partial(torch.empty, device=device, dtype=dtype)
-        self._layers = {
-            layer: [empty(heads, self.capacity, size) for heads, size in pair] for layer, pair in shapes.items()
+        self._layers = {  # as [heads, slots, width], with each slot's heads together in memory
+            layer: [empty(self.capacity, *shape).transpose(0, 1) for shape in pair] for layer, pair in shapes.items()
         }
         self._hidden = empty(self.capacity, width)  # so a prompt that is wholly cached needs no pass at all
 
@@ -111,7 +111,8 @@ class CachedModel:
                 adapter_rows.append((adapter, slice(start, len(tokens))))
         slots = self._ints([slot for piece in pieces for slot in piece.path[-len(piece.tokens) :]])
         depths = self._ints([depth for piece in pieces for depth in piece.depths])
-        blocks = blocks_of([(piece.path, len(piece.tokens)) for piece in pieces], self._model.device)
+        queries = [(piece.path, len(piece.tokens)) for piece in pieces]
+        blocks = blocks_of(queries, self._hidden.device, self._hidden.dtype)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
             keys, values = self._layers[layer]

@@ -40,14 +40,22 @@ class Block:
     key_depths: Tensor  # [rows, k]
     _masks: dict[tuple[int | None, int], Tensor] = field(default_factory=dict)
 
+    def within(self, window: int | None) -> Tensor:
+        """`visible`, for a layer that looks only so far back."""
+        if window is None:
+            return self.visible
+        return self.visible & (self.query_depths[:, :, None] - self.key_depths[:, None] < window)
+
     def _mask(self, window: int | None, copies: int, like: Tensor) -> Tensor:
         """What SDPA would make of `visible`, and keep for the backward pass, in every layer. Here they share it."""
         if (window, copies) not in self._masks:
-            visible = self.visible
-            if window is not None:
-                visible = visible & (self.query_depths[:, :, None] - self.key_depths[:, None] < window)
-            self._masks[window, copies] = torch.where(visible, 0.0, -torch.inf).to(like.dtype).repeat(1, copies, 1)
+            mask = torch.where(self.within(window), 0.0, -torch.inf)
+            self._masks[window, copies] = mask.to(like.dtype).repeat(1, copies, 1)
         return self._masks[window, copies]
+
+    def _gathered(self, states: Tensor) -> Tensor:
+        """[groups, rows, k, width]. Tokens are picked along the first axis, which a CPU does over twice as fast."""
+        return states.transpose(0, 1).index_select(0, self.keys.ravel()).transpose(0, 1).unflatten(1, self.keys.shape)
 
     def attend(
         self,
@@ -58,7 +66,7 @@ class Block:
         window: int | None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        key, value = (each.index_select(1, self.keys.ravel()).unflatten(1, self.keys.shape) for each in (key, value))
+        key, value = self._gathered(key), self._gathered(value)
         query, heads, groups, width = query[:, self.queries], len(query), len(key), value.shape[-1]
         mask = self._mask(window, heads // groups, value)
         if sinks is not None:
