@@ -1,5 +1,6 @@
 """Says whether a run can learn, as far as a trial can tell, and which flags would help."""
 
+import math
 from collections import Counter
 from typing import NamedTuple
 
@@ -53,6 +54,29 @@ def _usual_failure(found: Findings) -> str | None:
 
 
 def verdict(found: Findings, settings: Settings) -> Verdict:
+    will_learn, sentence = _by_failures_and_scores(found, settings)
+    if (share := _cut_off(found, settings).by_the_agent) >= MANY:
+        sentence += f"\nThe agent's own token limit cut off {share:.0%} of the replies. No flag can raise that one."
+    return Verdict(will_learn, sentence)
+
+
+class _CutOff(NamedTuple):
+    """Shares of the replies."""
+
+    by_us: float
+    by_the_agent: float
+
+
+def _cut_off(found: Findings, settings: Settings) -> _CutOff:
+    """A call has the lower of the two limits. A reply that stopped short of it had filled the context."""
+    calls = [call for episode in found.attempts for call in episode.calls]
+    cut, ours = [call for call in calls if call.finish_reason == "length"], settings.max_tokens or math.inf
+    by_us = sum(call.output_tokens >= ours for call in cut)
+    by_the_agent = sum(call.sampling.get("max_tokens", 0) <= call.output_tokens < ours for call in cut)
+    return _CutOff(by_us / len(calls), by_the_agent / len(calls))
+
+
+def _by_failures_and_scores(found: Findings, settings: Settings) -> Verdict:
     """An untrained model can make a sound agent fail. Only an episode that passed shows that the agent is sound."""
     by_scores = _by_scores(found, settings)
     if not (failure := _usual_failure(found)):
@@ -157,12 +181,9 @@ def recommendations(found: Findings, settings: Settings, memory: Estimate | None
 
 def _higher_limits(found: Findings, settings: Settings) -> list[Recommendation]:
     episodes, advice = found.attempts, []
-    calls = [call for episode in episodes for call in episode.calls]
-    # A reply that stopped short of our cap was cut by the agent's own.
-    cut = sum(call.finish_reason == "length" and call.output_tokens >= (settings.max_tokens or 0) for call in calls)
     faults = Counter(str(episode.fault) for episode in episodes)
     limits = [
-        ("--max-tokens", settings.max_tokens, cut / len(calls), "of the replies were cut off"),
+        ("--max-tokens", settings.max_tokens, _cut_off(found, settings).by_us, "of the replies were cut off"),
         (
             "--max-calls",
             settings.max_calls,
