@@ -7,11 +7,9 @@ all sample from the same distribution.
 
 import asyncio
 import contextlib
-import json
 import os
 import random
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -26,6 +24,7 @@ from benchmarks.harness import (
     Options,
     Result,
     cpu_seconds,
+    embedded_engine,
     environment,
     fetch,
     in_process_of_its_own,
@@ -34,29 +33,14 @@ from benchmarks.harness import (
 from benchmarks.load import AUTHORISED, KEY
 from lightning_rl.config import Settings
 from lightning_rl.engines import launch, template
-from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
 from lightning_rl.system.torchrun import free_port
 
 RATE = "tokens/s"
 
 
-@contextlib.contextmanager
-def embedded(options: Options) -> Iterator[tuple[str, int]]:
-    """The engine's URL and process id."""
-    settings = Settings(model=options.model, learner={"device": options.device})
-    spec = {
-        "settings": settings.model_dump(mode="json"),
-        "template": template.model_template(options.model),
-        "key": KEY,
-    }
-    argv = [sys.executable, "-P", "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with started(
-        argv, options.scratch / "embedded.log", env=DEFAULT_ENVIRONMENT | dict(os.environ), **pipes
-    ) as process:
-        process.stdin.write(json.dumps(spec).encode() + b"\n")
-        process.stdin.flush()
-        yield json.loads(process.stdout.readline())["result"], process.pid
+def embedded(options: Options) -> contextlib.AbstractContextManager[tuple[str, int]]:
+    settings, log = {"model": options.model, "learner": {"device": options.device}}, options.scratch / "embedded.log"
+    return embedded_engine(settings, template.model_template(options.model), KEY, log)
 
 
 @contextlib.contextmanager

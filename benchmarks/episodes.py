@@ -9,10 +9,9 @@ from functools import partial
 from statistics import median
 
 from benchmarks import demo, gateway
-from benchmarks.harness import DEMO, Options, Result, lightning, started
+from benchmarks.harness import DEMO, Options, Result, lightning, serving, started
 from lightning_rl.episodes.sandboxes.choice import why_unusable
 from lightning_rl.store import Store
-from lightning_rl.system.torchrun import free_port
 
 WARM_UP = 3
 """Episodes that are not timed. The first ones show the fork server what to import."""
@@ -34,9 +33,8 @@ def forked(options: Options, engine: str, count: int, sandbox: str = "none") -> 
 
 def plain(options: Options, engine: str, count: int) -> list[tuple[float, float]]:
     """`python agent.py`, with nothing of ours inside it and its bytecode cached, against `lightning-rl serve`."""
-    port, run_dir, times = free_port(), options.scratch / "plain", []
-    argv = lightning("serve", "--engine", engine, "--port", port, "--run-dir", run_dir)
-    with started(argv, options.scratch / "plain.log", f"http://127.0.0.1:{port}/health", cwd=options.scratch):
+    run_dir, times = options.scratch / "plain", []
+    with serving(engine, run_dir) as (port, _):
         for place, task in enumerate(demo.tasks("held_out")[: 1 + count]):
             env = os.environ | {"OPENAI_BASE_URL": f"http://127.0.0.1:{port}/e/{place}/v1", "OPENAI_API_KEY": "none"}
             began = time.time()

@@ -14,7 +14,6 @@ from benchmarks.gateway import canned_engine
 from benchmarks.harness import Options, Result, Target
 from lightning_rl.records import Additions, Episode, Phase, PolicyVersion, Status
 from lightning_rl.store import Store, directory, examples
-from lightning_rl.system.torchrun import free_port
 
 WORDS = ["".join(letters) for letters in itertools.islice(itertools.product("abcdefgh", repeat=5), 20_000)]
 FREQUENCIES = list(itertools.accumulate(1 / rank for rank in range(1, len(WORDS) + 1)))
@@ -50,10 +49,8 @@ def run(options: Options) -> Result:
 
     with canned_engine(options.scratch) as engine, ExitStack() as stack:
         for side in ("without", "with"):
-            urls[side] = f"http://127.0.0.1:{(port := free_port())}"
-            flags = ["--engine", f"http://127.0.0.1:{engine}", "--port", port, "--run-dir", options.scratch / side]
-            log, health = options.scratch / f"{side}.log", f"{urls[side]}/health"
-            stack.enter_context(harness.started(harness.lightning("serve", *flags), log, health, cwd=options.scratch))
+            port, _ = stack.enter_context(harness.serving(f"http://127.0.0.1:{engine}", options.scratch / side))
+            urls[side] = f"http://127.0.0.1:{port}"
             result.add(f"{side} examples: the first call, ms", call(side))
         for _ in range(options.repeats):
             plain, added = zip(*((call("without"), call("with")) for _ in range(options.size(500, 5))), strict=True)

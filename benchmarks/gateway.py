@@ -19,8 +19,8 @@ from benchmarks.harness import (
     cpu_seconds,
     environment,
     fetch,
-    lightning,
     pinned,
+    serving,
     started,
 )
 from benchmarks.load import AUTHORISED, CALLS_PER_EPISODE, KEY, Load
@@ -61,12 +61,10 @@ def canned_engine(folder: Path, prompt_tokens: int = PROMPT_TOKENS) -> Iterator[
 @contextlib.contextmanager
 def ours(folder: Path, engine: str, exports: bool = False) -> Iterator[Running]:
     """`lightning-rl serve`, with its supervisor on the same core. Afterwards the store must hold every call, whole."""
-    port, run_dir = free_port(), folder / "run"
-    argv = lightning("serve", "--engine", engine, "--port", port, "--run-dir", run_dir)
-    env = {"LIGHTNING_RL_API_KEY": KEY, "OTEL_EXPORTER_OTLP_ENDPOINT": engine * exports}
-    with started(argv, folder / "log", f"http://127.0.0.1:{port}/health", env, cores()[0], cwd=folder) as process:
+    env, run_dir = {"LIGHTNING_RL_API_KEY": KEY, "OTEL_EXPORTER_OTLP_ENDPOINT": engine * exports}, folder / "run"
+    with serving(engine, run_dir, env=env, cores=cores()[0]) as (port, pid):
         load = Load(port, "/e/{episode}/v1/chat/completions")
-        yield Running(process.pid, load)
+        yield Running(pid, load)
         with contextlib.closing(Store(run_dir)) as store:
             stored, last = store.tallies()["calls"], store.with_details(store.episode("episode-0"), {}).calls[-1]
     is_whole = (len(last.prompt_ids), len(last.logprobs)) == (last.input_tokens, SAMPLED_TOKENS)

@@ -106,7 +106,7 @@ def _timed(
         return [work.score(asked[-1]["content"], chat_agent.text_of(said)) for asked, said in pairs]
 
     samples = work.batch_size * work.group_size
-    micro_batch = min(MICRO_BATCH[device], samples)
+    micro_batch = min(MICRO_BATCH[device] // (2 if work.calls > 1 else 1), samples)  # 8 whole episodes pass 24 GB
     config = GRPOConfig(
         **common_arguments(network, folder),
         per_device_train_batch_size=micro_batch,

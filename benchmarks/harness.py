@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import psutil
 
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
+from lightning_rl.system.torchrun import free_port
 
 T = TypeVar("T")
 ROOT = Path(__file__).parents[1]
@@ -233,6 +234,26 @@ def write_tiny_model(folder: Path, context: int = 4096) -> None:
 
 def lightning(*arguments: object) -> list[str]:
     return [sys.executable, "-P", "-m", "lightning_rl", *map(str, arguments)]
+
+
+@contextlib.contextmanager
+def serving(engine: str, run_dir: Path, **options: Any) -> Iterator[tuple[int, int]]:
+    """The port and the process id of `lightning-rl serve` before that engine. `options` are those of `started`."""
+    argv = lightning("serve", "--engine", engine, "--port", port := free_port(), "--run-dir", run_dir)
+    log, health = run_dir.with_suffix(".log"), f"http://127.0.0.1:{port}/health"
+    with started(argv, log, health, cwd=run_dir.parent, **options) as process:
+        yield port, process.pid
+
+
+@contextlib.contextmanager
+def embedded_engine(settings: dict[str, Any], template: str, key: str, log: Path) -> Iterator[tuple[str, int]]:
+    """Its URL and process id."""
+    argv = [sys.executable, "-P", "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with started(argv, log, env=DEFAULT_ENVIRONMENT | dict(os.environ), **pipes) as process:
+        process.stdin.write(json.dumps({"settings": settings, "template": template, "key": key}).encode() + b"\n")
+        process.stdin.flush()
+        yield json.loads(process.stdout.readline())["result"], process.pid
 
 
 def report_of(options: Options, command: str, run_dir: Path, *arguments: object) -> Any:

@@ -24,6 +24,7 @@ from benchmarks.harness import (
     fetch,
     in_process_of_its_own,
     lightning,
+    serving,
     started,
     timed,
     write_tiny_model,
@@ -31,7 +32,6 @@ from benchmarks.harness import (
 from benchmarks.memory import megabytes
 from lightning_rl.store import Store
 from lightning_rl.system.processes import DEFAULT_ENVIRONMENT
-from lightning_rl.system.torchrun import free_port
 
 AGENT = """
 import json, os, random, sys, urllib.request
@@ -85,18 +85,18 @@ def gateway_call(options: Options, result: Result) -> None:
     words = [word for word in tokenizer.batch_decode([[each] for each in range(5000)]) if re.fullmatch(r" \w+", word)]
     texts = ["".join(random.choices(words, k=tokens // 400)) for _ in range(400)]
     messages = [{"role": ("assistant", "user")[place % 2], "content": text} for place, text in enumerate(texts)]
-    with gateway.canned_engine(options.scratch, tokens) as engine:
-        url = f"http://127.0.0.1:{(port := free_port())}"
-        argv = lightning("serve", "--engine", f"http://127.0.0.1:{engine}", "--port", port, "--run-dir", "served")
-        with started(argv, options.scratch / "serve.log", f"{url}/health", cwd=options.scratch) as process:
-            for round_ in range(options.repeats + 1):
-                before = cpu_seconds(process.pid)
-                for call in range(calls):
-                    messages[-1]["content"] = f"{round_} {call}{texts[-1]}"
-                    fetch(f"{url}/e/round-{round_}/v1/chat/completions", {"messages": messages})
-                if round_:
-                    result.add("gateway: CPU ms a call", 1000 * (cpu_seconds(process.pid) - before) / calls)
-                    result.add("tokenising that call: ms", 1000 * timed(lambda: tokenizer.encode("".join(texts))))
+    with (
+        gateway.canned_engine(options.scratch, tokens) as engine,
+        serving(f"http://127.0.0.1:{engine}", options.scratch / "served") as (port, pid),
+    ):
+        for round_ in range(options.repeats + 1):
+            before = cpu_seconds(pid)
+            for call in range(calls):
+                messages[-1]["content"] = f"{round_} {call}{texts[-1]}"
+                fetch(f"http://127.0.0.1:{port}/e/round-{round_}/v1/chat/completions", {"messages": messages})
+            if round_:
+                result.add("gateway: CPU ms a call", 1000 * (cpu_seconds(pid) - before) / calls)
+                result.add("tokenising that call: ms", 1000 * timed(lambda: tokenizer.encode("".join(texts))))
     result.compare("Long call: gateway / tokenising", "gateway: CPU ms a call", "tokenising that call: ms", 0.25, True)
 
 

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.harness import MODEL, lightning
+from benchmarks.harness import MODEL, embedded_engine, lightning
 from benchmarks.methods import task
 from lightning_rl import InputError
 from lightning_rl.store import Store
@@ -90,15 +90,9 @@ def train(settings, engine=("--engine", "embedded"), budget=BUDGET):
 def shared_engine():
     """The flags for one embedded engine, which all of the tiny model's runs share."""
     settings = {"model": str(OUT / "model"), "dtype": "float32", "learner": {"device": COMMON["learner.device"]}}
-    argv = [sys.executable, "-m", "lightning_rl.system.service", "lightning_rl.engines.embedded.server"]
-    spec = {"settings": settings | {"cache_gb": 0.05}, "template": task.TEMPLATE, "key": secrets.token_hex(16)}
-    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            print(json.dumps(spec), file=process.stdin, flush=True)
-            url = json.loads(process.stdout.readline())["result"]
-            yield ["--engine", url, "--engine-key", spec["key"], "--set", "preflight=false"]
-        finally:
-            process.kill()
+    key = secrets.token_hex(16)
+    with embedded_engine(settings | {"cache_gb": 0.05}, task.TEMPLATE, key, OUT / "engine.log") as (url, _):
+        yield ["--engine", url, "--engine-key", key, "--set", "preflight=false"]
 
 
 def row(name, results):
