@@ -43,8 +43,7 @@ async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Ta
         _warn_of_no_sandbox(command, scorer, unconfined[0])
     if settings.runner.remote:
         return await _on_workers(run, describe_work(settings, command, scorer, secrets, watched))
-    for task in tasks:
-        kind_for(task, settings)
+    kinds = {kind_for(task, settings) for task in tasks}
     # Outside the run directory, so that an agent looking upwards finds neither the store nor the project.
     scratch = Path(tempfile.gettempdir(), f"{run.fleet.prefix}-episodes")
     shutil.rmtree(scratch, ignore_errors=True)
@@ -55,6 +54,8 @@ async def environment(run: Run, command: Command, scorer: Scorer, tasks: list[Ta
     run.stack.callback(player.close)
     for task in unconfined:
         player.watch.note(task)
+    if kinds & {"none", "bubblewrap"}:  # a container has its own Python
+        await agent.preload()
     await agent.check(tasks)
     return Local(run.store, player, run.gateways.choose)
 

@@ -67,6 +67,11 @@ class Agent:
     def room(self, task: Task, gateway: str) -> AbstractAsyncContextManager[Room]:
         return self._sandboxes.room(task, gateway)
 
+    async def preload(self) -> None:
+        """Begins to import the agent's libraries, so that this goes on while the model loads."""
+        if self._command.forks and self._preload:
+            await self._launcher.preload(list(self._preload), self._command.folders)
+
     async def check(self, tasks: list[Task]) -> None:
         """Imports an --agent once, to learn which fields it takes."""
         if not (target := self._settings.agent):

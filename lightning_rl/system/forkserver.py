@@ -54,7 +54,7 @@ _libc = ctypes.CDLL(None) if sys.platform == "linux" else None
 class Request(NamedTuple):
     """A process to start. It is sent as the first line on the control socket, a JSON array."""
 
-    argv: list[str]
+    argv: list[str]  # empty if the server is only to preload
     env: dict[str, str]
     cwd: str
     grace: float  # seconds from SIGTERM to SIGKILL
@@ -307,7 +307,7 @@ def serve(requests: socket.socket, main: Main = _python) -> None:
             side_effects = {k: value for k, value in os.environ.items() if environment.get(k) != value}
             sys.stdout.flush()
             forkable = threading.active_count() == 1 or main is not _python
-            if os.fork() == 0:
+            if request.argv and os.fork() == 0:
                 requests.close()
                 try:
                     _run_keeper(request, descriptors, main if forkable else None, side_effects)

@@ -139,7 +139,8 @@ class Launcher:
                     await asyncio.sleep(0.01)
                 except OSError as error:
                     ours.close()
-                    raise RunError(f"Cannot start {argv[0]} through {self._command[0]}: {error}") from None
+                    program = argv[0] if argv else "the agent"
+                    raise RunError(f"Cannot start {program} through {self._command[0]}: {error}") from None
         new = [name for name in preload if name not in self._preloaded]
         self._preloaded.update(new)
         paths = list(map(str, folders))
@@ -152,6 +153,10 @@ class Launcher:
             raise
         writer.write(json.dumps(request).encode() + b"\n")
         return Process(reader, writer)
+
+    async def preload(self, modules: Sequence[str], folders: Sequence[Path]) -> None:
+        """Has the server begin to import them. It does not wait for that."""
+        (await self.start([], {}, Path(), [], 0, preload=modules, folders=folders)).abandon()
 
     def close(self) -> None:
         """Ends the server, and so every process that it started."""

@@ -1,14 +1,17 @@
 """The agent's process: what it is given, how faithful a fork is, and how it ends."""
 
+import asyncio
 import json
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import psutil
 import pytest
 
 from lightning_rl.episodes.inside import invoke
+from lightning_rl.system.launcher import Launcher
 from support.agents import evaluate, recorded
 from support.command import ASK
 from support.scripted import ScriptedEngine
@@ -156,6 +159,20 @@ def test_libraries_are_imported_once_and_randomness_is_not_shared(project, engin
     preloaded, *draws = zip(*(json.loads(episode.answer) for episode in by_task(project).values()), strict=True)
     assert all(preloaded)
     assert [len(set(each)) for each in draws] == [4, 4, 4]
+
+
+def test_the_fork_server_imports_libraries_before_any_process_is_asked_for(tmp_path):
+    (tmp_path / "tenacity.py").write_text("open('imported', 'w').close()")  # the name of a known library
+
+    async def preload():
+        with closing(Launcher(env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)) as launcher:
+            await launcher.preload(["tenacity"], [])
+            while not (tmp_path / "imported").exists():
+                await asyncio.sleep(0.01)
+            process = await launcher.start(["/bin/sh", "-c", "exit 3"], {}, tmp_path, [0, 1, 2], grace=1)
+            return await process.exit
+
+    assert asyncio.run(asyncio.wait_for(preload(), 60)) == 3
 
 
 def test_the_sdks_first_call_work_is_done_before_the_fork(project, engine):
