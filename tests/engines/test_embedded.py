@@ -74,8 +74,10 @@ def test_weights_published_in_16_bits_stay_exact_and_so_do_those_that_replace_th
         model.reload(str(tiny_model()))
 
 
+@pytest.mark.parametrize("in_place", [True, False])
 @pytest.mark.parametrize("family", ["llama", "sliding", "mixed"])
-def test_long_replies_to_short_prompts_attend_apart_and_stay_exact(tiny_model, family, monkeypatch):
+def test_long_replies_to_short_prompts_attend_apart_and_stay_exact(tiny_model, family, in_place, monkeypatch):
+    monkeypatch.setattr("lightning_rl.engines.embedded.in_place.suits", lambda *_: in_place)
     monkeypatch.setattr(blocks, "_apart", apart := Mock(wraps=blocks._apart))
     scheduler = Scheduler(CachedModel(str(tiny_model(family)), CPU, torch.float32, 2**22))
     reference = AutoModelForCausalLM.from_pretrained(tiny_model(family))
@@ -96,15 +98,15 @@ def test_keys_read_in_place_give_what_copied_ones_do(heads, groups, window, has_
     query, sinks = torch.randn(heads, 3, 8), torch.randn(heads) if has_sinks else None
     key, value = torch.randn(90, groups, 8), torch.randn(90, groups, 12)
     key[slots[70:]] = value[slots[70:]] = torch.nan  # free slots hold anything
-    (in_place,), (copying,) = (blocks.blocks_of(sequences, CPU, dtype) for dtype in (torch.float32, torch.bfloat16))
+    (in_place,), (copying,) = (blocks.blocks_of(sequences, CPU, in_place) for in_place in (True, False))
     assert (type(in_place), type(copying)) == (blocks.InPlaceBlock, blocks.Block)
     arguments = (query, key.transpose(0, 1), value.transpose(0, 1), 0.3 if window else None, window, sinks)
     torch.testing.assert_close(in_place.attend(*arguments), copying.attend(*arguments))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_short_replies_to_a_long_prompt_read_it_once(dtype):
-    (block,) = blocks.blocks_of([([*range(500), 500 + n], 1) for n in range(8)], CPU, dtype)
+@pytest.mark.parametrize("in_place", [True, False])
+def test_short_replies_to_a_long_prompt_read_it_once(in_place):
+    (block,) = blocks.blocks_of([([*range(500), 500 + n], 1) for n in range(8)], CPU, in_place)
     assert block.keys.shape == (1, 508)
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from lightning_rl.engines.embedded.in_place import InPlaceBlock, can_read_in_place
+from lightning_rl.engines.embedded.in_place import InPlaceBlock
 from lightning_rl.engines.modeling.attention import Block
 
 GATHER_COST = 16
@@ -19,9 +19,9 @@ Queries = tuple[list[int], int]
 """A sequence's path in the cache, and how many of its last slots are new."""
 
 
-def blocks_of(sequences: list[Queries], device: torch.device, dtype: torch.dtype) -> list[Block]:
+def blocks_of(sequences: list[Queries], device: torch.device, in_place: bool) -> list[Block]:
     """Their queries are the new tokens, in order. Sequences that share a prefix should be neighbours."""
-    blocks, start, in_place = [], 0, can_read_in_place(device, dtype)
+    blocks, start = [], 0
     for group, distinct_keys in _groups(sequences):
         count, longest = sum(new for _, new in group), max(len(path) for path, _ in group)
         can_be_apart = count == len(group) and count * longest <= MOST_KEYS_APART

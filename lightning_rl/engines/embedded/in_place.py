@@ -1,7 +1,7 @@
 """Attention for one new token of each sequence, which reads keys and values where they lie in the cache.
 
-SDPA needs them copied into rows first, and on a CPU the copy takes as long as the attention. Here the scores are a
-product sampled at a sparse pattern, and the mixed values are weighted sums of a table's rows.
+SDPA needs them copied into rows first, and on a CPU the copy takes about as long as the attention. Here the scores are
+a product sampled at a sparse pattern, and the mixed values are weighted sums of a table's rows.
 """
 
 import warnings
@@ -13,10 +13,13 @@ from torch import Tensor
 
 from lightning_rl.engines.modeling.attention import Block
 
+MOST_HEADS_PER_KEY = 3
+"""Each query head reads its keys anew. Where more heads share a key, one copy for all of them costs less."""
 
-def can_read_in_place(device: torch.device, dtype: torch.dtype) -> bool:
+
+def suits(device: torch.device, dtype: torch.dtype, heads_per_key: int) -> bool:
     """A CPU's sampled product takes no 16-bit numbers."""
-    return device.type == "cpu" and dtype == torch.float32
+    return device.type == "cpu" and dtype == torch.float32 and heads_per_key <= MOST_HEADS_PER_KEY
 
 
 @dataclass

@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from lightning_rl.engines.embedded import in_place
 from lightning_rl.engines.embedded.blocks import blocks_of
 from lightning_rl.engines.modeling.attention import head_shapes, hidden_states, use_tree_attention
 from lightning_rl.engines.modeling.loading import load_model, output_logits
@@ -75,7 +76,10 @@ class CachedModel:
         self._take_over_linears()
         self.vision = Vision(self._model, name, image_options or {})
 
-        shapes = {layer: own[1:] for layer, own in head_shapes(self._model).items()}  # of keys and values
+        measured = head_shapes(self._model)
+        heads_per_key = max(query[0] // key[0] for query, key, _ in measured.values())
+        self._reads_in_place = in_place.suits(device, dtype, heads_per_key)
+        shapes = {layer: own[1:] for layer, own in measured.items()}  # of keys and values
         width = self._model.get_output_embeddings().in_features
         per_token = width + sum(shape.numel() for pair in shapes.values() for shape in pair)
         self.capacity = min(int(cache_bytes) // (per_token * dtype.itemsize), 2**20)
@@ -112,7 +116,7 @@ class CachedModel:
         slots = self._ints([slot for piece in pieces for slot in piece.path[-len(piece.tokens) :]])
         depths = self._ints([depth for piece in pieces for depth in piece.depths])
         queries = [(piece.path, len(piece.tokens)) for piece in pieces]
-        blocks = blocks_of(queries, self._hidden.device, self._hidden.dtype)
+        blocks = blocks_of(queries, self._model.device, self._reads_in_place)
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
             keys, values = self._layers[layer]
