@@ -25,13 +25,14 @@ from lightning_rl.records import Json
 from lightning_rl.store import Store, directory
 from lightning_rl.system.concurrency import watched
 from lightning_rl.system.keys import users_key
+from lightning_rl.system.logs import log
 from lightning_rl.system.processes import Children
 from lightning_rl.versions.catalogue import Versions
 
 T = TypeVar("T")
 
 PAGE_GONE_SECONDS = 15
-"""A page that has not asked for news for this long has been closed or hidden."""
+"""A page says when it is closed or hidden. One that could not is taken for gone after this long."""
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,7 @@ async def opened(
             settings, run_dir, store, children, session, placement, spec.engine_key, gateways.load, nodes=nodes
         )
         stack.push_async_callback(fleet.release)
+        store.state.watched = 0.0  # that page was of an earlier command
         await gateways.start()
         versions = Versions(store, run_dir, fleet.files)
         yield Run(
@@ -173,6 +175,8 @@ async def opened(
 
 async def _let_page_see_the_end(store: Store) -> None:
     """The dashboard ends with the command. A page's next request gets the result, and one more shows that it came."""
+    if store.state.watched > time.time() - PAGE_GONE_SECONDS:
+        log.info("Waiting a few seconds for the open dashboard to fetch the result.")
     for _ in range(2):
         since = time.time()
         while time.time() - PAGE_GONE_SECONDS < store.state.watched < since:

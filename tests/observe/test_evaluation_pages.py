@@ -2,9 +2,12 @@
 
 import json
 import re
+from contextlib import closing
 
 from playwright.sync_api import expect
 
+from lightning_rl.store import Store
+from support.command import eventually
 from support.pages import fits_a_phone, printed_link, ui
 
 WAITING_AGENT = """
@@ -66,16 +69,27 @@ def test_a_slow_page_still_gets_the_last_score_of_a_training_run(project, engine
         *("--tasks", "tasks.jsonl", "--eval-tasks", "held_out.jsonl", "--batch-size", 1, "--group-size", 1),
         *project.agent(WAITING_AGENT),
     )
-    link = printed_link(running)
-    page.goto(link)
-    expect(page.locator("main")).to_contain_text("2 of 3 episodes")
     page.add_init_script("let now = 0; performance.now = () => (now += 60000)")  # each load seems to take a minute
-    page.goto(link)
+    page.goto(printed_link(running))
     expect(page.locator("main")).to_contain_text("2 of 3 episodes")
     project.write("watched", "")
-    expect(tile(page, "Held-out reward")).to_contain_text("on 3 tasks")
-    expect(page.locator("main")).not_to_contain_text("Evaluating")
+    expect(tile(page, "Held-out reward")).to_contain_text("version 0 → 1, on 3 tasks", timeout=90_000)
     project.finish(running)
+
+
+def test_a_command_does_not_wait_for_a_page_that_has_left_the_overview(project, engine, page):
+    project.tasks(3)
+    flags = ["--engine", engine.url, "--reward", "exact", *project.agent(WAITING_AGENT)]
+    running = project.start("eval", "--tasks", "tasks.jsonl", *flags)
+    page.add_init_script("window.setTimeout = () => {}")  # it polls once, so no poll is under way as it leaves
+    page.goto(printed_link(running))
+    expect(page.locator("h1")).to_contain_text("run")
+    with closing(Store(project.run_dir)) as store:
+        assert store.state.watched
+        page.get_by_role("link", name="Episodes", exact=True).click()
+        eventually(lambda: not store.state.watched)
+    project.write("watched", "")
+    assert "Waiting" not in project.finish(running).stderr
 
 
 def test_a_trained_run_shows_later_evaluations_its_promoted_version_and_a_resume(project, engine, page):

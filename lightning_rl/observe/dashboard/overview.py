@@ -54,8 +54,8 @@ def overview(store: Store, query: Query, run_dir: Path, ends_with_run: bool = Fa
             places[name] = f"{zlib.crc32(msgspec.json.encode(basis)):x}"
             if next(held) != places[name]:
                 shown[name] = make(store)
-    if ends_with_run and shown["activity"] in ("evaluating", "running") and asked - state.watched > 1:
-        state.watched = asked
+    if ends_with_run and shown["activity"] in ("evaluating", "running"):
+        state.watched = 0.0 if query.get("leaving") else asked
     return shown | {"added": added, "cursor": ",".join(places.values())}
 
 

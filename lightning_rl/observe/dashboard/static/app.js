@@ -62,18 +62,26 @@ async function refresh() {
   }
 }
 
+const isAwaited = () => data?.runs?.some(({ activity }) => ["evaluating", "running"].includes(activity));
+
+function sayWhenLeaving() {
+  if (!(document.hidden && isAwaited())) return;
+  fetch(url("/api/overview", { leaving: 1, held: data.runs[run].cursor }), { keepalive: true }).catch(() => {});
+}
+
 // A page that is slow to load is loaded less often, so that it takes at most a tenth of the server's time.
-// But a command ends with an evaluation, and waits only so long for the page to fetch the score.
+// But `train` and `eval` wait at their end for the overview to fetch the result, so it asks them often enough.
 async function poll() {
   const began = performance.now();
   const aiming = document.querySelector(".list tbody:is(:hover, :focus-within)"); // rows must not move under a click
   if (!data || !(document.hidden || aiming)) await refresh();
-  const longest = data?.runs?.some(({ activity }) => activity === "evaluating") ? 4000 : Infinity;
+  const longest = isAwaited() ? 5000 : Infinity;
   setTimeout(poll, Math.min(longest, Math.max(2000, 10 * (performance.now() - began))));
 }
 
 addEventListener("redraw", draw);
 addEventListener("refresh", refresh);
+addEventListener("visibilitychange", sayWhenLeaving);
 addEventListener("keydown", (event) => {
   if (event.target.matches("input, select") || event.ctrlKey || event.metaKey || event.altKey) return;
   const stops = [...document.querySelectorAll(".stop")];
