@@ -124,7 +124,7 @@ def _is_library(name: str, folders: Sequence[str]) -> bool:
 def _preload(names: Sequence[str], folders: Sequence[str]) -> None:
     for name in names:
         if name not in sys.modules and _is_library(name, folders):
-            with contextlib.suppress(Exception):  # the agent's own import will show the error
+            with contextlib.suppress(Exception, SystemExit):  # the agent's own import will show the error
                 importlib.import_module(name)
     if package := next(filter(sys.modules.__contains__, _INSIDE_PACKAGES), None):
         importlib.import_module(f"{package}.warming").warm()

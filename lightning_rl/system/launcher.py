@@ -167,6 +167,6 @@ class Launcher:
             try:
                 self._server.wait(2)
             except subprocess.TimeoutExpired:
-                self._server.kill()
+                os.killpg(self._server.pid, signal.SIGKILL)  # with whatever a library that it is importing has started
                 self._server.wait()
             self._server = None

@@ -162,7 +162,7 @@ def test_libraries_are_imported_once_and_randomness_is_not_shared(project, engin
 
 
 def test_the_fork_server_imports_libraries_before_any_process_is_asked_for(tmp_path):
-    (tmp_path / "tenacity.py").write_text("open('imported', 'w').close()")  # the name of a known library
+    (tmp_path / "tenacity.py").write_text("open('imported', 'w').close(); exit()")  # a known library's name
 
     async def preload():
         with closing(Launcher(env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)) as launcher:
