@@ -83,8 +83,8 @@ class Answers:
         explores = settings.improves_prompt and asked.episode.phase == Phase.TRAIN and self._is_attempt(asked)
         temperature = settings.temperature if explores else settings.evaluation.temperature
         decoding = {} if asked.episode.phase == Phase.LIVE else {"temperature": temperature}
-        decoding |= requests.token_limit(asked.chat, settings)
-        call.skipped, call.sampling = call.skipped if call.is_aside else Skip.HOSTED, {"route": target}
+        decoding |= (limit := requests.token_limit(asked.chat, settings))
+        call.skipped, call.sampling = call.skipped if call.is_aside else Skip.HOSTED, {"route": target} | limit
         return Answer(self._providers.chat(target, prompted, decoding), target, decoding)
 
     def _teacher(self, asked: Asked) -> Answer:

@@ -117,13 +117,15 @@ def trial(pairs, nonsense=0, **more):
     return Findings(30, groups[0][0], {}, sampled=[played], nonsense=[episode(nonsense, "hum")])
 
 
-@pytest.mark.parametrize(("tokens", "limit", "is_the_agents"), [(8, 8, True), (64, 64, False), (20, 64, False)])
+@pytest.mark.parametrize(
+    ("tokens", "limit", "is_the_agents"), [(8, 8, True), (64, 64, False), (20, 64, False), (20, None, False)]
+)
 def test_replies_cut_by_the_agents_own_limit_are_told_from_those_cut_by_ours_or_the_context(
     tokens, limit, is_the_agents
 ):
     found = trial([(0, 0)], finish="length", tokens=tokens)
     for attempt in found.attempts:
-        attempt.calls[0].sampling = {"max_tokens": limit}
+        attempt.calls[0].sampling = {"max_tokens": limit} if limit else {}
     said = advice.verdict(found, Settings(group_size=8, max_tokens=64)).sentence
     assert ("The agent's own token limit cut off 100% of the replies" in said) == is_the_agents
 

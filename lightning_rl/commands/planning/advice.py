@@ -72,7 +72,7 @@ def _cut_off(found: Findings, settings: Settings) -> _CutOff:
     calls = [call for episode in found.attempts for call in episode.calls]
     cut, ours = [call for call in calls if call.finish_reason == "length"], settings.max_tokens or math.inf
     by_us = sum(call.output_tokens >= ours for call in cut)
-    by_the_agent = sum(call.sampling.get("max_tokens", 0) <= call.output_tokens < ours for call in cut)
+    by_the_agent = sum(call.sampling.get("max_tokens", ours) <= call.output_tokens < ours for call in cut)
     return _CutOff(by_us / len(calls), by_the_agent / len(calls))
 
 
