@@ -1,7 +1,6 @@
 """How a run stands. A poll reads and sends only what has changed since the page's last one."""
 
 import math
-import time
 import zlib
 from collections.abc import Callable
 from itertools import chain, repeat
@@ -28,10 +27,10 @@ _CHARTED = {
 }
 
 
-def overview(store: Store, query: Query, run_dir: Path, ends_with_run: bool = False) -> Json:
+def overview(store: Store, query: Query, run_dir: Path) -> Json:
     """`held` is the `cursor` of an earlier reply. Histories then come as `added`, and unchanged parts are left out."""
     state, held = store.state, chain(query.get("held", "").split(","), repeat(""))
-    places, added, asked = dict[str, str](), Json(), time.time()
+    places, added = dict[str, str](), Json()
     histories: dict[str, tuple[History[Any], Callable[[Any], Any]]] = {
         "steps": (state.steps, _charted),
         "evals": (state.evaluations, lambda entry: evaluations.named(store, entry)),
@@ -54,8 +53,6 @@ def overview(store: Store, query: Query, run_dir: Path, ends_with_run: bool = Fa
             places[name] = f"{zlib.crc32(msgspec.json.encode(basis)):x}"
             if next(held) != places[name]:
                 shown[name] = make(store)
-    if ends_with_run and shown["activity"] in ("evaluating", "running"):
-        state.watched = 0.0 if query.get("leaving") else asked
     return shown | {"added": added, "cursor": ",".join(places.values())}
 
 

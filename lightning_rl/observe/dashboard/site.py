@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -126,7 +127,12 @@ class Site:
             return view(store, query)
 
     def _overview(self, store: Store, query: Query) -> Json:
-        return overview.overview(store, query, chosen_run(self._runs, query), self._ends_with_run)
+        """A command that takes this site with it waits at its end for a page that is watching."""
+        asked = time.time()
+        shown = overview.overview(store, query, chosen_run(self._runs, query))
+        if self._ends_with_run and shown["activity"] in ("evaluating", "running"):
+            store.state.watched = 0.0 if query.get("leaving") else asked
+        return shown
 
     def _differences(self, _: Query) -> Json:
         """Among the runs that can be read. The others' own overviews say why not."""
